@@ -1,0 +1,63 @@
+"""Get an operator from PyTorch to ONNX Runtime, and prove that it arrived intact."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opferry.exporter.api import diagnose, export, verify
+    from opferry.exporter.custom_op import custom_op
+    from opferry.exporter.report import ExportError, Finding, Report
+    from opferry.exporter.scatter import scatter_max, scatter_min
+    from opferry.ort.library import get_include, library_path
+    from opferry.ort.native import use_native_kernels
+    from opferry.ort.session import InferenceSession
+    from opferry.runtime.evaluator import Evaluator
+
+__all__ = [
+    "Evaluator",
+    "ExportError",
+    "Finding",
+    "InferenceSession",
+    "Report",
+    "custom_op",
+    "diagnose",
+    "export",
+    "get_include",
+    "library_path",
+    "scatter_max",
+    "scatter_min",
+    "use_native_kernels",
+    "verify",
+]
+
+# Each name is imported on first use, so that deployment never pays for torch.
+_MODULES = {
+    "exporter.api": ("diagnose", "export", "verify"),
+    "exporter.custom_op": ("custom_op",),
+    "exporter.report": ("ExportError", "Finding", "Report"),
+    "exporter.scatter": ("scatter_max", "scatter_min"),
+    "ort.library": ("get_include", "library_path"),
+    "ort.native": ("use_native_kernels",),
+    "ort.session": ("InferenceSession",),
+    "runtime.evaluator": ("Evaluator",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            try:
+                return getattr(importlib.import_module(f"opferry.{module}"), name)
+            except ModuleNotFoundError as error:
+                if error.name not in ("torch", "onnxscript"):
+                    raise
+                raise ModuleNotFoundError(
+                    f"opferry.{name} needs {error.name}. Install opferry with its 'torch' extra: "
+                    'pip install ".[torch]" in a clone.',
+                    name=error.name,
+                ) from error
+    raise AttributeError(f"module 'opferry' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

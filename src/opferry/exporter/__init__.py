@@ -1,0 +1,1 @@
+"""From PyTorch to ONNX: capture, lower, translate, rewrite, check. Needs torch."""

@@ -1,0 +1,1 @@
+"""The native library, the session and graph rewrites. Needs onnxruntime."""
