@@ -1,0 +1,33 @@
+"""Show an error that a tutorial provokes."""
+
+import contextlib
+import logging
+import re
+import textwrap
+from collections.abc import Iterator
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@contextlib.contextmanager
+def expect_error(text: str) -> Iterator[None]:
+    """Print the line that holds ``text`` in the error that the block raises, or in its causes.
+
+    Raises ``AssertionError`` if the block succeeds, or fails in another way.
+    """
+    logging.disable(logging.CRITICAL)  # PyTorch logs pages about a failed capture.
+    try:
+        yield
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        while chain[-1].__cause__ is not None:
+            chain.append(chain[-1].__cause__)
+        for cause in reversed(chain):
+            for line in _COLOUR.sub("", str(cause)).splitlines():
+                if text in line:
+                    print(textwrap.fill(f"{type(cause).__name__}: {line.strip()}", 88))
+                    return
+        raise AssertionError(f"Expected an error that says {text!r}.") from error
+    finally:
+        logging.disable(logging.NOTSET)
+    raise AssertionError(f"Expected an error that says {text!r}, but there was none.")

@@ -1,0 +1,57 @@
+"""The two plots that most tutorials end with."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from numpy.typing import ArrayLike
+
+_MARKERS = "ox+^sv"
+
+
+def compare(
+    expected: ArrayLike,
+    results: Mapping[str, ArrayLike],
+    *,
+    title: str,
+    x: ArrayLike | None = None,
+    xlabel: str = "element",
+    ylabel: str = "value",
+    reference: str = "NumPy",
+) -> None:
+    """Plot each of ``results`` over the ``expected`` values, and its absolute error below."""
+    wanted = np.asarray(expected, np.float64).ravel()
+    at = np.arange(wanted.size) if x is None else np.asarray(x).ravel()
+    figure, (values, errors) = plt.subplots(
+        2, 1, sharex=True, figsize=(7, 4.9), height_ratios=(2, 1), layout="constrained"
+    )
+    values.plot(at, wanted, color="0.55", linewidth=2, label=reference)
+    size = 5 if wanted.size <= 100 else 2.5
+    for (label, result), marker in zip(results.items(), itertools.cycle(_MARKERS)):
+        got = np.asarray(result, np.float64).ravel()
+        values.plot(at, got, marker, markersize=size, fillstyle="none", label=label)
+        errors.plot(at, np.abs(got - wanted), marker, markersize=size, fillstyle="none")
+    values.set(ylabel=ylabel)
+    values.legend()
+    errors.set(xlabel=xlabel, ylabel="absolute error")
+    if not any(np.any(line.get_ydata()) for line in errors.lines):
+        errors.set(ylim=(-0.2, 1), yticks=[0])
+        errors.text(0.5, 0.6, "exactly equal", ha="center", transform=errors.transAxes)
+    figure.suptitle(title)
+
+
+def plot_speed(
+    sizes: Sequence[float],
+    timings: Sequence[Mapping[str, float]],
+    *,
+    title: str,
+    xlabel: str = "elements",
+) -> None:
+    """Plot time against size, from one result of :func:`time_calls` for each size."""
+    _, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
+    for label, marker in zip(timings[0], itertools.cycle(_MARKERS)):
+        axes.loglog(sizes, [1e6 * timing[label] for timing in timings], marker=marker, label=label)
+    axes.set(title=title, xlabel=xlabel, ylabel="microseconds a call (lower is better)")
+    axes.grid(alpha=0.3)
+    axes.legend()
