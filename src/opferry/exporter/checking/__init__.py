@@ -1,0 +1,1 @@
+"""Hold an exported model against eager PyTorch, and find where the two part."""

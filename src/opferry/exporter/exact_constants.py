@@ -1,0 +1,42 @@
+"""Keep the Python floats of a float64 operator in float64.
+
+The stock translations store a Python float as float32 and cast it afterwards, so that
+``x * 0.1`` on float64 is right to seven digits only.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch.onnx._internal.exporter._building import OpRecorder
+from torch.utils import _pytree as pytree
+
+
+class ExactRecorder(OpRecorder):
+    """Records the translation of one node."""
+
+    def __init__(self, opset: Any, node: torch.fx.Node) -> None:
+        # A table of constants shared between nodes would confuse 0.0 with -0.0.
+        super().__init__(opset, constant_farm={})
+        values = pytree.tree_leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)])
+        self._is_double = any(
+            getattr(value, "dtype", None) in (torch.float64, torch.complex128) for value in values
+        )
+        self._unrounded: dict[ir.Value, Any] = {}
+
+    def eval(
+        self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if self._is_double and schema.name in ("Cast", "CastLike"):
+            first = (
+                self._unrounded.get(args[0], args[0]) if isinstance(args[0], ir.Value) else args[0]
+            )
+            if isinstance(first, float):
+                exact = self.opset.Constant(value=ir.tensor(first, dtype=ir.DataType.DOUBLE))
+                args = (exact, *args[1:])
+        result: Any = super().eval(schema, args, kwargs)
+        if schema.name == "Constant" and isinstance(kwargs.get("value_float"), float):
+            self._unrounded[result] = kwargs["value_float"]
+        return result

@@ -1,0 +1,95 @@
+"""Decompose a captured program, in one pass, into operators that have a translation."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.onnx._internal.exporter import _decomp, _fx_passes
+from torch.utils import _pytree as pytree
+
+from opferry.exporter.capture import symbolic_sizes
+from opferry.exporter.lowerings._registry import (
+    LOWERINGS,
+    TRANSLATIONS,
+    Rule,
+    overloads,
+    rules_for,
+    with_defaults,
+)
+from opferry.exporter.request import Request
+from opferry.exporter.translate import has_complex, stock_registry
+
+# Why an operator was left whole. Translation reports it, or falls back.
+Failures = dict[OpOverload, Exception]
+
+
+class _DeadEnd(Exception):
+    """A decomposition reached one of PyTorch's primitives that has no translation."""
+
+
+@dataclass
+class _Decomposer:
+    """Tries our rules on a call, then PyTorch's. An operator that both fail on stays whole."""
+
+    request: Request
+    stock: dict[Any, Callable[..., Any]]
+    failures: Failures = field(default_factory=dict)
+    depth: int = 0
+
+    def decompose(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        self.depth += 1
+        try:
+            for rule in self._rules(operator):
+                if rule.takes_complex or not has_complex(pytree.tree_leaves((args, kwargs))):
+                    positional, named = with_defaults(operator, args, kwargs)
+                    result = rule.function(*positional, **named)
+                    if result is not NotImplemented:
+                        return result
+            if operator in self.stock:
+                return self.stock[operator](*args, **kwargs)
+        except _DeadEnd:
+            pass  # The public operator makes a better report, and a better fallback node.
+        except Exception as error:
+            self.failures[operator] = error
+        finally:
+            self.depth -= 1
+        return NotImplemented
+
+    def dead_end(self, *args: Any, **kwargs: Any) -> Any:
+        if self.depth:
+            raise _DeadEnd
+        return NotImplemented
+
+    def _rules(self, operator: OpOverload) -> list[Rule]:
+        native = self.request.native
+        if any(rule.native for rule in rules_for(TRANSLATIONS, operator, native)):
+            return []
+        return rules_for(LOWERINGS, operator, native)
+
+
+@functools.cache
+def _primitives() -> set[OpOverload]:
+    packets = (getattr(torch.ops.prims, name) for name in torch.ops.prims)
+    return {o for p in packets if isinstance(p, OpOverloadPacket) for o in overloads(p)}
+
+
+def lower(
+    captured: torch.export.ExportedProgram, request: Request
+) -> tuple[torch.export.ExportedProgram, Failures]:
+    translated = {
+        *_decomp.get_onnx_implemented_overloads(stock_registry(request.opset)),
+        *request.translations,
+        *(each for each in TRANSLATIONS if rules_for(TRANSLATIONS, each, request.native)),
+    }
+    decomposer = _Decomposer(request, _decomp.create_onnx_friendly_decomposition_table(translated))
+    table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
+    for operator in {*decomposer.stock, *LOWERINGS} - request.translations.keys():
+        table[operator] = functools.partial(decomposer.decompose, operator)
+    with symbolic_sizes(None):
+        program = captured.run_decompositions(table)
+        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        _fx_passes.remove_assertion_nodes(program.graph_module)
+    return program, decomposer.failures

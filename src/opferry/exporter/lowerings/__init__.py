@@ -1,0 +1,1 @@
+"""One file for each operator family. Every module here is imported, and registers itself."""

@@ -1,0 +1,99 @@
+"""The arguments of an export, read as ``torch.onnx.export`` reads them."""
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.onnx._constants import ONNX_DEFAULT_OPSET
+from torch.onnx._internal.exporter import _dynamic_shapes
+
+from opferry.exporter.lowerings._registry import overloads
+
+Model = torch.nn.Module | torch.export.ExportedProgram
+
+_STOCK = inspect.signature(torch.onnx.export)
+_STOCK_DIAGNOSTICS = ("report", "profile", "verify", "dump_exported_program")
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def as_inputs(args: Any, kwargs: dict[str, Any] | None = None) -> Inputs:
+    """A tensor, or a sequence of arguments in which a last dict holds the keyword arguments."""
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    if not kwargs and args and isinstance(args[-1], dict):
+        return Inputs(args[:-1], dict(args[-1]))
+    return Inputs(args, dict(kwargs or {}))
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            "model must be a torch.nn.Module or a torch.export.ExportedProgram, not "
+            f"{type(model).__name__}. Call a function from the forward method of a module."
+        )
+
+
+@dataclass
+class Request:
+    model: Model
+    inputs: Inputs
+    fallback: bool
+    native: bool
+    dynamic_shapes: Any
+    translations: dict[Any, Any]
+    opset: int
+    options: dict[str, Any]  # All of torch.onnx.export's, defaults filled in.
+
+
+def read_request(
+    model: Model, args: Any, fallback: bool, native: bool, given: dict[str, Any]
+) -> Request:
+    require_model(model)
+    bound = _STOCK.bind(model, **given)
+    bound.apply_defaults()
+    options = bound.arguments
+    if not options["dynamo"]:
+        raise ValueError("opferry builds on torch.export, so dynamo=False is not available.")
+    for name in _STOCK_DIAGNOSTICS:
+        if options[name]:
+            warnings.warn(f"{name}=True has no effect here: see opferry.diagnose.", stacklevel=3)
+
+    inputs = as_inputs(args, options["kwargs"])
+    if isinstance(model, torch.export.ExportedProgram):
+        if not inputs.args and not inputs.kwargs and model.example_inputs:
+            inputs = Inputs(*model.example_inputs)
+    elif model.training and any(map(_differs_in_training, model.modules())):
+        warnings.warn("The model is in training mode: call model.eval() first.", stacklevel=3)
+
+    dynamic_shapes = options["dynamic_shapes"]
+    if dynamic_shapes is None and options["dynamic_axes"] and isinstance(model, torch.nn.Module):
+        dynamic_shapes, new_args, new_kwargs = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes(
+            model,
+            *inputs,
+            dynamic_axes=options["dynamic_axes"],
+            input_names=options["input_names"],
+            output_names=set(options["output_names"] or ()),
+        )
+        inputs = Inputs(new_args, new_kwargs or {})
+
+    translations = {
+        overload: function
+        for operator, function in (options["custom_translation_table"] or {}).items()
+        for overload in overloads(operator)
+    }
+    opset = options["opset_version"] or ONNX_DEFAULT_OPSET
+    return Request(model, inputs, fallback, native, dynamic_shapes, translations, opset, options)
+
+
+def _differs_in_training(module: torch.nn.Module) -> bool:
+    """Every new module is in training mode; only dropout and running statistics care."""
+    return (
+        isinstance(module, torch.nn.modules.dropout._DropoutNd | torch.nn.RReLU)
+        or bool(getattr(module, "track_running_stats", False))
+        or bool(getattr(module, "dropout", 0))
+    )

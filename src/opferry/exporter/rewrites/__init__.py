@@ -1,0 +1,1 @@
+"""Passes over the translated ONNX graph, one a file."""
