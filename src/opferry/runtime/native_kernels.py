@@ -6,22 +6,164 @@ from typing import Any
 import numpy as np
 import onnx
 
+__all__ = ["KERNELS"]
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+
+def _attributes(node: onnx.NodeProto, **defaults: Any) -> list[Any]:
+    """Return the values of these attributes, each of which has the type of its default."""
+    values = dict(defaults)
+    for entry in node.attribute:
+        if entry.name not in defaults:
+            raise ValueError(f"{node.op_type} has no attribute {entry.name!r}")
+        value, default = onnx.helper.get_attribute_value(entry), defaults[entry.name]
+        if isinstance(default, bool):
+            if entry.type != entry.INT or value not in (0, 1):
+                raise ValueError(f"attribute {entry.name!r} must be 0 or 1")
+        elif type(value) is not type(default):
+            raise ValueError(f"attribute {entry.name!r} must be of type {type(default).__name__}")
+        values[entry.name] = value
+    return list(values.values())
 
 
 def log(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.asarray(np.log(x))
+    _attributes(node)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.log(x, dtype=np.float64), x.dtype)
 
 
 def leaky_relu(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
-    alpha = np.float32(_attributes(node).get("alpha", 0.01))
-    return np.where(x < 0, x * alpha, x)
+    (alpha,) = _attributes(node, alpha=0.01)
+    with np.errstate(all="ignore"):
+        return np.where(x < 0, x * np.float32(alpha), x)
+
+
+def variance(node: onnx.NodeProto, x: np.ndarray) -> tuple[np.ndarray, ...]:
+    axes, correction, keepdims, root = _attributes(
+        node, axes=[], correction=0.0, keepdims=True, root=False
+    )
+    axes = np.lib.array_utils.normalize_axis_tuple(axes or range(x.ndim), x.ndim)
+    count = np.prod([x.shape[axis] for axis in axes], dtype=np.float64)
+    with np.errstate(all="ignore"):
+        mean = x.sum(axes, np.float64, keepdims=True) / count
+        distance = x - mean
+        distance -= distance.sum(axes, keepdims=True) / count  # What rounding left in the mean.
+        result = np.square(distance).sum(axes, keepdims=True) / max(count - correction, 0.0)
+        result = np.where(count == 0, np.nan, np.sqrt(result) if root else result)
+        outputs = [np.asarray(value, x.dtype) for value in (result, mean)]
+    return tuple(
+        value if keepdims else value.squeeze(axes) for value in outputs[: len(node.output)]
+    )
+
+
+def _checked(name: str, indices: np.ndarray, length: int) -> np.ndarray:
+    outside = indices[(indices < -length) | (indices >= length)]
+    if outside.size:
+        raise ValueError(
+            f"{name} holds {outside[0]}, which is out of range for an axis of length {length}"
+        )
+    return np.where(indices < 0, indices + length, indices)
+
+
+def _messages(
+    axis: int,
+    data: np.ndarray,
+    indices: np.ndarray,
+    updates: np.ndarray,
+    shape: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
+    start: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the messages, the cell of each, its position on the axis, and the cells' start.
+
+    Cells number the elements of ``data`` in row-major order.
+    """
+    axis = np.lib.array_utils.normalize_axis_index(axis, data.ndim)
+    if updates.ndim != data.ndim:
+        raise ValueError(f"updates {updates.shape} and data {data.shape} differ in rank")
+    messages = updates
+    if rows is not None:
+        if rows.ndim != 1:
+            raise ValueError(f"rows {rows.shape} must have rank 1")
+        messages = messages.take(_checked("rows", rows, updates.shape[axis]), axis)
+    if weights is not None:
+        with np.errstate(all="ignore"):
+            messages = messages * weights
+
+    if shape is not None:
+        indices = np.broadcast_to(indices, np.broadcast_shapes(indices.shape, tuple(shape)))
+    elif indices.shape == messages.shape[axis : axis + 1]:
+        column = indices.reshape(len(indices), *[1] * (data.ndim - axis - 1))
+        indices = np.broadcast_to(column, messages.shape)
+    if indices.shape != messages.shape:
+        raise ValueError(f"indices {indices.shape} do not match messages {messages.shape}")
+    if messages.ndim != data.ndim or np.delete(np.greater(messages.shape, data.shape), axis).any():
+        raise ValueError(f"messages {messages.shape} do not fit data {data.shape}")
+
+    places = list(np.indices(messages.shape, sparse=True))
+    positions = np.broadcast_to(places[axis], messages.shape)
+    places[axis] = _checked("indices", indices, data.shape[axis])
+    cells = np.ravel_multi_index(places, np.maximum(data.shape, 1))
+    initial = data.flatten()
+    if start is not None:
+        if start.size != 1:
+            raise ValueError("start must hold one value")
+        initial[cells] = start.item()
+    return messages, cells, positions, initial
+
+
+def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
+    axis, reduction, propagate_nan = _attributes(node, axis=0, reduction=b"", propagate_nan=True)
+    combine = {b"sum": np.add, b"mean": np.add, b"min": np.minimum, b"max": np.maximum}
+    if reduction not in combine:
+        raise ValueError("attribute 'reduction' must be 'sum', 'mean', 'min' or 'max'")
+    messages, cells, positions, output = _messages(axis, data, *inputs)
+
+    if reduction in (b"min", b"max") and not propagate_nan:
+        # A NaN replaces what came before it, and the next message replaces the NaN.
+        last_nan = np.where(np.isnan(output), -1, -2)
+        np.maximum.at(last_nan, cells, np.where(np.isnan(messages), positions, -2))
+        output[last_nan >= 0] = np.nan if data.dtype.kind == "f" else 0
+        later = positions > last_nan[cells]
+        afresh = later & (last_nan[cells] > -2)
+        output[cells[afresh]] = messages[afresh]
+        messages, cells = messages[later], cells[later]
+
+    with np.errstate(all="ignore"):
+        combine[reduction].at(output, cells, messages)
+    if reduction == b"mean":
+        has_start = len(inputs) > 5 and inputs[5] is not None
+        counts = np.maximum(np.bincount(cells.ravel(), minlength=output.size) + (not has_start), 1)
+        divide = np.divide if data.dtype.kind == "f" else np.floor_divide
+        output = divide(output, counts.astype(data.dtype))
+    return output.reshape(data.shape)
+
+
+def scatter_with_arg(
+    node: onnx.NodeProto, data: np.ndarray, *inputs: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    axis, reduction = _attributes(node, axis=0, reduction=b"")
+    if reduction not in (b"min", b"max"):
+        raise ValueError("attribute 'reduction' must be 'min' or 'max'")
+    beats, combine = (np.greater, np.maximum) if reduction == b"max" else (np.less, np.minimum)
+    messages, cells, positions, best = _messages(axis, data, *inputs)
+    count = messages.shape[axis]
+
+    contends = beats(messages, best[cells])
+    combine.at(best, cells[contends], messages[contends])
+    wins = contends & (messages == best[cells])
+    arg = np.full(data.size, count, np.int64)
+    np.minimum.at(arg, cells[wins], positions[wins])
+    first = wins & (positions == arg[cells])
+    output = data.flatten()
+    output[cells[first]] = messages[first]
+    return output.reshape(data.shape), arg.reshape(data.shape)
 
 
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("opferry", "LeakyRelu"): leaky_relu,
     ("opferry", "Log"): log,
+    ("opferry", "Scatter"): scatter,
+    ("opferry", "ScatterWithArg"): scatter_with_arg,
+    ("opferry", "Variance"): variance,
 }

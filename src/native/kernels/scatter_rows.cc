@@ -1,0 +1,94 @@
+// The scatter of whole rows. Messages are first sorted by node, which costs 8 bytes each and turns
+// random writes into reads that can be prefetched. Threads then share out the nodes.
+#include <memory>
+
+#include "scatter.h"
+
+namespace opferry::kernels {
+namespace {
+
+struct SortedMessages {
+  std::vector<uint32_t> bounds;
+  std::unique_ptr<Message[]> messages;
+
+  // A counting sort, which keeps the order of each node's messages.
+  SortedMessages(const ScatterLayout& layout, const int64_t* indices, const int64_t* rows)
+      : bounds(layout.node_count + 2), messages(new Message[layout.message_count + kLookAhead]) {
+    const size_t count = layout.message_count, nodes = layout.node_count, step = layout.step.index;
+    const size_t row_count = layout.row_count, rows_step = layout.rows_step;
+    // Node n is counted at n + 2. The running sum leaves its start at n + 1, and placing its
+    // messages moves that on to the start of the next node.
+    uint32_t* const next = bounds.data() + 1;
+    for (size_t i = 0; i < count; ++i) ++next[checked_index("indices", indices[i * step], nodes) + 1];
+    for (size_t node = 0; node < nodes; ++node) next[node + 1] += next[node];
+    Message* const sorted = messages.get();
+    for (size_t i = 0; i < count; ++i) {
+      const size_t row = rows ? checked_index("rows", rows[i * rows_step], row_count) : i;
+      sorted[next[checked_index("indices", indices[i * step], nodes)]++] = {uint32_t(i),
+                                                                            uint32_t(row)};
+    }
+    std::fill_n(sorted + count, kLookAhead, Message{0, 0});
+  }
+
+  // The first node at which this much work is done, counting one for a node and for a message.
+  size_t node_after(size_t work) const {
+    const auto before = [&](const uint32_t& bound) { return bound + size_t(&bound - bounds.data()) < work; };
+    return std::partition_point(bounds.begin(), bounds.end() - 2, before) - bounds.begin();
+  }
+};
+
+template <class T>
+void reduce_slab(const Machine& machine, const ScatterLayout& layout, const Scatter<T>& s,
+                 const SortedMessages& sorted, const Offsets& origin) {
+  const size_t work = layout.node_count + layout.message_count;
+  const size_t grain = 4 * kGrain / (layout.inner.size() * layout.width);
+  machine.for_ranges(work, grain, [&](size_t from, size_t to) {
+    const size_t first = sorted.node_after(from), last = sorted.node_after(to);
+    for (const Offsets& inner : layout.inner) {
+      const Offsets at = origin + inner;
+      const Groups<T> groups{s.reduction,
+                             sorted.bounds.data(),
+                             sorted.messages.get(),
+                             uint32_t(layout.message_count),
+                             layout.width,
+                             s.updates + at.update,
+                             layout.step.update,
+                             s.weights ? s.weights + at.weight : nullptr,
+                             layout.step.weight,
+                             s.start,
+                             s.data + at.output,
+                             s.output + at.output,
+                             s.arg ? s.arg + at.output : nullptr,
+                             layout.step.output};
+      machine.loops<T>().reduce_groups(groups, first, last);
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void scatter_rows(const Machine& machine, const ScatterLayout& layout, const Scatter<T>& s) {
+  if (!layout.covers_data) copy_data(machine, layout, s);
+  const auto reduce_slabs = [&](const Machine& within, size_t first, size_t last) {
+    std::optional<SortedMessages> sorted;
+    for (size_t i = first; i < last; ++i) {
+      const Offsets& origin = layout.outer[i];
+      if (!sorted || origin.index != layout.outer[i - 1].index) {
+        sorted.emplace(layout, s.indices + origin.index, s.rows);
+      }
+      reduce_slab(within, layout, s, *sorted, origin);
+    }
+  };
+  // Threads share a large slab, and take small ones whole.
+  const size_t slabs = layout.outer.size(), slab_size = layout.size / slabs;
+  if (slabs == 1 || slab_size > 16 * kGrain) return reduce_slabs(machine, 0, slabs);
+  machine.for_ranges(slabs, 16 * kGrain / slab_size, [&](size_t first, size_t last) {
+    reduce_slabs(machine.serial(), first, last);
+  });
+}
+
+template void scatter_rows(const Machine&, const ScatterLayout&, const Scatter<float>&);
+template void scatter_rows(const Machine&, const ScatterLayout&, const Scatter<double>&);
+
+}  // namespace opferry::kernels
