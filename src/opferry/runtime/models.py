@@ -1,13 +1,23 @@
 """Read a model in any of the forms that the public API accepts."""
 
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-__all__ = ["ModelLike", "is_program", "load_model", "read_model"]
+__all__ = [
+    "ModelLike",
+    "all_nodes",
+    "densified",
+    "is_program",
+    "load_ir",
+    "load_model",
+    "read_model",
+]
 
 #: A path, bytes, a ``ModelProto`` or a ``torch.onnx.ONNXProgram``.
 ModelLike = Any
@@ -36,6 +46,26 @@ def load_model(model: ModelLike) -> onnx.ModelProto:
     return proto
 
 
+def load_ir(model: ModelLike) -> ir.Model:
+    """Return the model as a new ``onnx_ir.Model``, without copying or loading its weights."""
+    if is_program(model):
+        return model.model.clone()
+    proto, folder = read_model(model)
+    try:
+        result = ir.serde.deserialize_model(densified(proto))
+    except ir.serde.SerdeError as error:
+        raise ValueError(f"The model is not valid ONNX: {_root_cause(error)}") from error
+    for graph in (result.graph, *(function.graph for function in result.functions.values())):
+        ir.external_data.set_base_dir(graph, folder or os.getcwd())
+    return result
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).partition("\n")[0]
+
+
 def read_model(model: ModelLike) -> tuple[onnx.ModelProto, str]:
     """Parse a path or bytes, leaving external data on disk; also return the folder it lies in.
 
@@ -52,6 +82,61 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, str]:
     raise TypeError(
         f"A model is a path, bytes, a ModelProto or an ONNXProgram, not {type(model).__name__}."
     )
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def densified(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself, or a copy with dense constants if it has sparse ones.
+
+    Neither ``onnx_ir`` nor ``onnx.reference`` reads a sparse constant.
+    """
+    if not any(_sparse_parts(model)):
+        return model
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    graphs, attributes = _sparse_parts(copy)
+    for graph in graphs:
+        graph.initializer.extend(_dense(tensor) for tensor in graph.sparse_initializer)
+        graph.ClearField("sparse_initializer")
+    for attribute in attributes:
+        name = attribute.name.removeprefix("sparse_")
+        attribute.CopyFrom(onnx.helper.make_attribute(name, _dense(attribute.sparse_tensor)))
+    return copy
+
+
+def _sparse_parts(
+    model: onnx.ModelProto,
+) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
+    nodes = [node for body in (model.graph, *model.functions) for node in all_nodes(body.node)]
+    graphs = [model.graph, *(graph for node in nodes for graph in _subgraphs(node))]
+    constants = (a for node in nodes if node.op_type == "Constant" for a in node.attribute)
+    return (
+        [graph for graph in graphs if graph.sparse_initializer],
+        [attribute for attribute in constants if attribute.HasField("sparse_tensor")],
+    )
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.put(
+        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values
+    )
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:

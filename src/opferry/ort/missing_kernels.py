@@ -1,0 +1,107 @@
+"""Find the standard nodes for which ONNX Runtime has no kernel at their types."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnxruntime.capi import _pybind_state as ort_internals
+
+from opferry.ort.types import formals, infer_types, inline_functions, schema_of, type_name
+
+__all__ = ["lacks_kernel", "nodes_without_kernel"]
+
+_ORIGIN = "opferry.origin"
+
+
+def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
+    """The nodes that would make ONNX Runtime say "Could not find an implementation" on the CPU.
+
+    Subgraphs and local functions are searched too. The model is not changed.
+    """
+    copy = model.clone()
+    originals = _every_node(model)
+    for index, node in enumerate(_every_node(copy)):
+        node.metadata_props[_ORIGIN] = str(index)
+    inline_functions(copy, keep=lambda function: False)
+    infer_types(copy, is_served=lambda node: False)
+    missing = (node for node in copy.graph.all_nodes() if lacks_kernel(node, copy))
+    return [originals[i] for i in sorted({int(node.metadata_props[_ORIGIN]) for node in missing})]
+
+
+def _every_node(model: ir.Model) -> list[ir.Node]:
+    return [node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()]
+
+
+def lacks_kernel(node: ir.Node, model: ir.Model, providers: Sequence[Any] | None = None) -> bool:
+    """Whether this is a standard node, with known types, that none of the providers can run."""
+    schema = schema_of(node, model)
+    if schema is None or node.op_type == "Constant" or not onnx.defs.has(node.op_type, node.domain):
+        return False
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    if not all(isinstance(value.type, ir.TensorType) for value in values):
+        return False
+    if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
+        return False
+    types = {(f.typeStr, type_name(v.dtype)) for v, f in formals(node, schema) if v.dtype}
+    for (first, last), accepted in _cpu_kernels().get((node.domain, node.op_type), ()):
+        if first <= schema.since_version <= last and all(
+            name not in accepted or actual in accepted[name] for name, actual in types
+        ):
+            return False
+    # ORT may yet widen float16, or expand the node into others. Only ORT knows, so ask it.
+    alone = _alone(node, model)
+    return _refused(alone, providers) if providers else _refused_on_cpu(alone)
+
+
+@functools.cache
+def _cpu_kernels() -> dict[tuple[str, str], list[tuple[tuple[int, int], dict[str, list[str]]]]]:
+    kernels: dict[tuple[str, str], list[Any]] = {}
+    for kernel in ort_internals.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider":
+            entry = kernel.version_range, kernel.type_constraints
+            kernels.setdefault((kernel.domain, kernel.op_name), []).append(entry)
+    return kernels
+
+
+def _alone(node: ir.Node, model: ir.Model) -> bytes:
+    """A model of this node only, the same for all nodes of one operator, types and attributes."""
+    proto = ir.serde.serialize_node(node)
+    for field in ("name", "doc_string", "metadata_props"):
+        proto.ClearField(field)
+    graph = onnx.GraphProto(name="probe")
+    for side, names, values in (
+        ("input", proto.input, node.inputs),
+        ("output", proto.output, node.outputs),
+    ):
+        for index, value in enumerate(values):
+            if value is not None and value.name and value.dtype is not None:
+                names[index] = f"{side}{index}"
+                shape = None if value.shape is None else [None] * len(value.shape)
+                info = onnx.helper.make_tensor_value_info(names[index], value.dtype, shape)
+                getattr(graph, side).append(info)
+    graph.node.append(proto)
+    domains = sorted({"", node.domain} & set(model.opset_imports))
+    imports = [onnx.helper.make_opsetid(d, model.opset_imports[d]) for d in domains]
+    return onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph).SerializeToString()
+
+
+def _refused(model: bytes, providers: Sequence[Any]) -> bool:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+    except ort_internals.NotImplemented:
+        return True
+    except Exception:
+        pass  # The node is invalid, which the real session will report with its name.
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _refused_on_cpu(model: bytes) -> bool:
+    return _refused(model, ["CPUExecutionProvider"])

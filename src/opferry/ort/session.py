@@ -1,0 +1,199 @@
+"""An ONNX Runtime session that can call Python kernels."""
+
+import ctypes
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from opferry.ort import bridge, options, weights
+from opferry.ort.hosting import host_kernels
+from opferry.ort.library import library_path
+from opferry.ort.types import schemas
+from opferry.runtime.kernels import Kernel, KernelError, Key, checked_kernels, describe
+from opferry.runtime.models import ModelLike, load_ir
+from opferry.runtime.native_kernels import KERNELS as NATIVE_KERNELS
+
+__all__ = ["InferenceSession"]
+
+_NATIVE = "opferry"
+# ORT computes with these types, but its `run` cannot convert them from or to arrays.
+_EXOTIC = ("tensor(bfloat16", "tensor(float8")
+
+
+class InferenceSession(onnxruntime.InferenceSession):
+    """An ``onnxruntime.InferenceSession`` with the native operators, and with Python kernels.
+
+    The graph runs in ONNX Runtime, which calls Python only for
+
+    - the nodes that ``kernels`` serves, custom or standard;
+    - standard nodes that it has no kernel for at their type, such as a float64 ``Conv``. These
+      run on ``onnx.reference``, and one warning names them;
+    - the nodes left to PyTorch by ``export(..., fallback=True)``, given ``allow_torch``.
+
+    If a kernel fails, the run raises a ``RuntimeError`` that names the node and has the kernel's
+    exception as its cause. The session remains usable. See :doc:`/kernels` for the contract.
+
+    Args:
+        model: A path, bytes, a ``ModelProto`` or an ``ONNXProgram``. It is not changed.
+        sess_options: Your ``onnxruntime.SessionOptions``. They can be used again.
+        providers: As for ``onnxruntime.InferenceSession``. Python kernels run on the CPU.
+        kernels: Maps ``(domain, op_type)`` to a function ``kernel(node, *arrays)``.
+        allow_torch: Import PyTorch, if the model has fallback nodes, and run them with it.
+
+    Attributes:
+        kernel_calls: A ``Counter`` from the name of a Python kernel to its calls so far.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        sess_options: onnxruntime.SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        *,
+        kernels: Mapping[Key, Kernel] | None = None,
+        allow_torch: bool = False,
+    ) -> None:
+        kernels = checked_kernels(kernels)
+        own_options = options.copy_of(sess_options)
+        rewritten = load_ir(model)
+        self._host = bridge.Host()
+        self.kernel_calls: Counter[str] = self._host.calls
+        self._hosted = host_kernels(rewritten, kernels, self._host, providers, allow_torch)
+
+        foreign = _foreign_nodes(rewritten)
+        libraries = [
+            (library_path(), _NATIVE, "Log"),
+            (bridge.LIBRARY, bridge.DOMAIN, bridge.OP_TYPE),
+        ]
+        shared = sess_options is not None and bool(foreign or sess_options.has_providers())
+        if shared:
+            # A copy would lose the caller's library or providers. Add only what the model needs.
+            own_options = sess_options
+            domains = {node.domain for node in rewritten.graph.all_nodes()}
+            options.register(own_options, [entry for entry in libraries if entry[1] in domains])
+        else:
+            for path, _, _ in libraries:
+                own_options.register_custom_ops_library(path)
+
+        on_disk = weights.external_tensors(rewritten)
+        if isinstance(model, str | os.PathLike | bytes) and not self._hosted:
+            source = model
+        else:
+            source, self._weights = weights.hand_over(rewritten, None if shared else own_options)
+        try:
+            super().__init__(source, own_options, providers)
+        except Exception as error:
+            weights.check_readable(on_disk)
+            if unserved := [n for n in foreign if f":{n.op_type}(-1) is not a" in str(error)]:
+                raise _no_kernel(unserved[0]) from error
+            raise
+        ends = (*self.get_inputs(), *self.get_overridable_initializers(), *self.get_outputs())
+        self._exotic = any(end.type.startswith(_EXOTIC) for end in ends)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> Any:
+        """Compute the named outputs, or all for ``None``. Arrays may be bfloat16 or float8 too."""
+        if self._exotic:
+            feed = {name: _to_ort(value) for name, value in input_feed.items()}
+            return list(map(_from_ort, self.run_with_ort_values(output_names, feed, run_options)))
+        if not self._hosted:
+            return super().run(output_names, input_feed, run_options)
+        return self._guard(super().run, input_feed.values(), output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Any, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> Any:
+        feeds = map(_array_behind, input_dict_ort_values.values())
+        run = super().run_with_ort_values
+        return self._guard(run, feeds, output_names, input_dict_ort_values, run_options)
+
+    def run_with_iobinding(self, iobinding: onnxruntime.IOBinding, run_options: Any = None) -> None:
+        feeds = (
+            *getattr(iobinding, "_numpy_obj_references", {}).values(),
+            *map(_array_behind, getattr(iobinding, "_bound_inputs", {}).values()),
+        )
+        self._guard(super().run_with_iobinding, feeds, iobinding, run_options)
+
+    def run_with_ortvaluevector(self, *args: Any, **kwargs: Any) -> None:
+        run = super().run_with_ortvaluevector
+        self._guard(lambda: run(*args, **kwargs), ())
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[Any, Any, str], None],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        if not self._hosted:
+            return super().run_async(output_names, input_feed, callback, user_data, run_options)
+
+        def work(feed: Mapping[str, Any]) -> None:
+            try:
+                results, error = self.run(output_names, feed, run_options), ""
+            except BaseException as failure:
+                results, error = [], str(failure) or type(failure).__name__
+            callback(results, user_data, error)
+
+        # On ORT's own threads a kernel would wait for the GIL, while the thread that holds it,
+        # freeing the session, waits for them.
+        threading.Thread(target=work, args=(dict(input_feed),)).start()
+
+    def _guard(self, run: Callable[..., Any], feeds: Iterable[Any], *arguments: Any) -> Any:
+        """Run, and raise what a kernel raised in place of ORT's account of it."""
+        loan = self._host.lend(feeds)
+        try:
+            return run(*arguments)
+        except Exception as error:
+            if (failure := bridge.failure_behind(error)) is None:
+                raise
+            if isinstance(failure, Exception) and not isinstance(failure, KernelError):
+                # The bridge itself failed, and only ORT's message says at which node.
+                raise KernelError(f"{error}: {failure}") from failure
+        finally:
+            self._host.take_back(loan)
+        try:
+            raise failure
+        finally:
+            del failure  # The traceback holds this frame.
+
+
+def _foreign_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes that only a library of the caller's can serve."""
+    known = {*schemas(), *NATIVE_KERNELS, (bridge.DOMAIN, bridge.OP_TYPE)}
+    return [node for node in model.graph.all_nodes() if (node.domain, node.op_type) not in known]
+
+
+def _no_kernel(node: ir.Node) -> KernelError:
+    return KernelError(
+        f"There is no kernel for {describe(ir.serde.serialize_node(node))}: it is not a registered "
+        f"function/op. Pass kernels={{{(node.domain, node.op_type)!r}: kernel}}, or register its "
+        "library on sess_options."
+    )
+
+
+def _array_behind(value: Any) -> np.ndarray | None:
+    return getattr(value, "_numpy_obj", None)
+
+
+def _to_ort(value: Any) -> onnxruntime.OrtValue:
+    return value if isinstance(value, onnxruntime.OrtValue) else weights.ort_value(value)
+
+
+def _from_ort(value: onnxruntime.OrtValue) -> np.ndarray:
+    if not value.data_type().startswith(_EXOTIC):
+        return value.numpy()
+    array = np.empty(value.shape(), ir.DataType(value.element_type()).numpy())
+    ctypes.memmove(array.ctypes.data, value.data_ptr() if array.size else 0, array.nbytes)
+    return array

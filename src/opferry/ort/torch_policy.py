@@ -1,0 +1,83 @@
+"""Which PyTorch operators a model file may ask for: those that only compute tensors."""
+
+import os
+import re
+from typing import Any
+
+import torch
+from torch._library import custom_ops, effects
+from torch._ops import OpOverload
+
+__all__ = ["find_operator", "refusal"]
+
+# PyTorch's other namespaces hold collectives, profilers, streams and compiler internals.
+_NUMERICAL = {"aten", "prims", "quantized_decomposed", "torch_nn"}
+_NUMBERS = {"Tensor", "int", "float", "bool", "number", "complex"}
+_ARGUMENTS = _NUMBERS | {"str", "Device", "Generator"}
+_NAME = re.compile(r"([A-Za-z_]\w*)::([A-Za-z_]\w*)\.(\w+)", re.ASCII)
+
+
+def find_operator(name: str, overload: str) -> OpOverload | None:
+    """The operator, if this process has registered it. The name is only ever a table's key."""
+    if not (match := _NAME.fullmatch(f"{name}.{overload}")):
+        return None
+    # This leaves out TorchScript's built-ins, such as aten::save and aten::manual_seed.
+    if not torch._C._dispatch_has_kernel(_dispatch_name(name, overload)):
+        return None
+    found = getattr(getattr(getattr(torch.ops, match[1]), match[2], None), overload, None)
+    return found if isinstance(found, OpOverload) else None
+
+
+def refusal(operator: OpOverload) -> str | None:
+    """Why a model file may not call this operator, or ``None`` if it may."""
+    schema = operator._schema
+    takes = {_element(argument.type) for argument in schema.arguments}
+    gives = {_element(result.type) for result in schema.returns}
+    builtin = operator.namespace in _NUMERICAL
+    if not builtin and _is_pytorchs_own(operator):
+        return (
+            "it is one of PyTorch's internal operators, which may use the network or global state"
+        )
+    if builtin and schema.is_mutable:
+        return "it changes an argument in place"
+    if not (gives or schema.is_mutable) or (not builtin and _has_effect(operator)):
+        return "it is run for a side effect"
+    if unknown := (takes - _ARGUMENTS) | (gives - _NUMBERS):
+        return f"it takes or returns {', '.join(sorted(unknown))}, for which ONNX has no type"
+    if "Tensor" not in takes and ("str" in takes or "Tensor" not in gives):
+        return "it reads no tensor, so its result may come from a file or from global state"
+    return None
+
+
+def _element(kind: Any) -> str:
+    while isinstance(kind, torch.OptionalType | torch.ListType):
+        kind = kind.getElementType()
+    return str(kind)
+
+
+def _has_effect(operator: OpOverload) -> bool:
+    entry = torch._library.simple_registry.singleton.find(operator._name)
+    return isinstance(entry.effect.effect, effects.EffectType)
+
+
+def _is_pytorchs_own(operator: OpOverload) -> bool:
+    definition = custom_ops.OPDEFS.get(operator._name)
+    if definition is not None:
+        module = getattr(definition._init_fn, "__module__", None) or ""
+        return module.partition(".")[0] == "torch"
+    place = _place(_dispatch_name(operator._schema.name, operator._overloadname))
+    # torch.library.define records itself as the place, whoever calls it.
+    if place.startswith(torch.library.__file__):
+        return False
+    sources = re.split(r"(?:build[/\\])?aten[/\\]", _place("aten::abs"))[0]
+    return place.startswith((os.path.dirname(torch.__file__) + os.sep, sources))
+
+
+def _place(name: str) -> str:
+    """The file that defined an operator."""
+    found = re.search(r"^debug: registered at (.*)", torch._C._dispatch_dump(name), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _dispatch_name(name: str, overload: str) -> str:
+    return name if overload == "default" else f"{name}.{overload}"
