@@ -18,6 +18,7 @@ from opferry.exporter import origin
 from opferry.exporter.lowerings._registry import STAND_INS, load_families
 from opferry.exporter.request import Inputs
 from opferry.exporter.state import preserved
+from opferry.exporter.wrappers import wrappers_replaced
 
 
 class _Watcher(TorchFunctionMode):
@@ -97,7 +98,7 @@ def capture(
     shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
     with symbolic_sizes(dynamic_shapes):
         try:
-            with _Watcher(translated):
+            with _Watcher(translated), wrappers_replaced():
                 return _export(model, inputs, shapes, strict=False)
         except Exception:
             # Strict mode reads bytecode, and so gets through some NumPy. Its errors say less.

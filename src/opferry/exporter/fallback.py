@@ -2,8 +2,24 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
+from torch.utils import _pytree as pytree
+
+from opferry.ort import fallback_format
+from opferry.ort.fallback_format import Argument
+from opferry.ort.torch_policy import refusal
+
+__all__ = ["REAL_NAMES", "fallback_node"]
+
+#: For a stand-in that exists only during export, the operator that the file is to name.
+REAL_NAMES: dict[OpOverload, str] = {}
+
+_NAMED = torch.dtype | torch.layout | torch.memory_format
 
 
 def fallback_node(
@@ -14,4 +30,113 @@ def fallback_node(
     ``args`` and ``kwargs`` mirror the node's own, with an ``ir.Value`` for each FX node. Raises
     an error that names the cause if the operator cannot fall back. The caller sets the shapes.
     """
-    raise NotImplementedError("the fallback is not available")
+    operator = node.target
+    if not isinstance(operator, OpOverload):
+        raise TypeError("it is not a registered PyTorch operator")
+    if reason := refusal(operator):
+        raise ValueError(reason)
+    writer = _Writer()
+    names = [formal.name for formal in operator._schema.arguments]
+    # Constants are read from the FX node: torch.onnx has made types and devices into other things.
+    traced = dict(zip(names, node.args, strict=False)) | node.kwargs
+    values = dict(zip(names, args, strict=False)) | kwargs
+    arguments = [writer.add(name, traced[name], values[name]) for name in names if name in traced]
+    if "as_strided" in operator._opname:
+        _require_plain_strides(node.all_input_nodes[0].meta["val"])
+
+    expected = node.meta.get("val")
+    results = pytree.tree_leaves(expected)
+    present = [index for index, result in enumerate(results) if result is not None]
+    if not present:
+        raise ValueError("it returns nothing")
+    attributes = [
+        *writer.attributes,
+        ir.AttrString(fallback_format.OVERLOAD, operator._overloadname),
+        ir.AttrStrings(fallback_format.ARGUMENTS, [str(argument) for argument in arguments]),
+        ir.AttrInt64s(fallback_format.OUTPUTS, present),
+    ]
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        # Two draws with the same arguments must not be merged as a common subexpression.
+        attributes.append(ir.AttrString(fallback_format.SITE, node.name))
+    op_type = REAL_NAMES.get(operator, operator._schema.name).replace("::", ".")
+    call = ir.Node(
+        fallback_format.DOMAIN, op_type, writer.inputs, attributes, num_outputs=len(present)
+    )
+    writer.nodes.append(call)
+    outputs = iter(call.outputs)
+    if isinstance(expected, list | tuple):
+        return writer.nodes, [writer.result(each, outputs) for each in expected]
+    return writer.nodes, writer.result(expected, outputs)
+
+
+class _Writer:
+    """Collects the inputs and attributes of one fallback node, and the nodes around it."""
+
+    def __init__(self) -> None:
+        self.nodes: list[ir.Node] = []
+        self.inputs: list[ir.Value] = []
+        self.attributes: list[ir.Attr] = []
+
+    def add(self, name: str, traced: Any, value: Any) -> Argument:
+        if isinstance(traced, torch.fx.Node) and isinstance(traced.meta.get("val"), list | tuple):
+            raise TypeError(f"its argument {name!r} is a list that only exists at run time")
+        if traced is None or isinstance(traced, torch.fx.Node):
+            return Argument(name, self._input(traced, value))
+        if isinstance(traced, list | tuple) and any(
+            item is None or isinstance(item, torch.fx.Node) for item in traced
+        ):
+            return Argument(name, tuple(map(self._input, traced, value)))
+        if isinstance(traced, _NAMED):
+            traced = str(traced).removeprefix("torch.")
+        elif isinstance(traced, torch.device):
+            traced = "cpu"
+        protos = fallback_format.constant_attributes(name, traced)
+        self.attributes += map(ir.serde.deserialize_attribute, protos)
+        return Argument(name, "attribute")
+
+    def _input(self, traced: Any, value: Any) -> str:
+        if traced is None:
+            return "none"
+        if not isinstance(traced, torch.fx.Node):
+            value = self._constant(traced)
+        self.inputs.append(value)
+        example = traced.meta.get("val") if isinstance(traced, torch.fx.Node) else traced
+        if not isinstance(example, torch.Tensor):
+            return "number"
+        _element_type(example)
+        return "complex" if example.is_complex() else "tensor"
+
+    def result(self, expected: Any, outputs: Any) -> ir.Value:
+        if expected is None:
+            return self._constant(False)  # It fills a place, and nothing reads it.
+        if isinstance(expected, list | tuple):
+            items = [self.result(each, outputs) for each in expected]
+            self.nodes.append(ir.node("SequenceConstruct", items))
+            return self.nodes[-1].outputs[0]
+        value = next(outputs)
+        if isinstance(expected, torch.Tensor):
+            dtype = _element_type(expected)
+            # torch.onnx adds the last axis of a complex value only while it has no type.
+            if not expected.is_complex():
+                value.dtype = dtype
+        return value
+
+    def _constant(self, number: Any) -> ir.Value:
+        self.nodes.append(ir.node("Constant", [], {"value": ir.tensor(np.array(number))}))
+        return self.nodes[-1].outputs[0]
+
+
+def _element_type(tensor: torch.Tensor) -> ir.DataType:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"ONNX has no type for a tensor of layout {tensor.layout}")
+    try:
+        return torch_dtype_to_onnx_dtype(tensor.dtype.to_real())
+    except KeyError:
+        raise TypeError(f"ONNX has no type for {tensor.dtype}") from None
+
+
+def _require_plain_strides(tensor: torch.Tensor) -> None:
+    if not (tensor.is_contiguous() and statically_known_true(tensor.storage_offset() == 0)):
+        raise ValueError(
+            "it reads its input's storage, and ONNX keeps no strides: call .contiguous() first"
+        )
