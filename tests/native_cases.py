@@ -121,6 +121,9 @@ def scatters(draw):
     if chance(0.5):
         start = awkward_values(rng, (), dtype)
     form = draw(st.sampled_from(["vector", "expanded", "expanded", "full"]))
+    crop = int(chance(0.2))
+    if crop:
+        shape = [max(n - chance(0.5), 0) for n in shape]
     indices_shape = {"vector": shape[axis], "expanded": thinned(shape), "full": shape}[form]
     if form == "expanded":
         expand_to = np.array(
@@ -130,7 +133,7 @@ def scatters(draw):
     indices = rng.integers(-nodes, nodes, indices_shape)
 
     op_type, attributes = draw(st.sampled_from(REDUCTIONS))
-    attributes = {**attributes, "axis": axis - rank * chance(0.5)}
+    attributes = {**attributes, "crop": crop, "axis": axis - rank * chance(0.5)}
     return op_type, [data, indices, updates, expand_to, rows, weights, start], attributes
 
 
@@ -142,13 +145,18 @@ REDUCTIONS = [
 
 
 @np.errstate(all="ignore")
-def scatter_by_loop(op_type, inputs, axis, reduction, propagate_nan=1):
-    data, indices, messages, _, rows, weights, start = inputs
+def scatter_by_loop(op_type, inputs, axis, crop, reduction, propagate_nan=1):
+    data, indices, messages, expand_to, rows, weights, start = inputs
     axis %= data.ndim
     messages = messages if rows is None else messages.take(rows, axis)
     messages = messages if weights is None else messages * weights
+    if expand_to is not None:
+        indices = indices * np.ones(expand_to, np.int64)
     if indices.ndim == 1:
+        messages = messages.take(range(len(indices)), axis) if crop else messages
         indices = indices.reshape(indices.shape + (1,) * (data.ndim - 1 - axis))
+    elif crop:
+        messages = messages[tuple(slice(n) for n in indices.shape)]
     indices = np.broadcast_to(indices, messages.shape)
 
     received = {}
@@ -203,6 +211,7 @@ BAD_SCATTERS = [
     _bad("rows holds 0, .* length 0", updates=np.zeros((0, 8)), rows=[0, 0]),
     _bad("do not match", indices=[0, 1, 2]),
     _bad("do not match", indices=[0]),
+    _bad("do not match", indices=[0, 1, 2], crop=1),
     _bad("do not match", indices=0),
     _bad("do not match", indices=[[0], [1]]),
     _bad("do not match", indices=[[0], [1]], shape=[2, 4]),

@@ -78,6 +78,9 @@ ScatterLayout::ScatterLayout(const ScatterShapes& shapes) {
     expanded = messages;
     expanded[axis] = indices[axis];
   }
+  if (shapes.crop && expanded.size() == messages.size()) {
+    for (size_t i = 0; i < messages.size(); ++i) messages[i] = std::min(messages[i], expanded[i]);
+  }
   if (expanded != messages) {
     refuse("indices " + to_string(shapes.expand_to ? expanded : shapes.indices) +
            " do not match messages " + to_string(messages));

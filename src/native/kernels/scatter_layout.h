@@ -10,6 +10,7 @@ namespace opferry::kernels {
 
 struct ScatterShapes {
   int64_t axis;
+  bool crop;  // Whether messages beyond the indices are ignored.
   Shape data, indices, updates;
   std::optional<Shape> expand_to, rows, weights;
 };

@@ -83,7 +83,9 @@ template <class T, bool WithArg>
 class Scatter : Operator {
  public:
   explicit Scatter(const Attributes& attributes)
-      : axis_(attributes.integer("axis", 0)), reduction_(reduction_of(attributes)) {}
+      : axis_(attributes.integer("axis", 0)),
+        crop_(attributes.flag("crop", false)),
+        reduction_(reduction_of(attributes)) {}
 
   void operator()(const Context& context) const {
     const auto data = context.input<T>(0);
@@ -96,7 +98,7 @@ class Scatter : Operator {
     if (shape && shape->shape.size() != 1) throw std::invalid_argument("shape must have rank 1");
     if (start && start->size != 1) throw std::invalid_argument("start must hold one value");
 
-    kernels::ScatterShapes shapes{axis_, data.shape, indices.shape, updates.shape, {}, {}, {}};
+    kernels::ScatterShapes shapes{axis_, crop_, data.shape, indices.shape, updates.shape, {}, {}, {}};
     if (shape) shapes.expand_to.emplace(shape->data, shape->data + shape->size);
     if (rows) shapes.rows = rows->shape;
     if (weights) shapes.weights = weights->shape;
@@ -133,6 +135,7 @@ class Scatter : Operator {
   }
 
   int64_t axis_;
+  bool crop_;
   Reduction reduction_;
 };
 

@@ -66,6 +66,7 @@ def _checked(name: str, indices: np.ndarray, length: int) -> np.ndarray:
 
 def _messages(
     axis: int,
+    crop: bool,
     data: np.ndarray,
     indices: np.ndarray,
     updates: np.ndarray,
@@ -92,9 +93,13 @@ def _messages(
 
     if shape is not None:
         indices = np.broadcast_to(indices, np.broadcast_shapes(indices.shape, tuple(shape)))
-    elif indices.shape == messages.shape[axis : axis + 1]:
+    elif indices.ndim == 1:
         column = indices.reshape(len(indices), *[1] * (data.ndim - axis - 1))
-        indices = np.broadcast_to(column, messages.shape)
+        indices = np.broadcast_to(
+            column, (*messages.shape[:axis], len(indices), *messages.shape[axis + 1 :])
+        )
+    if crop and indices.ndim == messages.ndim:
+        messages = messages[tuple(map(slice, indices.shape))]
     if indices.shape != messages.shape:
         raise ValueError(f"indices {indices.shape} do not match messages {messages.shape}")
     if messages.ndim != data.ndim or np.delete(np.greater(messages.shape, data.shape), axis).any():
@@ -113,11 +118,13 @@ def _messages(
 
 
 def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
-    axis, reduction, propagate_nan = _attributes(node, axis=0, reduction=b"", propagate_nan=True)
+    axis, crop, reduction, propagate_nan = _attributes(
+        node, axis=0, crop=False, reduction=b"", propagate_nan=True
+    )
     combine = {b"sum": np.add, b"mean": np.add, b"min": np.minimum, b"max": np.maximum}
     if reduction not in combine:
         raise ValueError("attribute 'reduction' must be 'sum', 'mean', 'min' or 'max'")
-    messages, cells, positions, output = _messages(axis, data, *inputs)
+    messages, cells, positions, output = _messages(axis, crop, data, *inputs)
 
     if reduction in (b"min", b"max") and not propagate_nan:
         # A NaN replaces what came before it, and the next message replaces the NaN.
@@ -142,11 +149,11 @@ def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
 def scatter_with_arg(
     node: onnx.NodeProto, data: np.ndarray, *inputs: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    axis, reduction = _attributes(node, axis=0, reduction=b"")
+    axis, crop, reduction = _attributes(node, axis=0, crop=False, reduction=b"")
     if reduction not in (b"min", b"max"):
         raise ValueError("attribute 'reduction' must be 'min' or 'max'")
     beats, combine = (np.greater, np.maximum) if reduction == b"max" else (np.less, np.minimum)
-    messages, cells, positions, best = _messages(axis, data, *inputs)
+    messages, cells, positions, best = _messages(axis, crop, data, *inputs)
     count = messages.shape[axis]
 
     contends = beats(messages, best[cells])
