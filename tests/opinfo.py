@@ -29,17 +29,31 @@ class Sample:
         )
         self.inputs = [leaf.detach().clone() for leaf in self.leaves if torch.is_tensor(leaf)]
 
-    def __call__(self, *inputs):
+    def arguments(self, *inputs):
         remaining = iter(inputs)
         leaves = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return pytree.tree_unflatten(leaves, self.structure)
+
+    def __call__(self, *inputs):
+        args, kwargs = self.arguments(*inputs)
         return self.op(*args, **kwargs)
 
 
-def samples(name, dtype=torch.float32):
+def samples(name, dtype=torch.float32, seed=None):
+    """With PyTorch's own fixed values, unless ``seed`` asks for others."""
     op = table()[name]
-    torch.manual_seed(0)
-    return [Sample(op, sample) for sample in op.sample_inputs("cpu", dtype)]
+    torch.manual_seed(seed or 0)
+    return [Sample(op, each) for each in op.sample_inputs("cpu", dtype, set_seed=seed is None)]
+
+
+def as_one_call(chosen):
+    """A function that returns a list of every sample's result, and its inputs."""
+
+    def all_samples(*tensors):
+        remaining = iter(tensors)
+        return [sample(*(next(remaining) for _ in sample.inputs)) for sample in chosen]
+
+    return all_samples, [tensor.clone() for sample in chosen for tensor in sample.inputs]
 
 
 def assert_samples_export(chosen, invariant=None, fallback=False, **tolerance):
@@ -48,12 +62,7 @@ def assert_samples_export(chosen, invariant=None, fallback=False, **tolerance):
     ``invariant(results, sample)`` maps a list of results to what is unique about them, such as
     the product of factors whose signs are free.
     """
-    inputs = [tensor for sample in chosen for tensor in sample.inputs]
-
-    def all_samples(*tensors):
-        remaining = iter(tensors)
-        return [sample(*(next(remaining) for _ in sample.inputs)) for sample in chosen]
-
+    all_samples, inputs = as_one_call(chosen)
     program = export(all_samples, inputs, fallback=fallback)
     results = iter((program if fallback else plain_runner(program))(*inputs))
     for sample in chosen:

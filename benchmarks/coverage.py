@@ -1,0 +1,176 @@
+"""Export PyTorch's OpInfo operators three ways, and record which come out right.
+
+With no arguments this rewrites the data of docs/coverage.rst, which explains the method. A run with
+--only, --modes, --dtype or --no-check only prints, unless --output names a folder.
+"""
+
+import argparse
+import collections
+import csv
+import gc
+import importlib.metadata
+import logging
+import multiprocessing
+import multiprocessing.connection
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+import opinfo  # noqa: E402
+from opinfo_verdicts import Verdict, judge, pick_samples, unseeded  # noqa: E402
+
+MODES = ("stock", "standard", "fallback")
+RESULTS = ("right", "refused", "wrong")  # From best to worst.
+PACKAGES = ("opferry", "torch", "onnx", "onnxscript", "onnxruntime")
+
+
+def worst_verdict(name, mode, options):
+    """None if the operator is left out. Prints each sample that is not right, if asked to."""
+    chosen = pick_samples(name, options.seed, options.samples, getattr(torch, options.dtype))
+    if not chosen:
+        return None
+    verdicts = judge(chosen, mode, options.check)
+    for sample, verdict in zip(chosen, verdicts, strict=True):
+        if options.verbose and verdict.result != "right":
+            detail = " ".join(verdict.detail.split())[:400]
+            print(f"  {name} {mode}: {verdict} on {sample.text}: {detail}", flush=True)
+    return max(verdicts, key=lambda verdict: RESULTS.index(verdict.result))
+
+
+class Job:
+    """One call in a forked process, so that a crash or a hang costs one verdict only."""
+
+    def __init__(self, function, arguments, timeout):
+        context = multiprocessing.get_context("fork")
+        self.pipe, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=lambda: sender.send(function(*arguments)))
+        self.deadline = time.monotonic() + timeout
+        self.process.start()
+        sender.close()
+
+    def is_over(self):
+        return self.pipe.poll() or time.monotonic() > self.deadline
+
+    def result(self):
+        try:
+            return self.pipe.recv() if self.pipe.poll() else Verdict("refused", "timeout")
+        except EOFError:
+            return Verdict("refused", "crash")
+        finally:
+            self.process.kill()
+            self.process.join()
+            self.pipe.close()
+
+
+def sweep(names, options, verdict_of=worst_verdict):
+    """Map each operator that is not left out to its verdict in each mode."""
+    rows, running = {}, {}
+    waiting = collections.deque((name, options.modes) for name in names)
+    while waiting or running:
+        while waiting and len(running) < options.jobs:
+            name, modes = waiting.popleft()
+            running[Job(verdict_of, (name, modes[0], options), options.timeout)] = name, modes
+        multiprocessing.connection.wait([job.pipe for job in running], timeout=1)
+        for job in [job for job in running if job.is_over()]:
+            name, (mode, *later) = running.pop(job)
+            if (verdict := job.result()) is None:
+                continue
+            row = rows.setdefault(name, {})
+            row[mode] = verdict
+            if mode == "standard" and verdict.result == "right" and later:
+                row[later.pop()] = verdict  # Nothing falls back that has a translation.
+            if later:
+                waiting.appendleft((name, later))
+            else:
+                print(name, *(f"{mode}: {row[mode]}" for mode in row), sep="\t", flush=True)
+    return dict(sorted(rows.items()))
+
+
+def totals(rows, modes):
+    table = [["Export", "Right", "Refused with an error", "Wrong without an error", "Operators"]]
+    for mode in modes:
+        count = collections.Counter(row[mode].result for row in rows.values())
+        right = f"{count['right']} ({count['right'] / len(rows):.1%})"
+        table.append([mode, right, count["refused"], count["wrong"], len(rows)])
+    return table
+
+
+def write(rows, options):
+    # The page reads each cell as reST, in which a last underscore makes a link.
+    names = [name[:-1] + "\\_" if name.endswith("_") else name for name in rows]
+    settings = {"seed": options.seed, "samples": options.samples, "dtype": options.dtype}
+    settings |= {package: importlib.metadata.version(package) for package in PACKAGES}
+    tables = {
+        "coverage.csv": [
+            ["operator", *options.modes],
+            *([name, *row.values()] for name, row in zip(names, rows.values(), strict=True)),
+        ],
+        "coverage_totals.csv": totals(rows, options.modes),
+        "coverage_versions.csv": [settings.keys(), settings.values()],
+    }
+    options.output.mkdir(parents=True, exist_ok=True)
+    for name, table in tables.items():
+        with open(options.output / name, "w", newline="", encoding="utf-8") as file:
+            csv.writer(file, lineterminator="\n").writerows(table)
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def read_options(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=0, help="picks the samples and their values")
+    add("--samples", type=positive, default=3, help="the most samples for an operator")
+    add("--only", nargs="+", metavar="NAME", help="operators, such as linalg.svd")
+    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--dtype", default="float32", choices=["float32", "float64", "int64", "int32", "bool"])
+    add("--no-check", dest="check", action="store_false", help="export with check=False")
+    add("--jobs", type=positive, default=1, help="processes at a time")
+    add("--timeout", type=positive, default=300, help="seconds for an operator in one mode")
+    add("--output", type=Path, help="the folder for the tables")
+    add("--verbose", action="store_true", help="say why for each sample that is not right")
+    options = parser.parse_args(arguments)
+    options.modes = [mode for mode in MODES if mode in options.modes]
+    if unknown := set(options.only or ()) - opinfo.table().keys():
+        parser.error(f"not in PyTorch's OpInfo table: {', '.join(sorted(unknown))}")
+    if not 0 <= options.seed < 2**32:
+        parser.error("--seed must be between 0 and 2**32 - 1")
+    is_whole = not options.only and len(options.modes) == len(MODES)
+    if options.output is None and is_whole and options.check and options.dtype == "float32":
+        options.output = ROOT / "docs"
+    return options
+
+
+def main():
+    options = read_options()
+    torch.set_num_threads(1)  # A pool of threads does not survive a fork.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    with unseeded():
+        for mode in options.modes:  # Each fork then starts with all imports and caches in place.
+            judge(pick_samples("nn.functional.mse_loss", 0, 1), mode, options.check)
+        gc.freeze()
+        rows = sweep(options.only or opinfo.table(), options)
+    if not rows:
+        sys.exit("None of these operators has a dense, deterministic sample.")
+    for line in totals(rows, options.modes):
+        print(*(f"{cell!s:<23}" for cell in line))
+    if options.output:
+        write(rows, options)
+    wrong = [n for n, row in rows.items() for m in row if m != "stock" and row[m].result == "wrong"]
+    if wrong:
+        sys.exit(f"Wrong without an error: {', '.join(dict.fromkeys(wrong))}")
+
+
+if __name__ == "__main__":
+    main()
