@@ -14,12 +14,23 @@ from opferry.ort import fallback_format
 from opferry.ort.fallback_format import Argument
 from opferry.ort.torch_policy import refusal
 
-__all__ = ["REAL_NAMES", "fallback_node"]
+__all__ = ["REAL_NAMES", "fallback_node", "set_operator_aside"]
 
 #: For a stand-in that exists only during export, the operator that the file is to name.
 REAL_NAMES: dict[OpOverload, str] = {}
 
+_WRAPPED = "opferry.wrapped_operator"
 _NAMED = torch.dtype | torch.layout | torch.memory_format
+
+
+def set_operator_aside(node: torch.fx.Node) -> None:
+    """Prepare a call of an operator that writes to its arguments.
+
+    Such a node has the operator itself as an argument, which torch.onnx cannot convert. It returns
+    the operator's results and then the new values of those arguments, as its fallback node will.
+    """
+    if node.target is torch.ops.higher_order.auto_functionalized:
+        node.meta[_WRAPPED], node.args = node.args[0], ()
 
 
 def fallback_node(
@@ -30,7 +41,7 @@ def fallback_node(
     ``args`` and ``kwargs`` mirror the node's own, with an ``ir.Value`` for each FX node. Raises
     an error that names the cause if the operator cannot fall back. The caller sets the shapes.
     """
-    operator = node.target
+    operator = node.meta.get(_WRAPPED, node.target)
     if not isinstance(operator, OpOverload):
         raise TypeError("it is not a registered PyTorch operator")
     if reason := refusal(operator):

@@ -16,9 +16,9 @@ from torch.onnx._internal.exporter import _constants, _core, _registration
 from torch.utils import _pytree as pytree
 
 from opferry.exporter import origin
-from opferry.exporter.custom_op import ONNX_FUNCTIONS
+from opferry.exporter.custom_op import DEFINED
 from opferry.exporter.exact_constants import ExactRecorder
-from opferry.exporter.fallback import fallback_node
+from opferry.exporter.fallback import fallback_node, set_operator_aside
 from opferry.exporter.lowerings import _nodes
 from opferry.exporter.lowerings._registry import TRANSLATIONS, rules_for, with_defaults
 from opferry.exporter.request import Request
@@ -29,6 +29,7 @@ class Gap:
     """A node with no standard translation."""
 
     node: torch.fx.Node
+    is_complex: bool
     error: Exception | None  # Why its translation failed, if it has one.
     refusal: Exception | None  # Why it cannot fall back either.
 
@@ -81,7 +82,7 @@ class _Site:
                 break
             if result is not NotImplemented:
                 return self._keep(*result)
-        gap = Gap(self.node, failure, None)
+        gap = Gap(self.node, self._is_complex(), failure, None)
         self.gaps.append(gap)
         try:
             return self._keep(*fallback_node(self.node, args, kwargs))
@@ -89,15 +90,16 @@ class _Site:
             gap.refusal = refusal
             return self._keep(*self._placeholder())
 
+    def _is_complex(self) -> bool:
+        return has_complex(node.meta.get("val") for node in self.node.all_input_nodes)
+
     def _attempts(self) -> Iterator[Callable[..., Any]]:
-        target = self.target
-        values = [node.meta.get("val") for node in self.node.all_input_nodes]
-        is_complex = has_complex(values)
+        target, is_complex = self.target, self._is_complex()
         if target in self.request.translations:
             yield functools.partial(self._through_onnxscript, self.request.translations[target])
-        if target in ONNX_FUNCTIONS:
+        if onnx_function := DEFINED.get(target):
             yield lambda args, kwargs: self._through_onnxscript(
-                ONNX_FUNCTIONS[target], *with_defaults(target, args, kwargs)
+                onnx_function, *with_defaults(target, args, kwargs)
             )
         for rule in rules_for(TRANSLATIONS, target, self.request.native):
             if rule.takes_complex or not is_complex:
@@ -174,6 +176,7 @@ def translate(
     """The ONNX model, in which each gap is a fallback node or a placeholder."""
     gaps: list[Gap] = []
     for node in call_nodes(program):
+        set_operator_aside(node)
         is_onnx = isinstance(node.target, OpOverload) and node.target.namespace == "onnx"
         if node.target is not operator.getitem and not is_onnx:
             node.target = _Site(node, node.target, request, gaps)

@@ -72,8 +72,7 @@ class TorchKernel:
         # The caller's own modes must not reach into the model.
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             result = self._draw(named) if self._random else self._operator(**named)
-        returned = [result] if self._operator._schema.returns else []
-        results = pytree.tree_leaves([*returned, *(named.get(name) for name in self._written)])
+        results = pytree.tree_leaves([result, *(named.get(name) for name in self._written)])
         return tuple(_to_array(results[index]) for index in self._outputs)
 
     def _draw(self, named: dict[str, Any]) -> Any:

@@ -54,10 +54,15 @@ def _pointers(batch_size: int | None, *batches: Tensor) -> list[Tensor]:
     return pointers
 
 
+def _whole(cloud: Tensor) -> Tensor:
+    return torch.arange(2, device=cloud.device) * cloud.shape[0]
+
+
 def _clouds(x: Tensor, y: Tensor, batch_x: Any, batch_y: Any, batch_size: int | None) -> list[Any]:
     points = [each.unsqueeze(1) if each.dim() == 1 else each for each in (x, y)]
     if batch_x is None or batch_y is None or (isinstance(batch_size, int) and batch_size == 1):
-        return [*points, None, None]
+        # Given no pointers, the C++ aborts the process on an empty cloud.
+        return [*points, _whole(x), _whole(y)]
     return [*points, *_pointers(batch_size, batch_x, batch_y)]
 
 
@@ -70,7 +75,7 @@ def _fps(
     if ptr is None and batch is not None:
         (ptr,) = _pointers(batch_size, batch)
     elif ptr is None:
-        ptr = torch.arange(2, device=src.device) * src.shape[0]
+        ptr = _whole(src)
     elif isinstance(ptr, list):
         ptr = torch.tensor(ptr, device=src.device)
     return torch.ops.torch_cluster.fps(src, ptr, ratio, random_start)
