@@ -1,27 +1,121 @@
+"""``export``, ``diagnose`` and ``verify``."""
+
+import warnings
 from typing import Any
 
-from opferry.exporter.pipeline import build
-from opferry.exporter.program import save
-from opferry.exporter.report import ExportError
-from opferry.exporter.request import read_request
+import torch
+from torch.utils import _pytree as pytree
+
+from opferry.exporter.checking.check import check_inputs
+from opferry.exporter.checking.subject import Subject
+from opferry.exporter.checking.tolerance import Tolerance
+from opferry.exporter.pipeline import run_pipeline
+from opferry.exporter.program import require_writable, save
+from opferry.exporter.report import Caution, ExportError, Report
+from opferry.exporter.request import Inputs, Model, as_inputs, read_request, require_model
 
 
 def export(
-    model: Any,
+    model: Model,
     args: Any,
     f: Any = None,
     *,
     fallback: bool = False,
     native: bool = False,
     check: bool = True,
-    rtol: Any = None,
-    atol: Any = None,
-    **options: Any,
-) -> Any:
-    request = read_request(model, args, fallback, native, options)
-    outcome = build(request)
-    if not outcome.report.ok:
-        raise ExportError(outcome.report) from outcome.report.findings[0].exception
+    rtol: float | None = None,
+    atol: float | None = None,
+    **torch_onnx_export_options: Any,
+) -> torch.onnx.ONNXProgram:
+    """Export to ONNX, and check in ONNX Runtime that the result gives PyTorch's numbers.
+
+    Neither the model nor the inputs are changed.
+
+    :param model: A ``torch.nn.Module`` or a ``torch.export.ExportedProgram``.
+    :param args: The example inputs: a tensor, or a tuple of arguments.
+    :param f: Where to save the model. It is written only on success.
+    :param fallback: Let PyTorch run the operators that have no standard translation. The file then
+        needs ``opferry.InferenceSession(f, allow_torch=True)``; a warning names the operators.
+    :param native: Use the native kernels. The file then needs :func:`library_path` registered.
+    :param check: Compare with PyTorch on the example, and on another size if sizes are dynamic.
+    :param rtol: The check's relative tolerance. :doc:`/checking` gives the defaults.
+    :param atol: The check's absolute tolerance.
+    :param torch_onnx_export_options: As for ``torch.onnx.export``: ``kwargs``, ``dynamic_shapes``,
+        ``custom_translation_table``, ``opset_version``, ``input_names`` and so on.
+    :raises ExportError: With a report of all that stands in the way.
+    """
+    request = read_request(model, args, fallback, native, torch_onnx_export_options)
+    tolerance = Tolerance(rtol, atol)
+    require_writable(f)
+    outcome = run_pipeline(request, tolerance if check else None)
+    report = outcome.report
+    if outcome.program is None or not report.ok:
+        report.findings += outcome.ignored_symbolics
+        raise ExportError(report) from report.findings[0].exception
+    remarks = [
+        *map(str, outcome.ignored_symbolics),
+        *(n for n in report.notes if isinstance(n, Caution)),
+    ]
+    if outcome.fell_back:
+        places = (" at ".join(filter(None, called)) for called in dict.fromkeys(outcome.fell_back))
+        remarks.append(
+            f"These operators fall back to PyTorch: {', '.join(places)}. "
+            "Run the model with opferry.InferenceSession(model, allow_torch=True)."
+        )
+    for remark in remarks:
+        warnings.warn(str(remark), stacklevel=2)
     if f is not None:
         save(outcome.program, f, request.options)
     return outcome.program
+
+
+def diagnose(model: Model, args: Any, **export_options: Any) -> Report:
+    """List all that stands between the model and a right ONNX file.
+
+    It takes the options of :func:`export`, writes no file, and never raises for a model's fault.
+    """
+    options = dict(export_options)
+    options.pop("f", None)
+    tolerance = Tolerance(options.pop("rtol", None), options.pop("atol", None))
+    check = options.pop("check", True)
+    fallback, native = options.pop("fallback", False), options.pop("native", False)
+    request = read_request(model, args, fallback, native, options)
+    outcome = run_pipeline(request, tolerance if check else None)
+    outcome.report.findings += outcome.ignored_symbolics
+    return outcome.report
+
+
+def verify(
+    model: Model,
+    exported: Any,
+    *more_args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Compare the model in PyTorch with its export in ONNX Runtime.
+
+    :param exported: An ``ONNXProgram``, ours or from ``torch.onnx.export``: its example inputs are
+        tried, and a mismatch names the first wrong operator. Or a path, bytes, a ``ModelProto`` or
+        an ``onnxruntime.InferenceSession``, of which only the outputs are compared.
+    :param more_args: Further inputs, one tuple of arguments for each call. A dict at the end of a
+        tuple holds keyword arguments. The tensors of a single call may be given bare.
+    :param rtol: The relative tolerance. :doc:`/checking` gives the defaults.
+    :param atol: The absolute tolerance.
+    """
+    require_model(model)
+    tolerance, subject = Tolerance(rtol, atol), Subject(exported)
+    tensors = sum(map(torch.is_tensor, pytree.tree_leaves(more_args)))
+    is_one_call = len(more_args) > 1 and tensors == len(subject.input_names)
+    calls = [as_inputs(args) for args in ([more_args] if is_one_call else more_args)]
+    if subject.program is not None and subject.program.example_inputs:
+        calls.insert(0, Inputs(*subject.program.example_inputs))
+    if not calls:
+        raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
+    report = Report()
+    for inputs in calls:
+        result = check_inputs(model, subject, inputs, tolerance)
+        report.notes += [note for note in result.notes if note not in report.notes]
+        report.findings, report.steps = result.findings, result.steps or report.steps
+        if not report.ok:
+            break
+    return report

@@ -1,7 +1,9 @@
 """Capture a module with ``torch.export``, noting the reader's line for every node."""
 
 import contextlib
+import io
 import itertools
+import logging
 import sys
 import warnings
 from collections.abc import Collection, Iterator
@@ -15,7 +17,7 @@ from torch.onnx._internal.exporter import _capture_strategies, _dynamic_shapes, 
 from torch.overrides import TorchFunctionMode
 
 from opferry.exporter import origin
-from opferry.exporter.lowerings._registry import STAND_INS, load_families
+from opferry.exporter.lowerings._registry import AROUND_CAPTURE, STAND_INS, load_families
 from opferry.exporter.request import Inputs
 from opferry.exporter.state import preserved
 from opferry.exporter.wrappers import wrappers_replaced
@@ -65,9 +67,22 @@ def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _quiet_on_failure() -> Iterator[None]:
+    """PyTorch prints and logs pages about a failed capture; the finding says it in five lines."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            yield
+    finally:
+        logging.disable(level)
+    sys.stderr.write(printed.getvalue())
+
+
 def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict: bool) -> Any:
     def attempt(shapes: Any) -> torch.export.ExportedProgram:
-        with preserved(model):
+        with preserved(model), _quiet_on_failure():
             return origin.call_model(
                 torch.export.export,
                 model,
@@ -80,8 +95,8 @@ def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict:
     try:
         return attempt(dynamic_shapes)
     except torch._dynamo.exc.UserError as error:
-        # A narrower range or a relation between two sizes is fine. A frozen size is not.
-        if "Suggested fixes" not in error.msg or "specialized it to be a constant" in error.msg:
+        # Take the sizes as traced. The pipeline reports a frozen one, and checks a narrowed one.
+        if "Suggested fixes" not in error.msg:
             raise
         return attempt(refine_dynamic_shapes_from_suggested_fixes(error.msg, dynamic_shapes))
 
@@ -95,13 +110,17 @@ def capture(
 ) -> torch.export.ExportedProgram:
     """Capture ``model``. Operators in ``translated`` are the reader's, and get no stand-in."""
     load_families()
-    shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
+    dynamic_shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
     with symbolic_sizes(dynamic_shapes):
         try:
-            with _Watcher(translated), wrappers_replaced():
-                return _export(model, inputs, shapes, strict=False)
+            with contextlib.ExitStack() as stack:
+                for context in AROUND_CAPTURE:
+                    stack.enter_context(context(model))
+                stack.enter_context(_Watcher(translated))
+                stack.enter_context(wrappers_replaced())
+                return _export(model, inputs, dynamic_shapes, strict=False)
         except Exception:
             # Strict mode reads bytecode, and so gets through some NumPy. Its errors say less.
             with contextlib.suppress(Exception):
-                return _export(model, inputs, shapes, strict=True)
+                return _export(model, inputs, dynamic_shapes, strict=True)
             raise

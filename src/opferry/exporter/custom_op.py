@@ -13,7 +13,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-ONNX_FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
+# Each operator defined here, with its onnx= function.
+DEFINED: dict[Any, Callable[..., Any] | None] = {}
 
 
 def custom_op(
@@ -65,9 +66,7 @@ def custom_op(
             return (shape or functools.partial(_like_first, overload))(*bound.args, **bound.kwargs)
 
         defined.register_autograd(functools.partial(_backward, run), setup_context=_save_arguments)
-        ONNX_FUNCTIONS.pop(overload, None)
-        if onnx is not None:
-            ONNX_FUNCTIONS[overload] = onnx
+        DEFINED[overload] = onnx
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,18 @@ class ExactRecorder(OpRecorder):
         )
         self._unrounded: dict[ir.Value, Any] = {}
 
+    def eval_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        # The base class counts results by the return annotation, which a script need not have.
+        self._result_count = len(function.function_ir.outputs)
+        return super().eval_function(function, args, kwargs)
+
+    def _call_op(
+        self, op_signature: Any, named_inputs: Any, named_attrs: Any, num_outputs: int
+    ) -> Any:
+        return super()._call_op(
+            op_signature, named_inputs, named_attrs, num_outputs or self._result_count
+        )
+
     def eval(
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:

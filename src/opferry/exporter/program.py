@@ -9,13 +9,19 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from opferry.ort import fallback_format
+from opferry.ort.session import InferenceSession
+
 # In a model's metadata: it was exported for opferry.InferenceSession, not for plain ORT.
 FALLBACK_KEY = "opferry.fallback"
 
 
-def uses_our_kernels(model: ir.Model) -> bool:
-    domains = {node.domain for node in model.graph.all_nodes()}
-    return FALLBACK_KEY in model.metadata_props or any(d.startswith("opferry") for d in domains)
+def has_domain(model: ir.Model, domain: str) -> bool:
+    return any(node.domain == domain for node in model.graph.all_nodes())
+
+
+def needs_python(model: ir.Model) -> bool:
+    return FALLBACK_KEY in model.metadata_props or has_domain(model, fallback_format.DOMAIN)
 
 
 class Program(torch.onnx.ONNXProgram):
@@ -24,9 +30,7 @@ class Program(torch.onnx.ONNXProgram):
     def initialize_inference_session(self, initializer: Any = None) -> None:
         if initializer is not None:
             super().initialize_inference_session(initializer)
-        elif uses_our_kernels(self.model):
-            from opferry.ort.session import InferenceSession
-
+        elif needs_python(self.model) or has_domain(self.model, "opferry"):
             self._inference_session = InferenceSession(self, allow_torch=True)
         else:
             super().initialize_inference_session()

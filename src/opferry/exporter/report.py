@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 Stage = Literal["capture", "translate", "load", "run", "mismatch"]
@@ -27,6 +27,9 @@ class Finding:
     #: The underlying exception, if there was one.
     exception: BaseException | None = field(default=None, repr=False, compare=False)
 
+    def prefixed(self, text: str, advice: str | None = None) -> "Finding":
+        return replace(self, message=text + self.message, advice=advice or self.advice)
+
     def __str__(self) -> str:
         place = f"at {self.source}" if self.source else ""
         heading = " ".join(filter(None, (f"[{self.stage}]", self.operator, place)))
@@ -39,6 +42,10 @@ def _two_lines(text: str) -> list[str]:
         ""
     ]
     return [f"  {line}" for line in (first, " ".join(rest)) if line]
+
+
+class Caution(str):
+    """A note that ``export``, which returns no report, turns into a warning."""
 
 
 class Step(NamedTuple):

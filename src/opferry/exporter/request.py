@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.onnx._constants import ONNX_DEFAULT_OPSET
 from torch.onnx._internal.exporter import _dynamic_shapes
+from torch.utils import _pytree as pytree
 
 from opferry.exporter.lowerings._registry import overloads
 
@@ -97,3 +98,12 @@ def _differs_in_training(module: torch.nn.Module) -> bool:
         or bool(getattr(module, "track_running_stats", False))
         or bool(getattr(module, "dropout", 0))
     )
+
+
+def flat_inputs(inputs: Inputs, program: torch.export.ExportedProgram | None) -> list[Any]:
+    """The leaves of a call, with keyword arguments in the order in which they were exported."""
+    order = list(program.call_spec.in_spec.child(1).context if program else ())
+    names = sorted(
+        inputs.kwargs, key=lambda name: order.index(name) if name in order else len(order)
+    )
+    return pytree.tree_leaves((inputs.args, [inputs.kwargs[name] for name in names]))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 # One operator in a captured graph, so that native=True can translate it whole.
 torch.library.define(
@@ -63,7 +64,7 @@ def scatter_extreme(
     if out is not None:
         dim_size = out.shape[dim]
     elif dim_size is None:
-        dim_size = group_count(index)
+        dim_size = 0 if statically_known_true(src.numel() == 0) else group_count(index)
     values, arg = torch.ops.opferry.scatter_extreme(src, index, dim, dim_size, largest, out)
     if src.requires_grad and not torch.compiler.is_exporting() and src.numel():
         # The gradient goes to the winner alone; scatter_reduce would share it among ties.

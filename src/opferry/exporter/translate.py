@@ -175,6 +175,11 @@ def translate(
 ) -> tuple[ir.Model, list[Gap]]:
     """The ONNX model, in which each gap is a fallback node or a placeholder."""
     gaps: list[Gap] = []
+    # A Python number among the results is no ONNX output, and torch.onnx skips only None.
+    output = program.graph.output_node()
+    output.args = (
+        tuple(x if isinstance(x, torch.fx.Node) else None for x in pytree.tree_leaves(output.args)),
+    )
     for node in call_nodes(program):
         set_operator_aside(node)
         is_onnx = isinstance(node.target, OpOverload) and node.target.namespace == "onnx"

@@ -1,6 +1,7 @@
 """Show an error that a tutorial provokes."""
 
 import contextlib
+import io
 import logging
 import re
 import textwrap
@@ -15,9 +16,10 @@ def expect_error(text: str) -> Iterator[None]:
 
     Raises ``AssertionError`` if the block succeeds, or fails in another way.
     """
-    logging.disable(logging.CRITICAL)  # PyTorch logs pages about a failed capture.
+    logging.disable(logging.CRITICAL)  # PyTorch logs and prints pages about a failed capture.
     try:
-        yield
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
     except Exception as error:
         chain: list[BaseException] = [error]
         while chain[-1].__cause__ is not None:

@@ -4,6 +4,7 @@
 - ``translation`` builds ONNX nodes, for what PyTorch cannot express: see ``_nodes``.
 - ``primitive`` defines a new operator by its ONNX nodes, for lowerings to call.
 - ``stand_in`` replaces a call that capture itself cannot get through.
+- ``around_capture`` holds a context open while a model is captured.
 
 Lowerings and translations get every argument of the operator's schema, defaults filled in.
 Any of these functions may return ``NotImplemented`` to leave a call to the stock exporter.
@@ -34,6 +35,7 @@ Rules = dict[OpOverload, list[Rule]]
 LOWERINGS: Rules = {}
 TRANSLATIONS: Rules = {}
 STAND_INS: dict[str | Callable[..., Any], Callable[..., Any]] = {}
+AROUND_CAPTURE: list[Callable[..., Any]] = []
 
 
 def overloads(operator: Operator) -> list[OpOverload]:
@@ -85,6 +87,12 @@ def stand_in(*targets: str | Callable[..., Any]) -> Callable[[Function], Functio
         return function
 
     return decorate
+
+
+def around_capture(context: Function) -> Function:
+    """Enter ``context(model)`` whenever stand-ins apply."""
+    AROUND_CAPTURE.append(context)
+    return context
 
 
 @functools.cache

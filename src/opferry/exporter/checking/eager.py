@@ -1,0 +1,108 @@
+"""Run the model in PyTorch, leaving it, its inputs and the random state as they were."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._library.simple_registry import singleton as kernel_registry
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from opferry.exporter import advice, origin
+from opferry.exporter.report import Finding, Stage, one_line
+from opferry.exporter.request import Inputs, Model
+from opferry.exporter.state import preserved
+
+
+@dataclass
+class EagerRun:
+    leaves: list[Any] = field(default_factory=list)
+    error: Exception | None = None
+    wrong_shapes: list[Finding] = field(default_factory=list)
+
+    def failure(self, stage: Stage) -> Finding:
+        assert self.error is not None
+        message = f"The model fails in PyTorch: {type(self.error).__name__}: {one_line(self.error)}"
+        source = origin.source_of_error(self.error)
+        return Finding(stage, "", source, message, advice.FAILS_IN_PYTORCH, self.error)
+
+
+class _ShapeFunctionCheck(TorchFunctionMode):
+    """Holds the fake kernel of each custom operator against what the operator returns."""
+
+    def __init__(self, findings: list[Finding]) -> None:
+        self.findings = findings
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(func, OpOverload | OpOverloadPacket):
+            return result
+        name = origin.name_of(func)
+        if name.startswith("aten::") or kernel_registry.find(name).fake_impl.kernel is None:
+            return result
+        source = origin.source_of_frame(sys._getframe())
+        if any((found.operator, found.source) == (name, source) for found in self.findings):
+            return result
+        try:
+            with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+                fake_args, fake_kwargs = pytree.tree_map_only(
+                    torch.Tensor,
+                    lambda tensor: mode.from_tensor(tensor, static_shapes=True),
+                    (args, kwargs or {}),
+                )
+                promised = _tensors(func(*fake_args, **fake_kwargs))
+        except Exception as error:
+            if "no fake impl" not in str(error):
+                message = f"Its shape function fails: {one_line(error)}"
+                self.findings.append(
+                    Finding("capture", name, source, message, advice.WRONG_SHAPE, error)
+                )
+            return result
+        actual = _tensors(result)
+        if len(promised) != len(actual) or not all(map(_fits, actual, promised)):
+            message = (
+                f"Its shape function promises {_types(promised)}, but it returns {_types(actual)}."
+            )
+            self.findings.append(Finding("capture", name, source, message, advice.WRONG_SHAPE))
+        return result
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def _fits(actual: torch.Tensor, promised: torch.Tensor) -> bool:
+    """A size that depends on the data is symbolic, and fits any."""
+    sizes = zip(actual.shape, promised.shape, strict=False)
+    return (actual.dtype, actual.dim()) == (promised.dtype, promised.dim()) and all(
+        not isinstance(wanted, int) or size == wanted for size, wanted in sizes
+    )
+
+
+def _types(tensors: list[torch.Tensor]) -> str:
+    return ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
+
+
+def copied(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
+
+
+def run_eager(model: Model, inputs: Inputs) -> EagerRun:
+    run = EagerRun()
+    module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    args, kwargs = copied(tuple(inputs))
+    with preserved(module, values=True), torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            with _ShapeFunctionCheck(run.wrong_shapes):
+                results = origin.call_model(module, *args, **kwargs)
+            # An output may be a buffer, which is about to be restored.
+            run.leaves = copied(pytree.tree_leaves(results))
+        except Exception as error:
+            run.error = error
+    return run

@@ -1,0 +1,85 @@
+"""Make inputs of other sizes from the example, to try the dynamic axes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from opferry.exporter.origin import origin_of
+from opferry.exporter.request import Inputs, Request
+from opferry.exporter.sizes import declared_sizes, is_frozen, traced_inputs
+from opferry.exporter.translate import call_nodes
+
+Sizes = dict[Any, int]  # By symbol.
+
+
+def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    """Repeat or drop neighbours, so that sorted data stay sorted and indices stay valid."""
+    positions = torch.linspace(0, tensor.shape[axis] - 1, size, dtype=torch.float64)
+    return tensor.index_select(axis, positions.round().long())
+
+
+class Resizer:
+    def __init__(self, program: torch.export.ExportedProgram, request: Request) -> None:
+        self.inputs, self.ranges = request.inputs, program.range_constraints
+        self.axes: dict[tuple[int, int], Any] = {}
+        self.example: Sizes = {}
+        for leaf, traced in traced_inputs(program, request):
+            for axis, size in enumerate(getattr(traced, "shape", ())):
+                if not is_frozen(size) and leaf.shape[axis]:
+                    self.axes[id(leaf), axis] = size.node.expr
+                    hints = size.node.shape_env.backed_var_to_val
+                    self.example.update({s: int(hints[s]) for s in size.node.expr.free_symbols})
+        self.declared = {
+            self.axes.get((id(each.tensor), each.axis)): each.dim
+            for each in declared_sizes(request)
+        }
+        # These packages do not check an index against a size, and would crash on a smaller one.
+        self.may_shrink = not any(
+            origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::"))
+            for node in call_nodes(program)
+        )
+
+    def others(self) -> Iterator[Inputs]:
+        """Candidates within the traced ranges, of which one is enough."""
+        symbols = list(self.example.items())
+        candidates = [
+            {symbol: size + 3 + 2 * place for place, (symbol, size) in enumerate(symbols)},
+            {symbol: 2 * size for symbol, size in symbols},
+            *({**self.example, symbol: 2 * size} for symbol, size in symbols),
+            {symbol: max(size - 1, 1) for symbol, size in symbols},
+        ]
+        for sizes in candidates:
+            yield from self._inputs({s: self._within_range(s, size) for s, size in sizes.items()})
+
+    def beyond_traced_ranges(self) -> Iterator[Inputs]:
+        """Sizes that the reader allowed but tracing ruled out: ONNX does not enforce a range."""
+        for symbol, size in self.example.items():
+            if symbol in self.declared and symbol in self.ranges:
+                traced, dim = self.ranges[symbol], self.declared[symbol]
+                lowest = max(getattr(dim, "min", None) or 1, 1)
+                highest = min(getattr(dim, "max", None) or 2**62, max(8 * size, 256))
+                for edge in (traced.lower - 1, traced.upper + 1):
+                    if lowest <= edge <= highest:
+                        yield from self._inputs({**self.example, symbol: int(edge)})
+
+    def _within_range(self, symbol: Any, size: int) -> int:
+        allowed = self.ranges.get(symbol)
+        return int(min(max(size, allowed.lower), allowed.upper)) if allowed else size
+
+    def _inputs(self, sizes: Sizes) -> Iterator[Inputs]:
+        shrinks = any(size < self.example[symbol] for symbol, size in sizes.items())
+        if sizes == self.example or (shrinks and not self.may_shrink):
+            return
+
+        def resized(leaf: torch.Tensor) -> torch.Tensor:
+            result = leaf.detach()
+            for axis in range(leaf.dim()):
+                if (id(leaf), axis) in self.axes:
+                    result = _stretch(
+                        result, axis, max(int(self.axes[id(leaf), axis].subs(sizes)), 0)
+                    )
+            return result
+
+        yield Inputs(*pytree.tree_map_only(torch.Tensor, resized, tuple(self.inputs)))

@@ -1,0 +1,148 @@
+"""The exported model under test: load it in ONNX Runtime, feed it, and explain its errors."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+import torch
+from torch import Tensor
+from torch.export.graph_signature import ConstantArgument
+from torch.onnx._internal.exporter._onnx_program import _from_ort_value, _to_ort_value
+
+from opferry.exporter import advice
+from opferry.exporter.checking.tolerance import as_real
+from opferry.exporter.origin import Origin, origin_of_onnx
+from opferry.exporter.program import has_domain, needs_python
+from opferry.exporter.report import Finding, Stage, one_line
+from opferry.exporter.request import Inputs, flat_inputs
+from opferry.ort.library import library_path
+from opferry.ort.missing_kernels import nodes_without_kernel
+from opferry.ort.session import InferenceSession
+from opferry.runtime.models import is_program, load_ir
+
+_FATAL_ONLY = 4
+_STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |.*Status Message: ", re.S)
+_CPP_LOCATION = re.compile(r"\S+\.(cc|h):\d+ .*?\) (const )?(\[with .*?\] )?")
+
+
+class Subject:
+    """An ``ONNXProgram``, a model in any other form, or a session that the reader made."""
+
+    def __init__(self, exported: Any) -> None:
+        self.session = exported if isinstance(exported, onnxruntime.InferenceSession) else None
+        self.model = None if self.session else load_ir(exported)
+        self.program = exported.exported_program if is_program(exported) else None
+        if self.model is None:
+            self.input_names = [value.name for value in exported.get_inputs()]
+            self.output_count = len(exported.get_outputs())
+        else:
+            graph = self.model.graph
+            self.input_names = [value.name for value in graph.inputs if not value.is_initializer()]
+            self.output_count = len(graph.outputs)
+
+    def load(self) -> None:
+        self.session = self.session or self._new_session()
+
+    def _new_session(self) -> onnxruntime.InferenceSession:
+        assert self.model is not None
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        program = torch.onnx.ONNXProgram(self.model, None)
+        if needs_python(self.model):
+            return InferenceSession(program, options, allow_torch=True)
+        if has_domain(self.model, "opferry"):
+            options.register_custom_ops_library(library_path())
+        program.initialize_inference_session(
+            lambda model: onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        )
+        session: Any = program._inference_session
+        session.program = program  # It owns the files of a model that is too large for bytes.
+        return session
+
+    def feeds(self, inputs: Inputs) -> dict[str, Any]:
+        if self.program is None and set(inputs.kwargs) <= set(self.input_names):
+            in_order = sorted(inputs.kwargs, key=self.input_names.index)
+            inputs = Inputs(inputs.args, {name: inputs.kwargs[name] for name in in_order})
+        specs = self.program.graph_signature.input_specs if self.program else ()
+        values = _carried(flat_inputs(inputs, self.program), specs, len(self.input_names))
+        if len(values) != len(self.input_names):
+            raise ValueError(
+                f"The exported model takes {len(self.input_names)} inputs "
+                f"({', '.join(self.input_names)}), but {len(values)} were given."
+            )
+        return dict(zip(self.input_names, values, strict=True))
+
+    def outputs_among(self, leaves: list[Any], tensor: type = Tensor) -> list[Any]:
+        """Those leaves of PyTorch's result that the ONNX model returns too."""
+        specs = self.program.graph_signature.output_specs if self.program else ()
+        return _carried(leaves, specs, self.output_count, tensor)
+
+    def run(self, feeds: dict[str, Any], session: Any = None) -> list[Tensor]:
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        values = {
+            name: _to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
+        }
+        results = (session or self.session).run_with_ort_values(None, values, options)
+        return [_from_ort_value(result) for result in results]
+
+    def run_with(self, feeds: dict[str, Any], extra: Sequence[ir.Value]) -> list[Tensor]:
+        """The outputs, followed by the ``extra`` values of the graph, from one run."""
+        if self.model is None or not extra:
+            return self.run(feeds)
+        outputs = self.model.graph.outputs
+        outputs.extend(extra)
+        try:
+            return self.run(feeds, self._new_session())
+        finally:
+            del outputs[self.output_count :]
+
+    def explain(self, stage: Stage, error: Exception) -> list[Finding]:
+        if self.model is not None and stage == "load" and "NOT_IMPLEMENTED" in str(error):
+            findings = [no_kernel(node, error) for node in nodes_without_kernel(self.model)]
+            if findings:
+                return list(dict.fromkeys(findings))
+        text = _CPP_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error)))
+        node = self._node_named_in(str(error))
+        called = origin_of_onnx(node) if node else Origin()
+        fix = advice.UNKNOWN_NODE if "is not a registered function" in text else advice.BAD_NODE
+        where = f" at a {node.op_type} node" if node else ""
+        message = f"ONNX Runtime cannot {stage} the model{where}: {one_line(RuntimeError(text))}"
+        return [Finding(stage, *called, message, fix, error)]
+
+    def _node_named_in(self, text: str) -> ir.Node | None:
+        words = set(re.findall(r"[^\s'\"(),]+", text))
+        nodes = list(self.model.graph.all_nodes()) if self.model else []
+        by_name = (node for node in nodes if node.name in words or f"Name:{node.name}" in words)
+        by_type = (node for node in nodes if f"{node.domain}:{node.op_type}" in words)
+        by_value = (node for node in nodes if any(f"({v.name})" in text for v in node.outputs))
+        return next(by_name, None) or next(by_type, None) or next(by_value, None)
+
+
+def as_tensor(leaf: Any) -> Tensor:
+    """A tensor or a number, as the ONNX model holds it."""
+    return as_real(torch.as_tensor(leaf).detach())
+
+
+def _carried(
+    leaves: list[Any], specs: Sequence[Any], count: int, tensor: type = Tensor
+) -> list[Any]:
+    """Drop the leaves that export made constant: by its record, or else all but the tensors."""
+    specs = [spec for spec in specs if spec.kind.name in ("USER_INPUT", "USER_OUTPUT")]
+    if specs and len(specs) == len(leaves):
+        pairs = zip(leaves, specs, strict=True)
+        return [leaf for leaf, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, tensor)]
+    numbers = [leaf for leaf in leaves if isinstance(leaf, (tensor, int, float))]
+    return numbers if len(numbers) == count else tensors
+
+
+def no_kernel(node: ir.Node, error: Exception | None = None) -> Finding:
+    types = dict.fromkeys(v.dtype.numpy().name for v in node.inputs if v is not None and v.dtype)
+    message = (
+        f"ONNX Runtime could not find an implementation for {node.op_type} on {', '.join(types)}."
+    )
+    return Finding("load", *origin_of_onnx(node), message, advice.NO_KERNEL, error)
