@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "opferry/ort_abi.h"
+#include "slots.h"
 
 namespace opferry::bridge {
 
@@ -15,6 +15,7 @@ struct Shared {
   PyObject* dtypes;    // ONNX element type -> (numpy.dtype, bytes in an element)
   PyObject* kernels;   // id -> weak reference to a HostedKernel, which its session owns
   PyObject* failures;  // ticket -> what a kernel raised, until the caller of run collects it
+  PyObject *dtype_name, *plan_name;  // Attribute names, interned once.
 };
 extern Shared shared;
 

@@ -46,7 +46,8 @@ bool Ok(const OrtApi* api, OrtStatus* status) {
 void Copy(void* to, const void* from, Py_ssize_t bytes) {
   if (bytes == 0) return;
   PyThreadState* thread = bytes >= kLarge ? PyEval_SaveThread() : nullptr;
-  std::memcpy(to, from, static_cast<size_t>(bytes));
+  // IOBinding may have bound an output to the very array that a result is a view of.
+  std::memmove(to, from, static_cast<size_t>(bytes));
   if (thread) MayTakeGil([&] { PyEval_RestoreThread(thread); });
 }
 
@@ -55,20 +56,16 @@ struct Tensor {
   Py_ssize_t bytes;
   PyObject* dtype;  // Borrowed from shared.dtypes.
   size_t rank;
-  int64_t shape[kMaxRank];
+  const int64_t* shape;
 };
 
 bool Describe(const OrtApi* api, const OrtValue* value, Tensor* tensor) {
   if (!value) return Fail("ONNX Runtime gave the kernel no tensor");
-  ort::ShapeInfo* info = nullptr;
-  if (!Ok(api, ort::GetTensorTypeAndShape(api, value, &info))) return false;
   ort::ElementType type{};
-  const bool ok = Ok(api, ort::GetTensorElementType(api, info, &type)) &&
-                  Ok(api, ort::GetDimensionsCount(api, info, &tensor->rank)) &&
-                  (tensor->rank <= kMaxRank || Fail("NumPy takes at most 64 dimensions")) &&
-                  Ok(api, ort::GetDimensions(api, info, tensor->shape, tensor->rank));
-  ort::ReleaseTensorTypeAndShapeInfo(api, info);
-  if (!ok) return false;
+  if (!Ok(api, ort::GetTensorElementTypeAndShapeDataReference(api, value, &type, &tensor->shape,
+                                                              &tensor->rank))) {
+    return false;
+  }
   const Ref key(PyLong_FromLong(static_cast<long>(type)));
   PyObject* entry = key ? PyDict_GetItem(shared.dtypes, key.get()) : nullptr;
   if (!entry) return Fail("a Python kernel takes and returns tensors of numbers or booleans only");
@@ -80,20 +77,19 @@ bool Describe(const OrtApi* api, const OrtValue* value, Tensor* tensor) {
 }
 
 // A kernel may keep an input, or any view of it, for ever, while ORT reuses and frees its buffers.
-// So an input lies only in memory that Python owns: the caller's own array, or else a copy.
-Ref ReadOnlyMemory(PyObject* kernel, const Tensor& tensor) {
+// So an input lies only in memory that Python owns: a copy, unless the caller's array holds it.
+Ref ReadOnlyMemory(PyObject* hosted, const Tensor& tensor) {
   if (tensor.bytes >= kLarge) {
     const auto address = static_cast<unsigned long long>(reinterpret_cast<uintptr_t>(tensor.data));
-    Ref lent(MayTakeGil(
-        [&] { return PyObject_CallMethod(kernel, "borrow", "Kn", address, tensor.bytes); }));
-    if (lent.get() != Py_None) return lent;
+    return Ref(MayTakeGil(
+        [&] { return PyObject_CallMethod(hosted, "memory", "Kn", address, tensor.bytes); }));
   }
   Ref copy(PyBytes_FromStringAndSize(nullptr, tensor.bytes));
   if (copy) Copy(PyBytes_AsString(copy.get()), tensor.data, tensor.bytes);
   return copy;
 }
 
-Ref ReadInput(const OrtApi* api, OrtKernelContext* context, size_t index, PyObject* kernel) {
+Ref ReadInput(const OrtApi* api, OrtKernelContext* context, size_t index, PyObject* hosted) {
   const OrtValue* value = nullptr;
   Tensor tensor;
   if (!Ok(api, ort::KernelContext_GetInput(api, context, index, &value)) ||
@@ -106,84 +102,142 @@ Ref ReadInput(const OrtApi* api, OrtKernelContext* context, size_t index, PyObje
     PyObject* size = PyLong_FromLongLong(tensor.shape[i]);
     if (!size || PyTuple_SetItem(shape.get(), static_cast<Py_ssize_t>(i), size)) return nullptr;
   }
-  const Ref memory = ReadOnlyMemory(kernel, tensor);
+  const Ref memory = ReadOnlyMemory(hosted, tensor);
   if (!memory) return nullptr;
   return Ref(PyObject_CallFunctionObjArgs(shared.ndarray, shape.get(), tensor.dtype, memory.get(),
                                           nullptr));
 }
 
-bool WriteOutput(const OrtApi* api, OrtKernelContext* context, size_t index, PyObject* array) {
+// The fields of bridge.Plan, all borrowed.
+struct Plan {
+  explicit Plan(PyObject* tuple)
+      : kernel(PyTuple_GetItem(tuple, 0)),
+        node(PyTuple_GetItem(tuple, 1)),
+        calls(PyTuple_GetItem(tuple, 2)),
+        name(PyTuple_GetItem(tuple, 3)),
+        outputs(PyTuple_GetItem(tuple, 4)) {}
+  PyObject *kernel, *node, *calls, *name, *outputs;
+};
+
+bool HasShape(const Py_buffer& view, PyObject* shape) {
+  if (shape == Py_None) return true;
+  if (PyTuple_Size(shape) != view.ndim) return false;
+  for (int i = 0; i < view.ndim; ++i) {
+    PyObject* size = PyTuple_GetItem(shape, i);
+    if (size != Py_None && PyLong_AsSsize_t(size) != view.shape[i]) return false;
+  }
+  return true;
+}
+
+// Opens a result that plainly is what kernels.Expected asks for. Sets no exception.
+bool OpenIfUsual(PyObject* array, PyObject* expected, Py_buffer* view) {
+  if (reinterpret_cast<PyObject*>(Py_TYPE(array)) != shared.ndarray) return false;
+  const Ref dtype(PyObject_GetAttr(array, shared.dtype_name));
   // Asking for no format is what lets NumPy export bfloat16.
-  Py_buffer view;
-  if (PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS)) return false;
+  if (dtype.get() == PyTuple_GetItem(expected, 0) &&
+      PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS) == 0) {
+    if (HasShape(*view, PyTuple_GetItem(expected, 1))) return true;
+    PyBuffer_Release(view);
+  }
+  PyErr_Clear();
+  return false;
+}
+
+bool WriteOutput(const OrtApi* api, OrtKernelContext* context, size_t index, Py_buffer& view) {
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
   const auto rank = static_cast<size_t>(view.ndim);
   if (rank > kMaxRank) return Fail("NumPy takes at most 64 dimensions");
+  int64_t shape[kMaxRank];
+  for (size_t i = 0; i < rank; ++i) shape[i] = view.shape[i];
   Tensor tensor;
-  for (size_t i = 0; i < rank; ++i) tensor.shape[i] = view.shape[i];
   OrtValue* value = nullptr;
-  if (!Ok(api, ort::KernelContext_GetOutput(api, context, index, tensor.shape, rank, &value)) ||
+  if (!Ok(api, ort::KernelContext_GetOutput(api, context, index, shape, rank, &value)) ||
       !Describe(api, value, &tensor)) {
     return false;
   }
   if (tensor.bytes != view.len) return Fail("a result does not fit the tensor allocated for it");
-  // IOBinding may have bound an output to the array that the result is a view of.
-  const auto to = reinterpret_cast<uintptr_t>(tensor.data);
-  const auto from = reinterpret_cast<uintptr_t>(view.buf);
-  if ((to < from ? from - to : to - from) < static_cast<uintptr_t>(view.len)) {
-    std::memmove(tensor.data, view.buf, static_cast<size_t>(view.len));
-  } else {
-    Copy(tensor.data, view.buf, view.len);
+  Copy(tensor.data, view.buf, view.len);
+  return true;
+}
+
+bool WriteOutputs(const OrtApi* api, OrtKernelContext* context, PyObject* hosted, const Plan& plan,
+                  PyObject* result) {
+  const Py_ssize_t count = PyTuple_Size(plan.outputs);
+  const bool several = PyTuple_CheckExact(result);
+  Py_buffer view;
+  Py_ssize_t i = 0;
+  for (; i < count && count == (several ? PyTuple_Size(result) : 1); ++i) {
+    PyObject* array = several ? PyTuple_GetItem(result, i) : result;
+    if (!OpenIfUsual(array, PyTuple_GetItem(plan.outputs, i), &view)) break;
+    if (!WriteOutput(api, context, static_cast<size_t>(i), view)) return false;
+  }
+  if (i == count) return true;
+  // Python holds the whole contract: it converts whatever is unusual, or says what is wrong.
+  const Ref checked(MayTakeGil([&] { return PyObject_CallMethod(hosted, "check", "(O)", result); }));
+  if (!checked) return false;
+  for (; i < count; ++i) {
+    PyObject* array = PyTuple_GetItem(checked.get(), i);
+    if (!array || PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS) ||
+        !WriteOutput(api, context, static_cast<size_t>(i), view)) {
+      return false;
+    }
   }
   return true;
 }
 
-Ref FindKernel(int64_t id) {
+Ref FindHosted(int64_t id) {
   const Ref key(PyLong_FromLongLong(id));
   PyObject* weak = key ? PyDict_GetItem(shared.kernels, key.get()) : nullptr;
-  Ref kernel(weak ? PyObject_CallNoArgs(weak) : nullptr);
-  if (kernel && kernel.get() != Py_None) return kernel;
+  Ref hosted(weak ? PyObject_CallNoArgs(weak) : nullptr);
+  if (hosted && hosted.get() != Py_None) return hosted;
   Fail("the opferry.InferenceSession that owned this Python kernel no longer exists");
   return nullptr;
 }
 
+bool Count(const Plan& plan) {
+  PyObject* before = PyDict_GetItem(plan.calls, plan.name);
+  const Ref after(PyLong_FromLongLong(1 + (before ? PyLong_AsLongLong(before) : 0)));
+  return !PyErr_Occurred() && PyDict_SetItem(plan.calls, plan.name, after.get()) == 0;
+}
+
+Ref TakeException() {
+  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  const Ref owned[] = {Ref(type), Ref(traceback)};
+  if (value && traceback) PyException_SetTraceback(value, traceback);
+  return Ref(value);
+}
+
 bool Run(const OrtApi* api, int64_t id, OrtKernelContext* context) {
-  size_t input_count = 0, output_count = 0;
-  const Ref kernel = FindKernel(id);
-  if (!kernel || !Ok(api, ort::KernelContext_GetInputCount(api, context, &input_count)) ||
-      !Ok(api, ort::KernelContext_GetOutputCount(api, context, &output_count))) {
-    return false;
-  }
-  const Ref inputs(PyTuple_New(static_cast<Py_ssize_t>(input_count)));
-  if (!inputs) return false;
-  for (size_t i = 0; i < input_count; ++i) {
-    Ref array = ReadInput(api, context, i, kernel.get());
-    if (!array || PyTuple_SetItem(inputs.get(), static_cast<Py_ssize_t>(i), array.release())) {
+  size_t count = 0;
+  const Ref hosted = FindHosted(id);
+  const Ref fields(hosted ? PyObject_GetAttr(hosted.get(), shared.plan_name) : nullptr);
+  if (!fields || !Ok(api, ort::KernelContext_GetInputCount(api, context, &count))) return false;
+  const Plan plan(fields.get());
+  const Ref arguments(PyTuple_New(static_cast<Py_ssize_t>(1 + count)));
+  if (!arguments || PyTuple_SetItem(arguments.get(), 0, Py_NewRef(plan.node))) return false;
+  for (size_t i = 0; i < count; ++i) {
+    PyObject* array = ReadInput(api, context, i, hosted.get()).release();
+    if (!array || PyTuple_SetItem(arguments.get(), static_cast<Py_ssize_t>(1 + i), array)) {
       return false;
     }
   }
-  const Ref outputs(
-      MayTakeGil([&] { return PyObject_CallFunctionObjArgs(kernel.get(), inputs.get(), nullptr); }));
-  if (!outputs) return false;
-  for (size_t i = 0; i < output_count; ++i) {
-    PyObject* array = PyTuple_GetItem(outputs.get(), static_cast<Py_ssize_t>(i));
-    if (!array || !WriteOutput(api, context, i, array)) return false;
-  }
-  return true;
+  if (!Count(plan)) return false;
+  const Ref result(MayTakeGil([&] { return PyObject_CallObject(plan.kernel, arguments.get()); }));
+  if (result) return WriteOutputs(api, context, hosted.get(), plan, result.get());
+  const Ref error = TakeException();
+  MayTakeGil([&] { Py_XDECREF(PyObject_CallMethod(hosted.get(), "fail", "(O)", error.get())); });
+  return false;
 }
 
 // Only text crosses ORT, and perhaps to another thread. The exception waits under a ticket.
 OrtStatus* StatusOfException(const OrtApi* api) {
   static long long last_ticket = 0;
-  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  const Ref owned[] = {Ref(type), Ref(value), Ref(traceback)};
-  if (value && traceback) PyException_SetTraceback(value, traceback);
-
+  const Ref error = TakeException();
   const long long ticket = ++last_ticket;
   const Ref key(PyLong_FromLongLong(ticket));
-  if (key && value) PyDict_SetItem(shared.failures, key.get(), value);
+  if (key && error) PyDict_SetItem(shared.failures, key.get(), error.get());
   // When parallel branches fail together, ORT reports one and nobody collects the others.
   const Ref stale(PyLong_FromLongLong(ticket - kKeptFailures));
   if (stale) PyDict_DelItem(shared.failures, stale.get());

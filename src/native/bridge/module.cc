@@ -1,4 +1,5 @@
 // The two entry points: Python imports this file, and ORT loads it as a custom-op library.
+#include <atomic>
 #include <climits>
 #include <new>
 
@@ -12,23 +13,25 @@ namespace {
 
 using ort::CustomOp;
 
+// The table of kBridgeApiVersion. The one that ORT passes to CreateKernel may be shorter.
+std::atomic<const OrtApi*> bridge_api;
+
 // It holds no Python object, so ORT may destroy it on any thread and at any time.
 struct Kernel {
-  const OrtApi* api;
   int64_t id;
 };
 
 OrtStatus* CreateKernel(const CustomOp*, const OrtApi* api, const OrtKernelInfo* info, void** out) {
   int64_t id = 0;
   if (OrtStatus* status = ort::KernelInfoGetAttribute_int64(api, info, "id", &id)) return status;
-  *out = new (std::nothrow) Kernel{api, id};
+  *out = new (std::nothrow) Kernel{id};
   return *out ? nullptr : ort::CreateStatus(api, ort::ErrorCode::kFail, "out of memory");
 }
 
 // One operator serves every node: any number of inputs and outputs, of any types.
 CustomOp MakeOperator() {
   CustomOp op{};
-  op.version = ort::kApiVersion;
+  op.version = ort::kApiVersion;  // The layout of CustomOp.
   op.GetName = [](const CustomOp*) { return "PythonKernel"; };
   op.GetExecutionProviderType = [](const CustomOp*) -> const char* { return nullptr; };
   op.GetInputTypeCount = op.GetOutputTypeCount = [](const CustomOp*) -> size_t { return 1; };
@@ -45,8 +48,7 @@ CustomOp MakeOperator() {
   op.GetEndVersion = [](const CustomOp*) { return INT_MAX; };
   op.CreateKernelV2 = CreateKernel;
   op.KernelComputeV2 = [](void* state, OrtKernelContext* context) {
-    const auto* kernel = static_cast<const Kernel*>(state);
-    return Call(kernel->api, kernel->id, context);
+    return Call(bridge_api, static_cast<const Kernel*>(state)->id, context);
   };
   op.KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
   return op;
@@ -54,6 +56,7 @@ CustomOp MakeOperator() {
 
 // Sessions point into the domain, so it is made once and never released.
 OrtCustomOpDomain* MakeDomain(const OrtApi* api) {
+  bridge_api = api;
   static const CustomOp op = MakeOperator();
   OrtCustomOpDomain* domain = nullptr;
   OrtStatus* status = ort::CreateCustomOpDomain(api, "opferry.python", &domain);
@@ -73,6 +76,9 @@ PyObject* MakeModule() {
   definition.m_base = PyModuleDef_HEAD_INIT;
   definition.m_name = "opferry.ort._bridge";
   definition.m_size = -1;
+  shared.dtype_name = PyUnicode_InternFromString("dtype");
+  shared.plan_name = PyUnicode_InternFromString("plan");
+  if (!shared.dtype_name || !shared.plan_name) return nullptr;
   PyObject* numpy = PyImport_ImportModule("numpy");
   if (!numpy) return nullptr;
   shared.ndarray = PyObject_GetAttrString(numpy, "ndarray");
@@ -94,10 +100,10 @@ PyMODINIT_FUNC PyInit__bridge() { return opferry::bridge::MakeModule(); }
 OPFERRY_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                             const opferry::ort::ApiBase* base) {
   using namespace opferry;
-  const OrtApi* api = base->GetApi(ort::kApiVersion);
+  const OrtApi* api = base->GetApi(ort::kBridgeApiVersion);
   if (!api) {
     return ort::CreateStatus(base->GetApi(1), ort::ErrorCode::kFail,
-                             "opferry needs ONNX Runtime 1.17 or later");
+                             "Python kernels need ONNX Runtime 1.24 or later");
   }
   static OrtCustomOpDomain* const domain = bridge::MakeDomain(api);
   if (!domain || !bridge::shared.failures) {

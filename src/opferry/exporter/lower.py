@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._export import config as export_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 from torch.utils import _pytree as pytree
@@ -88,7 +89,9 @@ def lower(
     table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
     for operator in {*decomposer.stock, *LOWERINGS} - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)
-    with symbolic_sizes(None):
+    # The first form of auto_functionalized names an operator's arguments as its schema does.
+    plain_mutation = export_config.patch(enable_auto_functionalized_v2_for_export=False)
+    with symbolic_sizes(None), plain_mutation:
         program = captured.run_decompositions(table)
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)

@@ -1,20 +1,31 @@
 """The Python side of ``src/native/bridge``, through which ONNX Runtime calls a kernel."""
 
+import contextlib
+import ctypes
+import functools
 import re
 import secrets
-import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter, deque
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from opferry.ort import _bridge  # type: ignore[attr-defined]
-from opferry.runtime.kernels import BoundKernel
+from opferry.runtime.kernels import BoundKernel, Expected, Kernel
 
-__all__ = ["DOMAIN", "LIBRARY", "OP_TYPE", "Host", "HostedKernel", "can_pass", "failure_behind"]
+__all__ = [
+    "DOMAIN",
+    "LARGE",
+    "LIBRARY",
+    "OP_TYPE",
+    "Host",
+    "HostedKernel",
+    "can_pass",
+    "failure_behind",
+]
 
 DOMAIN, OP_TYPE = "opferry.python", "PythonKernel"
 LIBRARY: str = _bridge.__file__
@@ -38,55 +49,83 @@ def can_pass(value: ir.Value) -> bool:
 
 
 class Host:
-    """What the kernels of one session share."""
+    """What the kernels of one session share: the counts, and the memory of large inputs."""
 
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
-        self.counting = threading.Lock()
-        #: The large feeds of each run in progress.
+        #: The large feeds of each run in progress, which kernels may read in place.
         self.loans: dict[int, list[np.ndarray]] = {}
+        # Fresh pages cost several times the copy into them, so unreferenced buffers are reused.
+        self._spare: deque[np.ndarray] = deque(maxlen=4)
 
-    def lend(self, feeds: Iterable[Any]) -> list[np.ndarray]:
-        """Let kernels read these arrays in place, until ``take_back`` gets the result."""
-        loan = [x for x in feeds if isinstance(x, np.ndarray) and x.nbytes >= LARGE]
-        if loan:
-            self.loans[id(loan)] = loan
-        return loan
+    def memory(self, address: int, size: int) -> np.ndarray:
+        """These bytes, read-only, in memory that lasts for as long as anything refers to it."""
+        for loan in list(self.loans.values()):
+            for array in loan:
+                start = address - array.ctypes.data
+                if array.flags.c_contiguous and 0 <= start <= array.nbytes - size:
+                    return _read_only(np.asarray(array).reshape(-1).view(np.uint8), start, size)
+        buffer = self._buffer(size)
+        ctypes.memmove(buffer.ctypes.data, address, size)
+        memory = _read_only(buffer, 0, size)
+        weakref.finalize(memory.base, self._spare.append, buffer).atexit = False
+        return memory
 
-    def take_back(self, loan: list[np.ndarray]) -> None:
-        self.loans.pop(id(loan), None)
+    def _buffer(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._spare)):
+                buffer = self._spare.popleft()
+                if size <= buffer.size <= 2 * size:
+                    return buffer
+                self._spare.append(buffer)
+        return np.empty(size, np.uint8)
+
+
+def _read_only(data: np.ndarray, start: int, size: int) -> np.ndarray:
+    # Unlike a flag on an array, this cannot be undone with setflags.
+    return np.frombuffer(data.data.toreadonly(), np.uint8, size, start)
+
+
+class Plan(NamedTuple):
+    """What the bridge needs to make the usual call without any Python of ours. It reads by place."""
+
+    kernel: Kernel
+    node: onnx.NodeProto
+    calls: Counter[str]
+    name: str
+    outputs: tuple[Expected, ...]
 
 
 class HostedKernel:
     """The kernel of one node. The bridge finds it by ``id`` for as long as it lives."""
 
     def __init__(self, bound: BoundKernel, host: Host) -> None:
-        self._bound, self._host, self._name = bound, host, bound.name
+        self._bound, self.memory = bound, host.memory
         # ORT takes no gaps among variadic inputs or outputs, so the node in the graph has none.
-        self._absent = [i for i, name in enumerate(bound.node.input) if not name]
-        self._omits = not all(bound.node.output)
+        absent = [index for index, name in enumerate(bound.node.input) if not name]
+        kernel = functools.partial(_with_gaps, bound.kernel, absent) if absent else bound.kernel
+        outputs = bound.expected
+        if not all(bound.node.output):
+            # No result matches an unknown type, so each goes through `check`.
+            outputs = tuple(Expected() for name in bound.node.output if name)
+        self.plan = Plan(kernel, bound.node, host.calls, bound.name, outputs)
         # Random, so that no model file can name a kernel of another session.
         self.id = key = secrets.randbits(63)
         kernels = _bridge.kernels
         kernels[key] = weakref.ref(self, lambda _: kernels.pop(key, None))
 
-    def __call__(self, inputs: tuple[Any, ...]) -> tuple[np.ndarray, ...]:
-        for index in self._absent:
-            inputs = (*inputs[:index], None, *inputs[index:])
-        with self._host.counting:
-            self._host.calls[self._name] += 1
-        outputs = self._bound(inputs)
-        return tuple(y for y in outputs if y is not None) if self._omits else outputs
+    def check(self, result: Any) -> tuple[np.ndarray, ...]:
+        return tuple(array for array in self._bound.check(result) if array is not None)
 
-    def borrow(self, address: int, size: int) -> np.ndarray | None:
-        """The bytes at this address, read-only, if an array that the caller fed holds them."""
-        for loan in list(self._host.loans.values()):
-            for array in loan:
-                start = address - array.ctypes.data
-                if array.flags.c_contiguous and 0 <= start <= array.nbytes - size:
-                    memory = np.asarray(array).reshape(-1).view(np.uint8)[start : start + size]
-                    return np.frombuffer(memory.data.toreadonly(), np.uint8)
-        return None
+    def fail(self, error: BaseException) -> NoReturn:
+        self._bound.fail(error)
+
+
+def _with_gaps(kernel: Kernel, absent: list[int], node: onnx.NodeProto, *given: Any) -> Any:
+    inputs = list(given)
+    for index in absent:
+        inputs.insert(index, None)
+    return kernel(node, *inputs)
 
 
 def failure_behind(error: Exception) -> BaseException | None:

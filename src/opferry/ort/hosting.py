@@ -96,7 +96,10 @@ def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> dict[ir.Node, t
     for node in nodes:
         proto = ir.serde.serialize_node(node)
         name = name_of(None, (node.domain, node.op_type), LIBRARY)
-        kernels[node] = ReferenceKernel(proto, model.opset_imports), name
+        kernel = ReferenceKernel(proto, model.opset_imports)
+        if not kernel.exists():
+            return {}  # The model cannot load, and ORT's own error says why.
+        kernels[node] = kernel, name
         types = dict.fromkeys(str(v.dtype.numpy()) for v in _values(node) if v.dtype is not None)
         listed.append(f"{describe(proto)} on {' and '.join(types)}")
     warnings.warn(

@@ -152,8 +152,10 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def _guard(self, run: Callable[..., Any], feeds: Iterable[Any], *arguments: Any) -> Any:
         """Run, and raise what a kernel raised in place of ORT's account of it."""
-        loan = self._host.lend(feeds)
+        loan = [x for x in feeds if isinstance(x, np.ndarray) and x.nbytes >= bridge.LARGE]
         try:
+            if loan:
+                self._host.loans[id(loan)] = loan
             return run(*arguments)
         except Exception as error:
             if (failure := bridge.failure_behind(error)) is None:
@@ -162,7 +164,8 @@ class InferenceSession(onnxruntime.InferenceSession):
                 # The bridge itself failed, and only ORT's message says at which node.
                 raise KernelError(f"{error}: {failure}") from failure
         finally:
-            self._host.take_back(loan)
+            if loan:
+                self._host.loans.pop(id(loan), None)
         try:
             raise failure
         finally:

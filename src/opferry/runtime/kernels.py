@@ -1,7 +1,7 @@
 """The kernel contract, shared by the evaluator and the ONNX Runtime session."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import onnx
@@ -96,22 +96,22 @@ class BoundKernel:
         self.node, self.kernel, self.name, self.expected = node, kernel, name, tuple(expected)
         self._subject = f"Kernel {name!r} at {describe(node)}"
         self._outputs = tuple(node.output)
-        # The type and shape that last passed, which spares the usual call a full check.
-        self._passed: tuple[np.dtype, tuple[int, ...]] | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """Return one C-contiguous array for each output, and ``None`` for an omitted one."""
         try:
             result = self.kernel(self.node, *inputs)
         except Exception as error:
-            raise self._error(f"raised {type(error).__name__}: {_text(error)}") from error
-        if type(result) is np.ndarray and len(self._outputs) == 1 and self._outputs[0]:
-            signature = result.dtype, result.shape
-            if signature == self._passed and result.flags.c_contiguous:
-                return (result,)
-            array = self._check(0, result)
-            self._passed = array.dtype, array.shape
-            return (array,)
+            self.fail(error)
+        return self.check(result)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Raise what the kernel raised, with the node's name unless it is an interrupt."""
+        if not isinstance(error, Exception):
+            raise error
+        raise self._error(f"raised {type(error).__name__}: {_text(error)}") from error
+
+    def check(self, result: Any) -> tuple[Any, ...]:
+        """Return one C-contiguous array for each output, and ``None`` for an omitted one."""
         return tuple(self._check(i, value) for i, value in enumerate(self._split(result)))
 
     def _split(self, result: Any) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """The operators of ``onnx.reference`` as kernels, at the precision of their inputs."""
 
-import math
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,70 +9,89 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from opferry.runtime.corrections import CORRECTIONS
 from opferry.runtime.kernels import Expected, key_of
 
 __all__ = ["LIBRARY", "ReferenceKernel", "inferred_outputs"]
 
 LIBRARY = "onnx.reference"
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
-
-
-# onnx.reference takes these through float32 whatever the input. It finds them by class name.
-class Erf(OpRun):
-    def _run(self, x: np.ndarray) -> tuple[np.ndarray]:
-        return (_erf(x).astype(x.dtype),)
-
-
-class Gelu(OpRun):
-    def _run(self, x: np.ndarray, approximate: str) -> tuple[np.ndarray]:
-        wide = x.astype(np.float64)
-        if approximate == "tanh":
-            gate = np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
-        else:
-            gate = _erf(wide / math.sqrt(2))
-        return (np.asarray(wide * (1 + gate) / 2).astype(x.dtype),)
-
-
-def _grid_position(n: np.ndarray, dims: Sequence[int], align_corners: bool) -> np.ndarray:
-    size, fraction = np.array(dims, np.float64), (n.astype(np.float64) + 1) / 2
-    return fraction * (size - 1) if align_corners else fraction * size - 0.5
-
 
 class ReferenceKernel:
     """The built-in kernel of one standard node."""
 
     def __init__(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
-        self._opsets = dict(opsets)
-        self._node = onnx.NodeProto()
-        self._node.CopyFrom(node)
-        self._node.domain = key_of(node.domain, node.op_type)[0]
-        self._node.input[:] = [name and f"input{i}" for i, name in enumerate(node.input)]
-        self._by_types: dict[tuple[Any, ...], tuple[OpRun, list[Expected]]] = {}
+        self._node, self._opsets = node, dict(opsets)
+        self._domain = key_of(node.domain, node.op_type)[0]
+        self._correction = None if self._domain else CORRECTIONS.get(node.op_type)
+        self._expected: dict[tuple[Any, ...], list[Expected]] = {}
+        self._operators: dict[tuple[Any, ...], OpRun] = {}
+
+    def exists(self) -> bool:
+        """Whether ``onnx.reference`` implements this operator at all."""
+        try:
+            return bool(self._correction or self._load(self._node.input, {}, double=False))
+        except NotImplementedError:
+            return False
 
     def __call__(self, node: onnx.NodeProto, *inputs: Any) -> tuple[Any, ...]:
-        types = tuple(x.dtype if isinstance(x, np.ndarray) else type(x) for x in inputs)
-        if types not in self._by_types:
-            expected = inferred_outputs(self._node, self._opsets, inputs)
-            self._by_types[types] = self._load(np.dtype(np.float64) in types), expected
-        operator, expected = self._by_types[types]
+        types = _types(inputs)
+        if types not in self._expected:
+            self._expected[types] = inferred_outputs(self._node, self._opsets, inputs)
         # Infinities and NaNs are results here, as in any runtime.
         with np.errstate(all="ignore"):
-            results = operator.run(*inputs)
-            return tuple(_as_type(x, e.dtype) for x, e in zip(results, expected, strict=False))
+            if self._correction is None:
+                results = self._run(inputs, {})
+            else:
+                results = (self._correction(self._original, self._attributes, *inputs),)
+            pairs = zip(results, self._expected[types], strict=False)
+            return tuple(_as_type(result, expected.dtype) for result, expected in pairs)
 
-    def _load(self, double: bool) -> OpRun:
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Any]:
+        schema = onnx.defs.get_schema(self._node.op_type, self._opsets[""])
+        defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
+        given = (*defaults, *self._node.attribute)
+        values = {a.name: onnx.helper.get_attribute_value(a) for a in given}
+        return values | {"opset": self._opsets[""]}
+
+    def _original(self, *inputs: Any, **changes: Any) -> np.ndarray:
+        return self._run(inputs, changes)[0]
+
+    def _run(self, inputs: Sequence[Any], changes: Mapping[str, Any]) -> tuple[Any, ...]:
+        types = _types(inputs)
+        key = types, repr(changes)
+        if key not in self._operators:
+            present = [x is not None for x in inputs]
+            self._operators[key] = self._load(present, changes, "float64" in types)
+        return self._operators[key].run(*inputs)
+
+    def _load(self, present: Sequence[Any], changes: Mapping[str, Any], double: bool) -> OpRun:
+        inputs = [f"input{index}" if given else "" for index, given in enumerate(present)]
+        outputs = self._node.output
+        node = onnx.helper.make_node(self._node.op_type, inputs, outputs, domain=self._domain)
+        node.attribute.extend(a for a in self._node.attribute if a.name not in changes)
+        node.attribute.extend(onnx.helper.make_attribute(*change) for change in changes.items())
         imports = [onnx.helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        inputs = list(filter(None, self._node.input))
-        holder = onnx.helper.make_function("", "", inputs, self._node.output, [self._node], imports)
-        operator = ReferenceEvaluator(holder, new_ops=[Erf, Gelu]).rt_nodes_[0]
+        holder = onnx.helper.make_function("", "", inputs, outputs, [node], imports)
+        operator = ReferenceEvaluator(holder).rt_nodes_[0]
         for name in operator.attributes_names_ if double else ():
             # A float32 attribute would round every Python float that it meets.
             if isinstance(value := getattr(operator, name), np.float32):
                 setattr(operator, name, np.float64(value))
-        if double and self._node.op_type == "GridSample":
+        if double and node.op_type == "GridSample":
             operator._gs_denormalize_coordinates = _grid_position
         return operator
+
+
+def _types(inputs: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(str(getattr(x, "dtype", type(x))) for x in inputs)
+
+
+def _grid_position(n: np.ndarray, dims: Sequence[int], align_corners: bool) -> np.ndarray:
+    """Replaces the step at which the reference GridSample rounds positions to float32."""
+    size, fraction = np.array(dims, np.float64), (n.astype(np.float64) + 1) / 2
+    return fraction * (size - 1) if align_corners else fraction * size - 0.5
 
 
 def _as_type(value: Any, dtype: np.dtype | None) -> Any:

@@ -1,0 +1,90 @@
+"""What a Python kernel costs inside ONNX Runtime, beside onnxruntime-extensions' PyOp.
+
+Run ``python benchmarks/python_kernels.py``. The PyOp rows appear where that package is installed.
+"""
+
+import importlib.util
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import opferry
+from opferry.gallery import time_calls
+
+CHAIN = 100
+DOMAIN = "ai.onnx.contrib"  # PyOp accepts no other.
+HAS_PYOP = importlib.util.find_spec("onnxruntime_extensions") is not None
+
+
+def chain(length):
+    """A model of ``length`` identity kernels in a row."""
+    names = [f"v{index}" for index in range(length + 1)]
+    infos = [onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["N"]) for n in names]
+    nodes = [
+        onnx.helper.make_node("Same", [source], [target], domain=DOMAIN)
+        for source, target in zip(names, names[1:], strict=False)
+    ]
+    graph = onnx.helper.make_graph(nodes, "chain", infos[:1], infos[-1:], value_info=infos[1:-1])
+    imports = [onnx.helper.make_opsetid("", 20), onnx.helper.make_opsetid(DOMAIN, 1)]
+    return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
+
+
+def one_thread():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return options
+
+
+def ours(length):
+    kernels = {(DOMAIN, "Same"): lambda node, x: x}
+    return opferry.InferenceSession(chain(length), one_thread(), kernels=kernels)
+
+
+def pyop(length):
+    options = one_thread()
+    options.register_custom_ops_library(extensions.get_library_path())
+    return onnxruntime.InferenceSession(chain(length).SerializeToString(), options)
+
+
+def checked_call(session, x):
+    np.testing.assert_array_equal(session.run(None, {"v0": x})[0], x)
+    return lambda: session.run(None, {"v0": x})
+
+
+def main():
+    runtimes = {"opferry": ours} | ({"PyOp": pyop} if HAS_PYOP else {})
+    small = np.arange(4, dtype=np.float32)
+    calls = {
+        (name, length): checked_call(make(length), small)
+        for name, make in runtimes.items()
+        for length in (1, 1 + CHAIN)
+    }
+    times = time_calls(calls, seconds=2)
+    node = {name: (times[name, 1 + CHAIN] - times[name, 1]) / CHAIN for name in runtimes}
+    print("4 floats                 us a node    us a run of one node")
+    for name in runtimes:
+        print(f"  {name:20} {1e6 * node[name]:11.2f} {1e6 * times[name, 1]:11.2f}")
+    if HAS_PYOP:
+        print(
+            f"  opferry / PyOp       {node['opferry'] / node['PyOp']:11.2f}    (target: at most 0.5)"
+        )
+
+    large = np.random.default_rng(0).random(4 << 20, np.float32)
+    calls = {"one copy": large.copy, "opferry": checked_call(ours(1), large)}
+    calls["opferry, two nodes"] = checked_call(ours(2), large)
+    times = time_calls(calls, seconds=2)
+    if HAS_PYOP:
+        times |= time_calls({"PyOp": checked_call(pyop(1), large)})
+    print("16 MB identity            ms a run      copies    (target for opferry: at most 2)")
+    for name, seconds in times.items():
+        print(f"  {name:20} {1e3 * seconds:11.2f} {seconds / times['one copy']:11.2f}")
+
+
+if __name__ == "__main__":
+    if HAS_PYOP:
+        import onnxruntime_extensions as extensions
+
+        floats = [extensions.PyCustomOpDef.dt_float]
+        extensions.onnx_op(op_type="Same", inputs=floats, outputs=floats)(lambda x: x)
+    main()

@@ -1,0 +1,99 @@
+"""Operators that ``onnx.reference`` lacks, rounds to float32, or computes unlike ONNX Runtime.
+
+Each takes ``original``, the node's attributes with the defaults and ``opset``, and the inputs.
+``original(*inputs, **changes)`` runs the reference on those inputs with some attributes changed.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+__all__ = ["CORRECTIONS"]
+
+Original = Callable[..., np.ndarray]
+Attributes = Mapping[str, Any]
+
+_exact_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _erf(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    return _exact_erf(x).astype(x.dtype)
+
+
+def _gelu(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    wide = x.astype(np.float64)
+    if attributes["approximate"] == b"tanh":
+        gate = np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
+    else:
+        gate = _exact_erf(wide / math.sqrt(2))
+    return np.asarray(wide * (1 + gate) / 2).astype(x.dtype)
+
+
+def _global_lp_pool(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    p = attributes["p"]
+    return np.sum(np.abs(x) ** p, axis=tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+
+
+def _conv_transpose(
+    original: Original, attributes: Attributes, x: np.ndarray, w: np.ndarray, bias: Any = None
+) -> np.ndarray:
+    # With several groups, the reference adds the first group's bias to all of them.
+    groups = zip(np.split(x, attributes["group"], 1), np.split(w, attributes["group"]), strict=True)
+    y = np.concatenate([original(*pair, group=1) for pair in groups], axis=1)
+    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _average_pool(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    if not (attributes.get("ceil_mode") and attributes.get("count_include_pad")):
+        return original(x)
+    # The padding counts, but not the part of a last window that overhangs it.
+    rank = x.ndim - 2
+    pads = attributes.get("pads", [0] * 2 * rank)
+    if attributes["auto_pad"].startswith(b"SAME"):
+        return original(x, ceil_mode=0)
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    y = original(padded, pads=[0] * 2 * rank, count_include_pad=0)
+    # No window starts in the padding at the end.
+    starts = zip(x.shape[2:], pads, attributes.get("strides", [1] * rank), strict=False)
+    return y[(..., *(slice(-(-(size + pad) // stride)) for size, pad, stride in starts))]
+
+
+def _resize(original: Original, attributes: Attributes, x: np.ndarray, *rest: Any) -> np.ndarray:
+    if attributes["opset"] == 10:
+        # Opset 10 takes only scales. It rounds down when it enlarges, and up when it shrinks.
+        for scales, rounding in ((rest[0].clip(min=1), "floor"), (rest[0].clip(max=1), "ceil")):
+            changes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+            x = original(x, None, scales, **changes)
+        return x
+    roi, scales, sizes = (
+        None if given is None or not given.size else given for given in (*rest, *[None] * 3)[:3]
+    )
+    corners = attributes["coordinate_transformation_mode"] == b"align_corners"
+    if corners and scales is not None and not attributes.get("antialias"):
+        # The corners are those of the result, not of a fractional size that it was rounded from.
+        lengths = np.float32([x.shape[axis] for axis in attributes.get("axes", range(x.ndim))])
+        return original(x, roi, None, (lengths * scales).astype(np.int64))
+    return original(x, roi, scales, sizes)
+
+
+def _softmax(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    if attributes["opset"] >= 13:
+        return original(x)
+    # Before opset 13, all the axes from `axis` on count as one.
+    rows, columns = x.shape[: attributes["axis"]], x.shape[attributes["axis"] :]
+    return original(x.reshape(math.prod(rows), math.prod(columns)), axis=1).reshape(x.shape)
+
+
+CORRECTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "AveragePool": _average_pool,
+    "ConvTranspose": _conv_transpose,
+    "Erf": _erf,
+    "Gelu": _gelu,
+    "GlobalLpPool": _global_lp_pool,
+    "Hardmax": _softmax,
+    "LogSoftmax": _softmax,
+    "Resize": _resize,
+    "Softmax": _softmax,
+}
