@@ -45,5 +45,23 @@ def rewrite(model: ir.Model, request: Request) -> None:
         module.rewrite(model)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    _name_subgraphs_apart(model)
     if request.opset < 18:
         version_converter.convert_version(model, request.opset, fallback=True)
+
+
+def _name_subgraphs_apart(model: ir.Model) -> None:
+    """ONNX lets a subgraph use the name of a later outer value; ORT, which reorders, does not."""
+    taken: set[str | None] = set()
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+        own = {value.name for value in values}
+        for value in dict.fromkeys(values):
+            if value.name and value.name in taken:
+                name = f"{value.name}_{len(taken)}"
+                while name in taken or name in own:
+                    name += "_"
+                value.name = name
+                own.add(name)
+        taken |= own
