@@ -1,17 +1,19 @@
 // One call of a Python kernel: tensors to arrays, the call, arrays to tensors.
 //
 // A function that returns null or false has set a Python exception.
+#include "bridge.h"
+
+#include <numpy/arrayobject.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <memory>
 #include <thread>
 
-#include "bridge.h"
-
 namespace opferry::bridge {
 namespace {
 
-constexpr size_t kMaxRank = 64;           // NumPy's limit.
 constexpr Py_ssize_t kLarge = 256 << 10;  // LARGE in bridge.py.
 constexpr long long kKeptFailures = 1024;
 
@@ -30,6 +32,8 @@ auto MayTakeGil(Function function) {
     for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
   }
 }
+
+PyArrayObject* AsArray(PyObject* object) { return reinterpret_cast<PyArrayObject*>(object); }
 
 bool Fail(const char* message) {
   PyErr_SetString(PyExc_RuntimeError, message);
@@ -78,14 +82,16 @@ bool Describe(const OrtApi* api, const OrtValue* value, Tensor* tensor) {
 
 // A kernel may keep an input, or any view of it, for ever, while ORT reuses and frees its buffers.
 // So an input lies only in memory that Python owns: a copy, unless the caller's array holds it.
-Ref ReadOnlyMemory(PyObject* hosted, const Tensor& tensor) {
+Ref ReadOnlyMemory(PyObject* hosted, const Tensor& tensor, void** data) {
   if (tensor.bytes >= kLarge) {
     const auto address = static_cast<unsigned long long>(reinterpret_cast<uintptr_t>(tensor.data));
-    return Ref(MayTakeGil(
+    Ref array(MayTakeGil(
         [&] { return PyObject_CallMethod(hosted, "memory", "Kn", address, tensor.bytes); }));
+    if (array) *data = PyArray_DATA(AsArray(array.get()));
+    return array;
   }
   Ref copy(PyBytes_FromStringAndSize(nullptr, tensor.bytes));
-  if (copy) Copy(PyBytes_AsString(copy.get()), tensor.data, tensor.bytes);
+  if (copy) Copy(*data = PyBytes_AsString(copy.get()), tensor.data, tensor.bytes);
   return copy;
 }
 
@@ -96,16 +102,20 @@ Ref ReadInput(const OrtApi* api, OrtKernelContext* context, size_t index, PyObje
       !Describe(api, value, &tensor)) {
     return nullptr;
   }
-  const Ref shape(PyTuple_New(static_cast<Py_ssize_t>(tensor.rank)));
-  if (!shape) return nullptr;
-  for (size_t i = 0; i < tensor.rank; ++i) {
-    PyObject* size = PyLong_FromLongLong(tensor.shape[i]);
-    if (!size || PyTuple_SetItem(shape.get(), static_cast<Py_ssize_t>(i), size)) return nullptr;
+  if (tensor.rank > NPY_MAXDIMS) {
+    Fail("an input has more dimensions than NumPy takes");
+    return nullptr;
   }
-  const Ref memory = ReadOnlyMemory(hosted, tensor);
-  if (!memory) return nullptr;
-  return Ref(PyObject_CallFunctionObjArgs(shared.ndarray, shape.get(), tensor.dtype, memory.get(),
-                                          nullptr));
+  npy_intp shape[NPY_MAXDIMS];
+  std::copy_n(tensor.shape, tensor.rank, shape);
+  void* data = nullptr;
+  Ref owner = ReadOnlyMemory(hosted, tensor, &data);
+  if (!owner) return nullptr;
+  auto* dtype = reinterpret_cast<PyArray_Descr*>(Py_NewRef(tensor.dtype));
+  Ref array(PyArray_NewFromDescr(&PyArray_Type, dtype, static_cast<int>(tensor.rank), shape,
+                                 nullptr, data, NPY_ARRAY_CARRAY_RO, nullptr));
+  if (!array || PyArray_SetBaseObject(AsArray(array.get()), owner.release())) return nullptr;
+  return array;
 }
 
 // The fields of bridge.Plan, all borrowed.
@@ -119,68 +129,59 @@ struct Plan {
   PyObject *kernel, *node, *calls, *name, *outputs;
 };
 
-bool HasShape(const Py_buffer& view, PyObject* shape) {
+// Whether a result plainly is what its kernels.Expected asks for.
+bool IsUsual(PyObject* result, PyObject* expected) {
+  PyArrayObject* array = AsArray(result);
+  if (!PyArray_CheckExact(result) || !PyArray_IS_C_CONTIGUOUS(array) ||
+      reinterpret_cast<PyObject*>(PyArray_DESCR(array)) != PyTuple_GetItem(expected, 0)) {
+    return false;
+  }
+  PyObject* shape = PyTuple_GetItem(expected, 1);
   if (shape == Py_None) return true;
-  if (PyTuple_Size(shape) != view.ndim) return false;
-  for (int i = 0; i < view.ndim; ++i) {
+  if (PyTuple_Size(shape) != PyArray_NDIM(array)) return false;
+  for (int i = 0; i < PyArray_NDIM(array); ++i) {
     PyObject* size = PyTuple_GetItem(shape, i);
-    if (size != Py_None && PyLong_AsSsize_t(size) != view.shape[i]) return false;
+    if (size != Py_None && PyLong_AsSsize_t(size) != PyArray_DIM(array, i)) return false;
   }
   return true;
 }
 
-// Opens a result that plainly is what kernels.Expected asks for. Sets no exception.
-bool OpenIfUsual(PyObject* array, PyObject* expected, Py_buffer* view) {
-  if (reinterpret_cast<PyObject*>(Py_TYPE(array)) != shared.ndarray) return false;
-  const Ref dtype(PyObject_GetAttr(array, shared.dtype_name));
-  // Asking for no format is what lets NumPy export bfloat16.
-  if (dtype.get() == PyTuple_GetItem(expected, 0) &&
-      PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS) == 0) {
-    if (HasShape(*view, PyTuple_GetItem(expected, 1))) return true;
-    PyBuffer_Release(view);
-  }
-  PyErr_Clear();
-  return false;
-}
-
-bool WriteOutput(const OrtApi* api, OrtKernelContext* context, size_t index, Py_buffer& view) {
-  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
-  const auto rank = static_cast<size_t>(view.ndim);
-  if (rank > kMaxRank) return Fail("NumPy takes at most 64 dimensions");
-  int64_t shape[kMaxRank];
-  for (size_t i = 0; i < rank; ++i) shape[i] = view.shape[i];
-  Tensor tensor;
+bool WriteOutput(const OrtApi* api, OrtKernelContext* context, Py_ssize_t index, PyObject* result) {
+  PyArrayObject* array = AsArray(result);
+  const auto rank = static_cast<size_t>(PyArray_NDIM(array));
+  int64_t shape[NPY_MAXDIMS];
+  std::copy_n(PyArray_DIMS(array), rank, shape);
   OrtValue* value = nullptr;
-  if (!Ok(api, ort::KernelContext_GetOutput(api, context, index, shape, rank, &value)) ||
+  Tensor tensor;
+  if (!Ok(api, ort::KernelContext_GetOutput(api, context, static_cast<size_t>(index), shape, rank,
+                                            &value)) ||
       !Describe(api, value, &tensor)) {
     return false;
   }
-  if (tensor.bytes != view.len) return Fail("a result does not fit the tensor allocated for it");
-  Copy(tensor.data, view.buf, view.len);
+  if (tensor.bytes != PyArray_NBYTES(array)) return Fail("a result does not fit its tensor");
+  Copy(tensor.data, PyArray_DATA(array), tensor.bytes);
   return true;
 }
 
 bool WriteOutputs(const OrtApi* api, OrtKernelContext* context, PyObject* hosted, const Plan& plan,
                   PyObject* result) {
   const Py_ssize_t count = PyTuple_Size(plan.outputs);
-  const bool several = PyTuple_CheckExact(result);
-  Py_buffer view;
-  Py_ssize_t i = 0;
-  for (; i < count && count == (several ? PyTuple_Size(result) : 1); ++i) {
-    PyObject* array = several ? PyTuple_GetItem(result, i) : result;
-    if (!OpenIfUsual(array, PyTuple_GetItem(plan.outputs, i), &view)) break;
-    if (!WriteOutput(api, context, static_cast<size_t>(i), view)) return false;
+  bool several = PyTuple_CheckExact(result);
+  const auto item = [&](Py_ssize_t i) { return several ? PyTuple_GetItem(result, i) : result; };
+  bool usual = count == (several ? PyTuple_Size(result) : 1);
+  for (Py_ssize_t i = 0; usual && i < count; ++i) {
+    usual = IsUsual(item(i), PyTuple_GetItem(plan.outputs, i));
   }
-  if (i == count) return true;
-  // Python holds the whole contract: it converts whatever is unusual, or says what is wrong.
-  const Ref checked(MayTakeGil([&] { return PyObject_CallMethod(hosted, "check", "(O)", result); }));
-  if (!checked) return false;
-  for (; i < count; ++i) {
-    PyObject* array = PyTuple_GetItem(checked.get(), i);
-    if (!array || PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS) ||
-        !WriteOutput(api, context, static_cast<size_t>(i), view)) {
-      return false;
-    }
+  Ref checked;
+  if (!usual) {
+    // Python holds the whole contract: it converts the result, or says what is wrong with it.
+    checked.reset(MayTakeGil([&] { return PyObject_CallMethod(hosted, "check", "(O)", result); }));
+    if (!checked) return false;
+    result = checked.get();
+    several = true;
+  }
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (!WriteOutput(api, context, i, item(i))) return false;
   }
   return true;
 }
@@ -250,6 +251,8 @@ OrtStatus* StatusOfException(const OrtApi* api) {
 }
 
 }  // namespace
+
+bool ImportNumPy() { return PyArray_ImportNumPyAPI() == 0; }
 
 OrtStatus* Call(const OrtApi* api, int64_t id, OrtKernelContext* context) {
   const PyGILState_STATE gil = MayTakeGil(PyGILState_Ensure);

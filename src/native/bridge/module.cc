@@ -76,14 +76,8 @@ PyObject* MakeModule() {
   definition.m_base = PyModuleDef_HEAD_INIT;
   definition.m_name = "opferry.ort._bridge";
   definition.m_size = -1;
-  shared.dtype_name = PyUnicode_InternFromString("dtype");
   shared.plan_name = PyUnicode_InternFromString("plan");
-  if (!shared.dtype_name || !shared.plan_name) return nullptr;
-  PyObject* numpy = PyImport_ImportModule("numpy");
-  if (!numpy) return nullptr;
-  shared.ndarray = PyObject_GetAttrString(numpy, "ndarray");
-  Py_DECREF(numpy);
-  PyObject* module = shared.ndarray ? PyModule_Create(&definition) : nullptr;
+  PyObject* module = shared.plan_name && ImportNumPy() ? PyModule_Create(&definition) : nullptr;
   if (module && !(AddDictionary(module, "dtypes", &shared.dtypes) &&
                   AddDictionary(module, "kernels", &shared.kernels) &&
                   AddDictionary(module, "failures", &shared.failures))) {
