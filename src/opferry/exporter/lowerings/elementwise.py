@@ -1,0 +1,114 @@
+"""Angles, signs and magnitudes, right on the axes, at signed zeros and at infinities."""
+
+import math
+import sys
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from opferry.exporter.lowerings._formulas import (
+    DOUBLE,
+    FLOAT,
+    formula,
+    is_negative,
+    times_power_of_two,
+    widened,
+    with_sign,
+)
+from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._registry import lowering, translation
+
+aten = torch.ops.aten
+
+
+def _arctangent(slope: Traced) -> Traced:
+    if slope.dtype != DOUBLE:
+        return op.Atan(slope)
+    # ONNX Runtime has no float64 Atan. The tangent of the error of its float32 one is that error.
+    slope = op.Min(slope, 1e30)
+    guess = op.Atan(slope.to(FLOAT)).to(DOUBLE)
+    sine, cosine = op.Sin(guess), op.Cos(guess)
+    return guess + (slope * cosine - sine) / (cosine + slope * sine)
+
+
+@formula(aten.atan2.default)
+def atan2(y: Traced, x: Traced) -> Traced:
+    rise, run = abs(y), abs(x)
+    # Two zeros lie on the axis, and two infinities on the diagonal.
+    slope = op.Where(op.Equal(rise, run), (rise > 0).to(x.dtype), rise / run)
+    half_turn = is_negative(x).to(x.dtype) * math.pi
+    return with_sign(abs(half_turn - _arctangent(slope)), y)
+
+
+@lowering(aten.angle.default, takes_complex=True)
+def angle(z: Tensor) -> Tensor:
+    if z.is_complex():
+        parts = torch.view_as_real(z)
+        return torch.atan2(parts[..., 1], parts[..., 0])
+    z = z.to(torch.result_type(z, 1.0))
+    return torch.where(z.isnan(), z, (z < 0).to(z.dtype) * math.pi)
+
+
+@formula(aten.hypot.default)
+def hypot(a: Traced, b: Traced) -> Traced:
+    infinite = op.IsInf(a) | op.IsInf(b)  # This wins over NaN.
+    if a.dtype == DOUBLE:
+        scale = op.Clip(op.Max(abs(a), abs(b)), sys.float_info.min, sys.float_info.max)
+        x, y = a / scale, b / scale
+        length = scale * op.Sqrt(x * x + y * y)
+    else:
+        x, y = a.to(DOUBLE), b.to(DOUBLE)
+        length = op.Sqrt(x * x + y * y).to(FLOAT)
+    return op.Where(infinite, math.inf, length)
+
+
+@translation(aten.signbit.default)
+def signbit(x: Traced) -> Any:
+    return is_negative(widened(x))
+
+
+@formula(aten.copysign.Tensor)
+def copysign(magnitude: Traced, sign: Traced) -> Traced:
+    return with_sign(abs(magnitude), sign)
+
+
+@lowering(aten.copysign.Scalar)
+def copysign_of_number(x: Tensor, sign: Any) -> Tensor:
+    magnitude = x.to(torch.result_type(x, 1.0)).abs()
+    if isinstance(sign, torch.SymInt | torch.SymFloat):
+        return magnitude.copysign(magnitude.new_full((), sign))
+    return -magnitude if math.copysign(1, sign) < 0 else magnitude
+
+
+def _skipping_nan(a: Tensor, b: Tensor, largest: bool) -> Tensor:
+    dtype = torch.result_type(a, b)
+    a, b = a.to(dtype), b.to(dtype)
+    if dtype == torch.bool:
+        return a | b if largest else a & b
+    if dtype.is_floating_point:
+        return torch.where((b > a if largest else b < a) | a.isnan(), b, a)
+    return torch.maximum(a, b) if largest else torch.minimum(a, b)
+
+
+@lowering(aten.fmax.default)
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return _skipping_nan(a, b, largest=True)
+
+
+@lowering(aten.fmin.default)
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return _skipping_nan(a, b, largest=False)
+
+
+@translation(aten.frexp.Tensor)
+def frexp(x: Traced) -> tuple[Traced, Traced]:
+    wide = x.to(DOUBLE)
+    logarithm = op.Log(abs(wide)) / math.log(2)
+    ordinary = abs(logarithm) < math.inf
+    # The nearest power of two is the exponent or the one below, however the logarithm rounds.
+    nearest = op.Where(ordinary, op.Round(logarithm), 0)
+    scaled = times_power_of_two(wide, -nearest)
+    carry = (ordinary & (abs(scaled) >= 1)).to(DOUBLE)
+    return (scaled / (carry + 1)).to(x.dtype), (nearest + carry).to(ir.DataType.INT32)
