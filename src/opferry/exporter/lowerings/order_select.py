@@ -1,0 +1,48 @@
+"""Selections whose length follows the data, or is padded to a given one."""
+
+import onnx_ir as ir
+import torch
+
+from opferry.exporter.lowerings._axes import INT64, comparable, flattened, rank, run_starts
+from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._registry import translation
+
+aten = torch.ops.aten
+
+
+@translation(aten.masked_select.default)
+def masked_select(x: Traced, mask: Traced) -> Traced:
+    x = op.Expand(x, op.Shape(mask))
+    return op.Compress(flattened(x), flattened(op.Expand(mask, op.Shape(x))), axis=0)
+
+
+@translation(aten.nonzero_static.default)
+def nonzero_static(x: Traced, *, size: int | Traced, fill_value: int) -> Traced:
+    padding = op.Expand(constant(fill_value), [size, rank(x)])
+    if not rank(x):
+        return padding
+    found = op.Transpose(op.NonZero(x.to(ir.DataType.BOOL)), perm=[1, 0])
+    return op.Concat(found, padding, axis=0).slice(0, 0, size)
+
+
+@translation(aten.unique_consecutive.default)
+def unique_consecutive(
+    x: Traced, return_inverse: bool, return_counts: bool, dim: int | None
+) -> tuple[Traced, Traced, Traced]:
+    whole = dim is None or not rank(x)
+    items, axis = (flattened(x), 0) if dim is None or whole else (x, dim % rank(x))
+    starts = run_starts(comparable(items), axis)
+    if not whole and rank(x) > 1:
+        others = [other for other in range(rank(x)) if other != axis]
+        starts = op.ReduceSum(starts.to(INT64), others, keepdims=0) > 0
+    length = items.size(axis)
+    first = op.Compress(op.Range(0, length, 1), starts, axis=0)
+    counts = op.Concat(first, [length], axis=0).slice(0, 1) - first
+    inverse = op.CumSum(starts.to(INT64), 0) - 1
+    if whole:
+        inverse = op.Reshape(inverse, op.Shape(x), allowzero=1)
+    return (
+        op.Gather(items, first, axis=axis),
+        inverse if return_inverse or not whole else constant([]),
+        counts if return_counts or not whole else constant([]),
+    )
