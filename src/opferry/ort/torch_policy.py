@@ -14,7 +14,7 @@ __all__ = ["find_operator", "refusal"]
 _NUMERICAL = {"aten", "prims", "quantized_decomposed", "torch_nn"}
 _NUMBERS = {"Tensor", "int", "float", "bool", "number", "complex"}
 _ARGUMENTS = _NUMBERS | {"str", "Device", "Generator"}
-_NAME = re.compile(r"([A-Za-z_]\w*)::([A-Za-z_]\w*)\.(\w+)", re.ASCII)
+_NAME = re.compile(r"([A-Za-z_]\w*)::([A-Za-z_]\w*)\.(?!__)(\w+)", re.ASCII)
 
 
 def find_operator(name: str, overload: str) -> OpOverload | None:
