@@ -183,3 +183,20 @@ def test_float64_constants_keep_their_digits():
 def test_bad_arguments_get_a_clear_error(arguments, options, error, said):
     with pytest.raises(error, match=said):
         opferry.export(*arguments, **options)
+
+
+def test_a_translation_gets_the_defaults_that_the_call_leaves_out():
+    x = torch.arange(6.0).reshape(2, 3)
+    assert opferry.export(Function(lambda x: x.amax() - x.amin()), (x,))(x)[0] == 5
+
+    table = {torch.ops.aten.leaky_relu.default: lambda x, slope: op.LeakyRelu(x, alpha=slope)}
+    model = Function(torch.ops.aten.leaky_relu)
+    (got,) = opferry.export(model, (x,), custom_translation_table=table)(-x)
+    torch.testing.assert_close(got, -0.01 * x)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_two_axes_may_share_a_name():
+    x = torch.ones(3)
+    program = opferry.export(Function(torch.add), (x, x + 1), dynamic_shapes=(({0: "n"},) * 2,))
+    assert [str(value.shape) for value in program.model.graph.inputs] == ["[n]", "[n]"]

@@ -1,5 +1,6 @@
 """capture -> lower -> translate -> rewrite -> check, with a finding for whatever is in the way."""
 
+import warnings
 from dataclasses import dataclass, field
 
 import torch
@@ -106,7 +107,10 @@ def _convert(
     _ir_passes.rename_inputs(model, request.options["input_names"] or ())
     _ir_passes.rename_outputs(model, request.options["output_names"] or ())
     if _dynamic_shapes.convert_str_to_export_dim(request.dynamic_shapes)[1]:
-        program._rename_dynamic_axes(request.dynamic_shapes)
+        with warnings.catch_warnings():
+            # PyTorch warns of two names for one size even when they are the same name.
+            warnings.filterwarnings("ignore", r".*axis name: (.+) will not .* axis: \1\.$")
+            program._rename_dynamic_axes(request.dynamic_shapes)
     outcome.program = program
 
 

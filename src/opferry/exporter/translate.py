@@ -1,6 +1,8 @@
 """Translate a lowered program with ``torch.onnx``, going on past each node that fails."""
 
 import functools
+import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -116,6 +118,7 @@ class _Site:
         return outputs if outputs is NotImplemented else (nodes, outputs)
 
     def _through_onnxscript(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args = (*args, *self._omitted_arguments(function, args, kwargs))
         tracer: Any = _core.current_tracer
         recorder = _core.current_tracer = ExactRecorder(tracer.opset, self.node)
         try:
@@ -130,6 +133,20 @@ class _Site:
             raise TypeError(f"it returned {len(leaves)} values for one result")
         tracer.functions.update(recorder.functions)
         return recorder.nodes, outputs
+
+    def _omitted_arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+        """A captured call leaves out its defaults, even those that a translation requires."""
+        if not isinstance(self.target, OpOverload):
+            return []
+        defaults = with_defaults(self.target, args, kwargs)[0][len(args) :]
+        parameters = list(inspect.signature(function).parameters.values())[len(args) :]
+        required = itertools.takewhile(
+            lambda p: (
+                p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name not in kwargs
+            ),
+            parameters,
+        )
+        return defaults[: len(list(required))]
 
     def _placeholder(self) -> tuple[list[ir.Node], Any]:
         """Lets translation go on, to find the next gap. Such a model is never handed out."""

@@ -86,7 +86,8 @@ class Tolerance:
         if got.dtype != expected.dtype:
             return f"its type is {got.dtype} in ONNX Runtime and {expected.dtype} in PyTorch"
         if got.shape != expected.shape:
-            return f"its shape is {list(got.shape)} in ONNX Runtime and {list(expected.shape)} in PyTorch"
+            shapes = list(got.shape), list(expected.shape)
+            return f"its shape is {shapes[0]} in ONNX Runtime and {shapes[1]} in PyTorch"
         wrong = self.wrong(got, expected)
         errors = absolute_error(got, expected).masked_fill(~wrong, -1).flatten()
         worst = errors.argmax()
