@@ -60,13 +60,19 @@ def _lay_out(graph: onnx.GraphProto) -> pygraphviz.AGraph:
             add(value.name, "input or output", (), [value.name])
     for node in graph.node:
         if node.domain not in ("", "ai.onnx"):
-            add(f"{node.domain}::{node.op_type}", "custom node", node.input, node.output)
+            add(f"{node.domain}::{node.op_type}", "custom node", _reads(node), node.output)
         elif node.op_type != "Constant":
-            add(node.op_type, "standard node", node.input, node.output)
+            add(node.op_type, "standard node", _reads(node), node.output)
     for value in graph.output:
         add(value.name, "input or output", [value.name], ())
     layout.layout("dot")
     return layout
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """The inputs of a node, and the names that its subgraphs use."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in _reads(each))]
 
 
 def _paint(axes: Axes, layout: pygraphviz.AGraph) -> None:

@@ -27,13 +27,13 @@ def compare(
         2, 1, sharex=True, figsize=(7, 4.9), height_ratios=(2, 1), layout="constrained"
     )
     values.plot(at, wanted, color="0.55", linewidth=2, label=reference)
-    size = 5 if wanted.size <= 100 else 2.5
+    size = 8 if wanted.size <= 40 else 5.5 if wanted.size <= 100 else 2.5
     for (label, result), marker in zip(results.items(), itertools.cycle(_MARKERS)):
         got = np.asarray(result, np.float64).ravel()
         values.plot(at, got, marker, markersize=size, fillstyle="none", label=label)
         errors.plot(at, np.abs(got - wanted), marker, markersize=size, fillstyle="none")
     values.set(ylabel=ylabel)
-    values.legend()
+    values.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     errors.set(xlabel=xlabel, ylabel="absolute error")
     if not any(np.any(line.get_ydata()) for line in errors.lines):
         errors.set(ylim=(-0.2, 1), yticks=[0])
