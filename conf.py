@@ -1,0 +1,64 @@
+"""The Sphinx configuration. ``make html`` builds ``docs`` with it."""
+
+import importlib.metadata
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+
+import tutorials
+
+project = html_title = "opferry"
+copyright = "the opferry authors, MIT licence"
+release = importlib.metadata.version("opferry")
+
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx_design",
+    "sphinx_gallery.gen_gallery",
+    "notebooks",
+]
+templates_path = ["docs/_templates"]
+exclude_patterns = ["_*.rst", "_templates"]
+
+# A link to one of our own names must resolve. There is no intersphinx, so the build works offline.
+nitpicky = True
+nitpick_ignore_regex = [("py:.*", r"(?!opferry\b).*")]
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+
+html_theme = "pydata_sphinx_theme"
+html_static_path = ["docs/_static"]
+html_css_files = ["site.css"]
+html_js_files = ["site.js"]
+html_favicon = "docs/_static/favicon.svg"
+html_copy_source = False
+html_sidebars = {"index": [], "errors": []}
+html_theme_options = {
+    "navbar_align": "left",
+    "header_links_before_dropdown": 6,
+    "footer_end": [],
+    "secondary_sidebar_items": {"**": ["page-toc", "sg_download_links"], "index": []},
+}
+
+sphinx_gallery_conf = {
+    "examples_dirs": [f"../examples_{name}" for name in tutorials.GALLERIES],
+    "gallery_dirs": [f"auto_{name}" for name in tutorials.GALLERIES],
+    "filename_pattern": tutorials.pattern(tutorials.runnable()),
+    "within_subsection_order": "tutorials.reading_order",
+    "minigallery_sort_order": "tutorials.reading_order",
+    # An unchanged tutorial runs too, since the library under it may have changed.
+    "run_stale_examples": True,
+    "junit": "../tutorials.xml",
+    "doc_module": ("opferry",),
+    "reference_url": {"opferry": None},
+    "backreferences_dir": "generated/backreferences",
+    "first_notebook_cell": None,
+    "remove_config_comments": True,
+    "capture_repr": (),
+    "write_computation_times": False,
+    "show_signature": False,
+    # For the tutorial that is not run where torch-scatter is absent: its figure from a full build.
+    "default_thumb_file": str(Path(__file__).parent / "docs/_static/torch_scatter.png"),
+}

@@ -1,0 +1,51 @@
+"""Make the downloaded notebooks stand alone: say how to install, and turn reST into Markdown."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tutorials
+from sphinx_gallery import gen_rst
+
+INSTALL = """\
+**Install opferry first.** It is not on PyPI, and building it needs a C++ compiler.
+
+- In a clone of the repository: `pip install ".[docs]"`
+- From the repository's git URL: `pip install "opferry[docs] @ git+URL"`
+"""
+_ROLE = re.compile(r":(\w+):`(?:([^`<]+?)\s*<([^`>]+)>|([^`]+))`")
+
+
+def _title(path: Path) -> str:
+    return next(line for line in path.read_text("utf-8").splitlines() if line.strip('"= '))
+
+
+def _without_role(match: re.Match[str]) -> str:
+    """A download has no pages beside it, so a link becomes the name of its target."""
+    role, label, target = match[1], match[2], match[3] or match[4]
+    if role == "doc":
+        page = tutorials.ROOT / "docs" / f"{target.lstrip('/')}.rst"
+        return f'{label or "the page"} "{_title(page)}" on the site'
+    if found := re.search(r"(plot_\w+)\.py", target):
+        path = tutorials.paths()[found[1]]
+        return f"*{label or _title(path)}* (`{path.parent.name}/{path.name}`)"
+    return label or f"`{target.rpartition('.')[2] if target[0] == '~' else target}`"
+
+
+def _standing_alone(make_notebook: Any) -> Any:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        notebook = make_notebook(*args, **kwargs)
+        for cell in notebook["cells"]:
+            if cell["cell_type"] == "markdown":
+                text = _ROLE.sub(_without_role, "".join(cell["source"]))
+                cell["source"] = [re.sub(r"(?<!`)``(?!`)", "`", text)]
+        notebook["cells"].insert(0, {"cell_type": "markdown", "metadata": {}, "source": [INSTALL]})
+        return notebook
+
+    return make
+
+
+def setup(app: Any) -> dict[str, bool]:
+    # Sphinx-Gallery has no hook between making a notebook and putting it into the zip files.
+    gen_rst.jupyter_notebook = _standing_alone(gen_rst.jupyter_notebook)
+    return {"parallel_read_safe": True}
