@@ -34,7 +34,8 @@ def one_node(op_type, inputs, outputs=1, **attributes):
     """Return a model and its feeds. ``inputs`` holds arrays, and None for one left out."""
     names = ["" if array is None else f"input{i}" for i, array in enumerate(inputs)]
     feeds = {name: array for name, array in zip(names, inputs, strict=True) if name}
-    types = [inputs[0].dtype, np.int64 if op_type == "ScatterWithArg" else inputs[0].dtype]
+    dtype = np.int64 if op_type == "NonZero1D" else inputs[0].dtype
+    types = [dtype, np.int64 if op_type == "ScatterWithArg" else dtype]
     results = {f"output{i}": types[i] for i in range(outputs)}
 
     def info(name, dtype):

@@ -37,16 +37,19 @@ constexpr bool kSame = std::is_same_v<Erased<Ours>, Erased<Theirs>>;
 constexpr size_t kSlotsInVersion17 =
     offsetof(OrtApi, SessionOptionsAppendExecutionProvider_OpenVINO_V2) / sizeof(void*) + 1;
 
-#define OPFERRY_CHECK_SLOT(index, name, ...)                                    \
+#define OPFERRY_CHECK_SLOT(index, name, ...)                                      \
   static_assert(offsetof(OrtApi, name) == index * sizeof(void*), #name " moved"); \
-  static_assert(index < kSlotsInVersion17, #name " is newer than version 17");  \
+  static_assert(index < SLOT_LIMIT, #name " is too new");                         \
   static_assert(kSame<std::add_pointer_t<__VA_ARGS__>, decltype(OrtApi::name)>, #name " differs")
 
+#define SLOT_LIMIT kSlotsInVersion17
 #include <opferry/ort_abi.h>
+#include <opferry/ort_session_abi.h>
 
-#if __has_include("../../src/native/bridge/slots.h")
+// The bridge asks for a later version than the operator library does.
+#undef SLOT_LIMIT
+#define SLOT_LIMIT (sizeof(OrtApi) / sizeof(void*))
 #include "../../src/native/bridge/slots.h"
-#endif
 
 namespace ort = opferry::ort;
 
@@ -90,6 +93,10 @@ CHECK_VALUE(ErrorCode::kRuntimeException, ORT_RUNTIME_EXCEPTION);
 CHECK_VALUE(Arity::kRequired, INPUT_OUTPUT_REQUIRED);
 CHECK_VALUE(Arity::kOptional, INPUT_OUTPUT_OPTIONAL);
 CHECK_VALUE(Arity::kVariadic, INPUT_OUTPUT_VARIADIC);
+CHECK_VALUE(LogLevel::kWarning, ORT_LOGGING_LEVEL_WARNING);
+CHECK_VALUE(LogLevel::kError, ORT_LOGGING_LEVEL_ERROR);
+CHECK_VALUE(LogLevel::kFatal, ORT_LOGGING_LEVEL_FATAL);
+CHECK_VALUE(AllocatorType::kDevice, OrtDeviceAllocator);
 CHECK_VALUE(MemoryType::kDefault, OrtMemTypeDefault);
 CHECK_TYPE(kUndefined, UNDEFINED);
 CHECK_TYPE(kFloat, FLOAT);

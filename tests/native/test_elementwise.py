@@ -11,34 +11,34 @@ ANY_FLOATS = arrays.arrays(
 every_path = pytest.mark.parametrize("simd", SIMD_PATHS)
 
 
-def assert_is_log(y, x, simd):
+def assert_is_log(y, x):
     with np.errstate(all="ignore"):
         exact = np.log(x.astype(np.longdouble))
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
     finite = np.isfinite(exact)
     np.testing.assert_array_equal(y[~finite], exact[~finite])
     error = abs(y[finite] - exact[finite]) / np.spacing(abs(exact[finite]).astype(x.dtype))
-    assert error.max(initial=0) < (1.5 if simd == "portable" else 1)
+    assert error.max(initial=0) < 1
 
 
 @every_path
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(x=ANY_FLOATS)
 def test_log_of_any_tensor(simd, x):
-    assert_is_log(run("Log", [x], simd=simd)[0], x, simd)
+    assert_is_log(run("Log", [x], simd=simd)[0], x)
 
 
 @every_path
 def test_log_across_all_bit_patterns(simd):
     x = np.arange(0, 2**32, 20011, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    assert_is_log(run("Log", [x], simd=simd)[0], x, simd)
+    assert_is_log(run("Log", [x], simd=simd)[0], x)
 
 
 @every_path
 @pytest.mark.parametrize("special", [0.0, -0.0, -1, 1e-45, 1.1e-38, np.inf, -np.inf, np.nan, 1])
 def test_log_of_one_special_value_in_any_lane(simd, special):
     x = np.where(np.eye(67, dtype=bool), special, 2.5).astype(np.float32)
-    assert_is_log(run("Log", [x], simd=simd)[0], x, simd)
+    assert_is_log(run("Log", [x], simd=simd)[0], x)
 
 
 @every_path

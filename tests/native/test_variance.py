@@ -71,6 +71,7 @@ def test_empty_tensors():
     x = np.empty((0, 2), np.float32)
     np.testing.assert_array_equal(run("Variance", [x], 2, axes=[0]), np.full((2, 1, 2), np.nan))
     assert run("Variance", [x], axes=[1])[0].shape == (0, 1)
+    assert run("Variance", [x], axes=[0], empty=3.0)[0].tolist() == [[3, 3]]
 
 
 @pytest.mark.parametrize(

@@ -63,3 +63,9 @@ def test_variance_of_nothing_is_nan():
 def test_misspelt_attribute_is_an_error():
     with pytest.raises(Exception, match="no attribute 'alfa'"):
         evaluate("LeakyRelu", [np.ones(1)], alfa=0.5)
+
+
+def test_take_and_nonzero():
+    (taken,) = evaluate("Take", [np.array([[1, 2], [3, 4]]), np.array([-1, 0, 1])], axis=1)
+    assert taken.tolist() == [[2, 1, 2], [4, 3, 4]]
+    assert evaluate("NonZero1D", [np.array([False, True, True])])[0].tolist() == [[1, 2]]

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "indices.h"
 #include "machine.h"
 #include "scatter_layout.h"
 

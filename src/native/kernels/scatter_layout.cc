@@ -49,11 +49,6 @@ std::vector<Offsets> positions(const Shape& shape, const std::vector<Offsets>& s
 
 }  // namespace
 
-void refuse_index(const char* input, int64_t index, size_t length) {
-  refuse(std::string(input) + " holds " + std::to_string(index) +
-         ", which is out of range for an axis of length " + std::to_string(length));
-}
-
 ScatterLayout::ScatterLayout(const ScatterShapes& shapes) {
   const Shape& data = shapes.data;
   const size_t rank = data.size(), axis = positive_axis(shapes.axis, rank);

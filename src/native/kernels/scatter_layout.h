@@ -40,13 +40,4 @@ struct ScatterLayout {
   bool shares_index = true;  // Whether every inner position has the same index.
 };
 
-[[noreturn]] void refuse_index(const char* input, int64_t index, size_t length);
-
-// An index from 0, given one that may count from the end.
-inline size_t checked_index(const char* input, int64_t index, size_t length) {
-  if (__builtin_expect(size_t(index) < length, 1)) return size_t(index);
-  if (index >= 0 || size_t(index) + length >= length) refuse_index(input, index, length);
-  return size_t(index) + length;
-}
-
 }  // namespace opferry::kernels

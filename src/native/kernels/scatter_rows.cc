@@ -1,39 +1,63 @@
 // The scatter of whole rows. Messages are first sorted by node, which costs 8 bytes each and turns
 // random writes into reads that can be prefetched. Threads then share out the nodes.
 #include <memory>
+#include <numeric>
 
 #include "scatter.h"
 
 namespace opferry::kernels {
 namespace {
 
+// The messages, cut into runs that are each sorted by node. Threads that sorted into one array would
+// fight over its cache lines.
 struct SortedMessages {
+  size_t nodes, runs, bounds_stride;
   std::vector<uint32_t> bounds;
   std::unique_ptr<Message[]> messages;
 
-  // A counting sort, which keeps the order of each node's messages.
-  SortedMessages(const ScatterLayout& layout, const int64_t* indices, const int64_t* rows)
-      : bounds(layout.node_count + 2), messages(new Message[layout.message_count + kLookAhead]) {
-    const size_t count = layout.message_count, nodes = layout.node_count, step = layout.step.index;
+  SortedMessages(const Machine& machine, const ScatterLayout& layout, const int64_t* indices,
+                 const int64_t* rows)
+      : nodes(layout.node_count),
+        // A run should bring each node several messages, to pay for its own loop.
+        runs(std::clamp<size_t>(layout.message_count / std::max(8 * nodes, kGrain), 1, 4)),
+        bounds_stride(nodes + 2),
+        bounds(runs * bounds_stride),
+        messages(new Message[layout.message_count + kLookAhead]) {
+    const size_t count = layout.message_count;
+    machine.parallel_for(runs, [&](size_t run) {
+      sort(layout, indices, rows, count * run / runs, count * (run + 1) / runs,
+           &bounds[run * bounds_stride + 1]);
+    });
+    std::fill_n(&messages[count], kLookAhead, Message{0, 0});
+  }
+
+  // A counting sort, which keeps the order of each node's messages. The running sum leaves the start
+  // of node n in next[n], and placing its messages moves that on to the start of node n + 1.
+  void sort(const ScatterLayout& layout, const int64_t* indices, const int64_t* rows, size_t first,
+            size_t last, uint32_t* next) {
     const size_t row_count = layout.row_count, rows_step = layout.rows_step;
-    // Node n is counted at n + 2. The running sum leaves its start at n + 1, and placing its
-    // messages moves that on to the start of the next node.
-    uint32_t* const next = bounds.data() + 1;
-    for (size_t i = 0; i < count; ++i) ++next[checked_index("indices", indices[i * step], nodes) + 1];
-    for (size_t node = 0; node < nodes; ++node) next[node + 1] += next[node];
+    const auto node_of = [indices, step = layout.step.index, length = nodes](size_t i) {
+      return checked_index("indices", indices[i * step], length);
+    };
+    for (size_t i = first; i < last; ++i) ++next[node_of(i) + 1];
+    next[-1] = next[0] = uint32_t(first);
+    std::partial_sum(next, next + nodes, next);
     Message* const sorted = messages.get();
-    for (size_t i = 0; i < count; ++i) {
+    for (size_t i = first; i < last; ++i) {
       const size_t row = rows ? checked_index("rows", rows[i * rows_step], row_count) : i;
-      sorted[next[checked_index("indices", indices[i * step], nodes)]++] = {uint32_t(i),
-                                                                            uint32_t(row)};
+      sorted[next[node_of(i)]++] = {uint32_t(i), uint32_t(row)};
     }
-    std::fill_n(sorted + count, kLookAhead, Message{0, 0});
   }
 
   // The first node at which this much work is done, counting one for a node and for a message.
   size_t node_after(size_t work) const {
-    const auto before = [&](const uint32_t& bound) { return bound + size_t(&bound - bounds.data()) < work; };
-    return std::partition_point(bounds.begin(), bounds.end() - 2, before) - bounds.begin();
+    const auto is_before = [&](const uint32_t& bound) {
+      const size_t node = &bound - bounds.data();
+      size_t done = node;
+      for (size_t i = 0; i < bounds.size(); i += bounds_stride) done += bounds[i + node] - bounds[i];
+      return done < work;
+    };
+    return std::partition_point(bounds.begin(), bounds.begin() + nodes, is_before) - bounds.begin();
   }
 };
 
@@ -47,7 +71,7 @@ void reduce_slab(const Machine& machine, const ScatterLayout& layout, const Scat
     for (const Offsets& inner : layout.inner) {
       const Offsets at = origin + inner;
       const Groups<T> groups{s.reduction,
-                             sorted.bounds.data(),
+                             sorted.bounds.data(), sorted.runs, sorted.bounds_stride,
                              sorted.messages.get(),
                              uint32_t(layout.message_count),
                              layout.width,
@@ -75,7 +99,7 @@ void scatter_rows(const Machine& machine, const ScatterLayout& layout, const Sca
     for (size_t i = first; i < last; ++i) {
       const Offsets& origin = layout.outer[i];
       if (!sorted || origin.index != layout.outer[i - 1].index) {
-        sorted.emplace(layout, s.indices + origin.index, s.rows);
+        sorted.emplace(within, layout, s.indices + origin.index, s.rows);
       }
       reduce_slab(within, layout, s, *sorted, origin);
     }

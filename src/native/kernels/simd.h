@@ -30,7 +30,10 @@ constexpr size_t kLookAhead = 12;
 template <class T>
 struct Groups {
   Reduction reduction;
-  const uint32_t* bounds;  // Node n receives messages[bounds[n]] up to messages[bounds[n + 1]].
+  // Each run of messages is sorted by itself. From run i, node n receives messages[b[n]] up to
+  // messages[b[n + 1]], where b is bounds + i * bounds_stride.
+  const uint32_t* bounds;
+  size_t runs, bounds_stride;
   const Message* messages;
   uint32_t message_count;
   size_t width;  // At least kMinRowBytes.

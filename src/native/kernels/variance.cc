@@ -137,10 +137,10 @@ Shape reduced_shape(const Shape& shape, const std::vector<bool>& reduced, bool k
 
 template <class T>
 void variance(const Machine& machine, const Tensor<T>& x, const std::vector<bool>& reduced,
-              double correction, bool root, T* result, T* mean) {
+              double correction, bool root, double empty, T* result, T* mean) {
   const size_t results = element_count(reduced_shape(x.shape, reduced, false));
   if (x.size == 0) {
-    std::fill_n(result, results, std::numeric_limits<T>::quiet_NaN());
+    std::fill_n(result, results, T(empty));
     if (mean) std::fill_n(mean, results, std::numeric_limits<T>::quiet_NaN());
     return;
   }
@@ -206,8 +206,8 @@ void variance(const Machine& machine, const Tensor<T>& x, const std::vector<bool
 }
 
 template void variance(const Machine&, const Tensor<float>&, const std::vector<bool>&, double, bool,
-                       float*, float*);
+                       double, float*, float*);
 template void variance(const Machine&, const Tensor<double>&, const std::vector<bool>&, double,
-                       bool, double*, double*);
+                       bool, double, double*, double*);
 
 }  // namespace opferry::kernels

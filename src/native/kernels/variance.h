@@ -13,9 +13,10 @@ std::vector<bool> reduced_axes(const std::vector<int64_t>& axes, size_t rank);
 
 Shape reduced_shape(const Shape& shape, const std::vector<bool>& reduced, bool keepdims);
 
-// Writes the variance, or with `root` the standard deviation. `mean` may be null.
+// Writes the variance, or with `root` the standard deviation; of no values, that is `empty`.
+// `mean` may be null.
 template <class T>
 void variance(const Machine& machine, const Tensor<T>& x, const std::vector<bool>& reduced,
-              double correction, bool root, T* result, T* mean);
+              double correction, bool root, double empty, T* result, T* mean);
 
 }  // namespace opferry::kernels

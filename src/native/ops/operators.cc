@@ -5,6 +5,7 @@
 
 #include "elementwise.h"
 #include "scatter.h"
+#include "select.h"
 #include "variance.h"
 
 namespace opferry {
@@ -59,6 +60,7 @@ class Variance : Operator {
   explicit Variance(const Attributes& attributes)
       : axes_(attributes.integers("axes", {})),
         correction_(attributes.number("correction", 0)),
+        empty_(attributes.number("empty", NAN)),
         keepdims_(attributes.flag("keepdims", true)),
         root_(attributes.flag("root", false)) {
     if (!std::isfinite(correction_)) Attributes::refuse("correction", "finite");
@@ -70,12 +72,12 @@ class Variance : Operator {
     const Shape shape = kernels::reduced_shape(x.shape, reduced, keepdims_);
     T* result = context.output<T>(0, shape);
     T* mean = context.output<T>(1, shape);
-    kernels::variance(machine(context), x, reduced, correction_, root_, result, mean);
+    kernels::variance(machine(context), x, reduced, correction_, root_, empty_, result, mean);
   }
 
  private:
   std::vector<int64_t> axes_;
-  float correction_;
+  float correction_, empty_;
   bool keepdims_, root_;
 };
 
@@ -98,7 +100,8 @@ class Scatter : Operator {
     if (shape && shape->shape.size() != 1) throw std::invalid_argument("shape must have rank 1");
     if (start && start->size != 1) throw std::invalid_argument("start must hold one value");
 
-    kernels::ScatterShapes shapes{axis_, crop_, data.shape, indices.shape, updates.shape, {}, {}, {}};
+    kernels::ScatterShapes shapes{
+        axis_, crop_, data.shape, indices.shape, updates.shape, {}, {}, {}};
     if (shape) shapes.expand_to.emplace(shape->data, shape->data + shape->size);
     if (rows) shapes.rows = rows->shape;
     if (weights) shapes.weights = weights->shape;
@@ -140,12 +143,46 @@ class Scatter : Operator {
 };
 
 template <class T>
+class Take : Operator {
+ public:
+  explicit Take(const Attributes& attributes) : axis_(attributes.integer("axis", 0)) {}
+
+  void operator()(const Context& context) const {
+    const auto x = context.input<T>(0);
+    const auto indices = context.input<int64_t>(1);
+    if (indices.shape.size() != 1) throw std::invalid_argument("indices must have rank 1");
+    Shape shape = x.shape;
+    const auto axis = shape.begin() + positive_axis(axis_, shape.size());
+    const size_t length = std::exchange(*axis, indices.size);
+    kernels::take(machine(context), x.data, element_count(Shape(shape.begin(), axis)), length,
+                  element_count(Shape(axis + 1, shape.end())), indices.data, indices.size,
+                  context.output<T>(0, shape));
+  }
+
+ private:
+  int64_t axis_;
+};
+
+class NonZero1D : Operator {
+ public:
+  void operator()(const Context& context) const {
+    const auto mask = context.input<bool>(0);
+    if (mask.shape.size() != 1) throw std::invalid_argument("mask must have rank 1");
+    // As bytes, because NumPy lets a bool hold any of them.
+    kernels::nonzero(machine(context), reinterpret_cast<const unsigned char*>(mask.data), mask.size,
+                     [&](size_t count) { return context.output<int64_t>(0, {1, int64_t(count)}); });
+  }
+};
+
+template <class T>
 void add_operators(Domain& domain) {
   const std::vector<Parameter> scatter_inputs{
-      tensor<T>,          tensor<int64_t>,   tensor<T>, optional_tensor<int64_t>, optional_tensor<int64_t>,
-      optional_tensor<T>, optional_tensor<T>};
+      tensor<T>, tensor<int64_t>, tensor<T>,               // data, indices, updates
+      optional_tensor<int64_t>, optional_tensor<int64_t>,  // shape, rows
+      optional_tensor<T>, optional_tensor<T>};             // weights, start
   domain.add<Scatter<T, false>>("Scatter", scatter_inputs, {tensor<T>});
   domain.add<Scatter<T, true>>("ScatterWithArg", scatter_inputs, {tensor<T>, tensor<int64_t>});
+  domain.add<Take<T>>("Take", {tensor<T>, tensor<int64_t>}, {tensor<T>});
   if constexpr (std::is_floating_point_v<T>) {
     domain.add<Log<T>>("Log", {tensor<T>}, {tensor<T>});
     domain.add<LeakyRelu<T>>("LeakyRelu", {tensor<T>}, {tensor<T>});
@@ -161,6 +198,7 @@ OPFERRY_OPERATORS("opferry", domain) {
   opferry::add_operators<double>(domain);
   opferry::add_operators<int32_t>(domain);
   opferry::add_operators<int64_t>(domain);
+  domain.add<opferry::NonZero1D>("NonZero1D", {opferry::tensor<bool>}, {opferry::tensor<int64_t>});
 }
 
 // The values that OPFERRY_SIMD may take on this processor, fastest first, separated by spaces.

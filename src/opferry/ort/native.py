@@ -1,25 +1,27 @@
 """Move a model onto the native kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.ort.native_rewrites import log, messages, scatter, variance
+from opferry.ort.native_rewrites import edges, kept_nan, log, messages, scatter, variance
 from opferry.ort.native_rewrites._graph import DOMAIN, is_standard
-from opferry.runtime.models import ModelLike, load_model
+from opferry.runtime.models import ModelLike, densified, load_model
 
 __all__ = ["rewrite_to_native", "use_native_kernels"]
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
 _RULES = {
+    "If": kept_nan.rewrite,
     "Log": log.rewrite,
     "ReduceMean": variance.rewrite,
     "ReduceSum": variance.rewrite,
     "ScatterElements": scatter.rewrite_elements,
     "ScatterND": scatter.rewrite_rows,
 }
+_MIN_OPSET = 7  # Before it, nodes broadcast by rules of their own.
 
 
 def use_native_kernels(model: ModelLike) -> onnx.ModelProto:
@@ -34,7 +36,7 @@ def use_native_kernels(model: ModelLike) -> onnx.ModelProto:
     :return: A ``ModelProto`` that holds its weights, external ones too.
     """
     original = load_model(model)
-    rewritten = ir.from_proto(original)
+    rewritten = ir.from_proto(densified(original))
     return ir.to_proto(rewritten) if _rewrite(rewritten) else original
 
 
@@ -44,23 +46,36 @@ def rewrite_to_native(model: ir.Model) -> None:
 
 
 def _rewrite(model: ir.Model) -> bool:
+    if _standard_opset(model) < _MIN_OPSET:
+        return False
     _inline_functions(model)
     if not any(_has_rule(node) or node.domain == DOMAIN for node in model.graph.all_nodes()):
         return False
     _infer_shapes(model)
 
-    changed = False
-    # Backwards, so that a rule which spans several nodes meets the last of them first.
-    for node in reversed(list(_computed_at_run_time(model))):
-        if node.graph is not None and _has_rule(node):
-            changed |= _RULES[node.op_type](node)
+    changed = _apply(_RULES, model)
     native = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     if native:
         model.opset_imports.setdefault(DOMAIN, 1)
-    if model.opset_imports.get("", 0) >= messages.MIN_OPSET:
-        changed |= messages.fuse([node for node in native if node.op_type.startswith("Scatter")])
+    scatters = [node for node in native if node.op_type in ("Scatter", "ScatterWithArg")]
+    if scatters and _standard_opset(model) >= messages.MIN_OPSET:
+        changed |= messages.fuse(scatters)
+        changed |= _apply(edges.RULES, model)
     if changed:
         passes.NameFixPass()(model)
+    return changed
+
+
+def _standard_opset(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+def _apply(rules: Mapping[str, Callable[[ir.Node], bool]], model: ir.Model) -> bool:
+    changed = False
+    # Backwards, so that a rule which spans several nodes meets the last of them first.
+    for node in reversed(list(_computed_at_run_time(model))):
+        if node.graph is not None and is_standard(node, *rules):
+            changed |= rules[node.op_type](node)
     return changed
 
 

@@ -38,9 +38,11 @@ def leaky_relu(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
 
 
 def variance(node: onnx.NodeProto, x: np.ndarray) -> tuple[np.ndarray, ...]:
-    axes, correction, keepdims, root = _attributes(
-        node, axes=[], correction=0.0, keepdims=True, root=False
+    axes, correction, empty, keepdims, root = _attributes(
+        node, axes=[], correction=0.0, empty=np.nan, keepdims=True, root=False
     )
+    if not np.isfinite(correction):
+        raise ValueError("attribute 'correction' must be finite")
     axes = np.lib.array_utils.normalize_axis_tuple(axes or range(x.ndim), x.ndim)
     count = np.prod([x.shape[axis] for axis in axes], dtype=np.float64)
     with np.errstate(all="ignore"):
@@ -48,7 +50,7 @@ def variance(node: onnx.NodeProto, x: np.ndarray) -> tuple[np.ndarray, ...]:
         distance = x - mean
         distance -= distance.sum(axes, keepdims=True) / count  # What rounding left in the mean.
         result = np.square(distance).sum(axes, keepdims=True) / max(count - correction, 0.0)
-        result = np.where(count == 0, np.nan, np.sqrt(result) if root else result)
+        result = np.where(count == 0, empty, np.sqrt(result) if root else result)
         outputs = [np.asarray(value, x.dtype) for value in (result, mean)]
     return tuple(
         value if keepdims else value.squeeze(axes) for value in outputs[: len(node.output)]
@@ -167,10 +169,27 @@ def scatter_with_arg(
     return output.reshape(data.shape), arg.reshape(data.shape)
 
 
+def take(node: onnx.NodeProto, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    (axis,) = _attributes(node, axis=0)
+    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
+    if indices.ndim != 1:
+        raise ValueError("indices must have rank 1")
+    return x.take(_checked("indices", indices, x.shape[axis]), axis)
+
+
+def nonzero_1d(node: onnx.NodeProto, mask: np.ndarray) -> np.ndarray:
+    _attributes(node)
+    if mask.ndim != 1:
+        raise ValueError("mask must have rank 1")
+    return np.array(mask.nonzero(), np.int64)
+
+
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("opferry", "LeakyRelu"): leaky_relu,
     ("opferry", "Log"): log,
+    ("opferry", "NonZero1D"): nonzero_1d,
     ("opferry", "Scatter"): scatter,
     ("opferry", "ScatterWithArg"): scatter_with_arg,
+    ("opferry", "Take"): take,
     ("opferry", "Variance"): variance,
 }

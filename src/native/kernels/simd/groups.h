@@ -27,9 +27,11 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
   using Positions = decltype(V{} < V{});
   constexpr size_t kStep = Bytes / sizeof(T);
   const size_t cell = node * g.node_stride + column;
-  const Message* first = g.messages + g.bounds[node];
-  const Message* last = g.messages + g.bounds[node + 1];
-  const bool restart = g.start && first != last;
+  const uint32_t* const bounds = g.bounds + node;
+  const size_t bounds_end = g.runs * g.bounds_stride;
+  uint32_t received = 0;
+  for (size_t i = 0; i < bounds_end; i += g.bounds_stride) received += bounds[i + 1] - bounds[i];
+  const bool restart = g.start && received;
   const Positions none = Positions{} + int32_t(g.message_count);
 
   V kept[Count];
@@ -41,8 +43,9 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
   }
 
   const T* updates = g.updates + column;
-  const auto accumulate = [&](auto weigh) __attribute__((always_inline)) {
-    for (const Message* message = first; message != last; ++message) {
+  const auto accumulate = [&](size_t run, auto weigh) __attribute__((always_inline)) {
+    const Message* const last = g.messages + bounds[run + 1];
+    for (const Message* message = g.messages + bounds[run]; message != last; ++message) {
       const T* ahead = updates + message[kLookAhead].row * g.update_stride;
       OPFERRY_UNROLL
       for (size_t byte = 0; byte < Count * Bytes; byte += 64) {
@@ -64,10 +67,12 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
       }
     }
   };
-  if (g.weights) {
-    accumulate([&](V value, size_t i) { return value * g.weights[i * g.weight_stride]; });
-  } else {
-    accumulate([](V value, size_t) { return value; });
+  for (size_t run = 0; run < bounds_end; run += g.bounds_stride) {
+    if (g.weights) {
+      accumulate(run, [&](V value, size_t i) { return value * g.weights[i * g.weight_stride]; });
+    } else {
+      accumulate(run, [](V value, size_t) { return value; });
+    }
   }
 
   OPFERRY_UNROLL
@@ -77,7 +82,7 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
       const auto wide = __builtin_convertvector(winner[k], Vector<int64_t, kStep * 8>);
       std::memcpy(g.arg + cell + k * kStep, &wide, sizeof wide);
     } else if constexpr (R == Reduction::kSum) {
-      if (g.reduction == Reduction::kMean && first != last) kept[k] /= T(last - first + !g.start);
+      if (g.reduction == Reduction::kMean && received) kept[k] /= T(received + !g.start);
     }
     store(g.output + cell + k * kStep, kept[k]);
   }

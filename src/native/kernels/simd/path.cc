@@ -3,8 +3,9 @@
 // All that is included here must have internal linkage, which rules out the standard library's
 // templates. The linker could otherwise keep an AVX copy of a function for the portable path.
 #include "../simd.h"
-#include "elementwise.h"
 #include "groups.h"
+#include "leaky_relu.h"
+#include "log.h"
 #include "sums.h"
 
 #define OPFERRY_QUOTE(name) #name

@@ -60,12 +60,15 @@ void sum_rows(const T* x, size_t rows, size_t width, size_t stride, Sums sums) {
 
 template <size_t Rows, class T>
 OPFERRY_INLINE void sum_band(const T* x, size_t width, size_t stride, Sums sums) {
+  const size_t ahead = Rows * stride * sizeof(T);
   size_t c = 0;
   for (; c + kLanes<double> <= width; c += kLanes<double>) {
     const Doubles shift = load_doubles(sums.shift + c);
     Doubles sum = load_doubles(sums.sum + c), squares = load_doubles(sums.squares + c);
     OPFERRY_UNROLL
     for (size_t r = 0; r < Rows; ++r) {
+      // The rows of a tile are too short for the processor to fetch the next ones unasked.
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(x + r * stride + c) + ahead));
       const Doubles d = load_doubles(x + r * stride + c) - shift;
       sum += d;
       squares = multiply_add(d, d, squares);

@@ -16,11 +16,11 @@ from torch import Tensor
 from opferry.exporter import scatter  # noqa: F401  (It defines opferry::scatter_extreme.)
 from opferry.exporter.lowerings._nodes import Traced, constant, emit, op
 from opferry.exporter.lowerings._registry import lowering, primitive, translation
-from opferry.ort.native_rewrites.scatter import TYPES
 
 aten = torch.ops.aten
 
 _DOMAIN = "opferry"
+_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}
 
 
@@ -30,7 +30,7 @@ def scatter_extreme(
 ) -> tuple[Traced, Traced]:
     dtype, rank = src.dtype, len(src.shape)
     nearest = ir.DataType.FLOAT if dtype.is_floating_point() else ir.DataType.INT32
-    wide = dtype if dtype in TYPES else nearest
+    wide = dtype if dtype in _TYPES else nearest
     if index.shape != src.shape:
         leading = dim if len(index.shape) == 1 else 0
         axes = [*range(leading), *range(leading + len(index.shape), rank)]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 DOMAIN = "opferry"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+TYPES = (*FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # Of a scatter or a Take.
 
 # A node's input, which its schema may let be absent.
 Input = Any
@@ -125,6 +126,11 @@ def set_inputs(node: ir.Node, inputs: Sequence[Input]) -> None:
     remove_unused(old)
 
 
+def _inside(node: ir.Node) -> list[tuple[Any, ir.Node]]:
+    bodies = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return [(inner.graph, inner) for body in bodies for inner in body.all_nodes()]
+
+
 def remove_unused(values: Iterable[Input]) -> None:
     """Remove whatever served only to compute these values, if nothing reads them."""
 
@@ -140,5 +146,10 @@ def remove_unused(values: Iterable[Input]) -> None:
         if node is None:
             value.graph.initializers.pop(value.name, None)
         elif all(map(is_unused, node.outputs)):
+            # The nodes of its subgraphs hold on to values of this graph too.
+            for graph, inner in _inside(node):
+                pending += inner.inputs
+                inner.resize_inputs(0)
+                graph.remove(inner)
             pending += node.inputs
             value.graph.remove(node, safe=True)

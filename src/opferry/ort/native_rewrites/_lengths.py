@@ -48,7 +48,8 @@ def _length(tensor: Input, axis: int) -> Product:
         tensor = cast.inputs[0]
     length = tensor.shape[axis]
     if isinstance(length, int):
-        return Product(length, Counter())
+        # Some exporters write -1 for a length that they do not know.
+        return Product(length, Counter()) if length >= 0 else Product(1, Counter([(tensor, axis)]))
     # ONNX defines lengths of one name to be equal.
     return Product(1, Counter([length.value or (tensor, axis)]))
 

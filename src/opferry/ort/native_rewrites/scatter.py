@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opferry.ort.native_rewrites._graph import (
     DOMAIN,
-    FLOATS,
+    TYPES,
     Input,
     as_int64,
     attribute,
@@ -22,9 +22,7 @@ from opferry.ort.native_rewrites._graph import (
     uniform_value,
 )
 
-__all__ = ["TYPES", "rewrite_elements", "rewrite_rows"]
-
-TYPES = (*FLOATS, ir.DataType.INT32, ir.DataType.INT64)
+__all__ = ["insert_scatter", "rewrite_elements", "rewrite_rows"]
 
 _REDUCTIONS: dict[str, dict[str, Input]] = {
     "add": {"reduction": "sum"},
@@ -34,16 +32,21 @@ _REDUCTIONS: dict[str, dict[str, Input]] = {
 
 
 def rewrite_elements(node: ir.Node) -> bool:
-    data, indices, updates = inputs_of(node, 3)
     attributes = _attributes(node)
     if attributes is None:
         return False
+    replace(node, insert_scatter(node, node, attributes))
+    return True
+
+
+def insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> ir.Value:
+    """Add a native scatter that reads what a ``ScatterElements`` reads."""
+    data, indices, updates = inputs_of(node, 3)
     data, start = _without_reset(data, indices, attribute(node, "axis", 0))
     if whole := _uncropped(updates, indices):
         updates, attributes["crop"] = whole, 1
-    inputs = (data, as_int64(node, indices), updates, None, None, None, start)
-    replace(node, insert(node, "Scatter", *inputs, domain=DOMAIN, **attributes))
-    return True
+    inputs = (data, as_int64(before, indices), updates, None, None, None, start)
+    return insert(before, "Scatter", *inputs, domain=DOMAIN, **attributes)
 
 
 def rewrite_rows(node: ir.Node) -> bool:

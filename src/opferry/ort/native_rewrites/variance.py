@@ -37,6 +37,7 @@ def rewrite(reduction: ir.Node) -> bool:
     last, correction = _with_correction(reduction, count_along(x, axes))
     if last is None:
         return False
+    empty = _result_when_empty(last, correction)
     root = only_user(last.outputs[0], "Sqrt")
     last = root or last
     widen, narrow = made_by(x, "Cast"), only_user(last.outputs[0], "Cast")
@@ -48,6 +49,7 @@ def rewrite(reduction: ir.Node) -> bool:
     keepdims = attribute(reduction, "keepdims", 1)
     attributes: dict[str, Input] = {"axes": axes, "correction": correction, "keepdims": keepdims}
     attributes |= {"root": 1} if root else {}
+    attributes |= {} if np.isnan(empty) else {"empty": empty}
     replace(last, insert(last, "Variance", x, domain=DOMAIN, **attributes))
     return True
 
@@ -108,6 +110,15 @@ def _with_correction(reduction: ir.Node, count: Product) -> tuple[ir.Node | None
     if correction is None or float(np.float32(correction)) != correction:
         return without, 0.0
     return quotient, correction
+
+
+def _result_when_empty(last: ir.Node, correction: float) -> float:
+    """ORT's mean of no values is 0, like their sum, and only a division by 0 makes that NaN."""
+    if last.op_type != "Div":
+        return 0.0
+    if correction == 0 or (correction > 0 and made_by(last.inputs[1], "Max", "Clip")):
+        return np.nan
+    return 0.0 / -correction
 
 
 def _correction(freedom: Input, count: Product) -> float | None:
