@@ -140,4 +140,4 @@ np.testing.assert_array_equal(arg.T, expected_arg)
 # Next
 # ----
 # - The real package and its error, live: :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.
-# - ``ScatterElements`` is slow on large graphs: :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.
+# - ``ScatterElements`` is slow at scale: :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.

@@ -1,0 +1,91 @@
+"""Install the package outside the checkout, in each way that a reader may."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.package
+
+ROOT = Path(__file__).parents[2]
+WITHOUT_TORCH = """
+import importlib.util, numpy as np, onnx, onnxruntime, opferry
+
+assert importlib.util.find_spec("torch") is None
+model = onnx.parser.parse_model('''
+    <ir_version: 10, opset_import: ["": 18, "opferry": 1]>
+    g (float[2] x) => (float[2] y) { a = Abs(x)  y = opferry.LeakyRelu<alpha = 0.5>(a) }''')
+feeds, kernels = {"x": np.float32([-4, 2])}, {("", "Abs"): lambda node, x: -x}
+for runner in (opferry.Evaluator, opferry.InferenceSession):
+    assert runner(model, kernels=kernels).run(None, feeds)[0].tolist() == [4, -1]
+options = onnxruntime.SessionOptions()
+options.register_custom_ops_library(opferry.library_path())
+plain = onnxruntime.InferenceSession(opferry.use_native_kernels(model).SerializeToString(), options)
+assert plain.run(None, feeds)[0].tolist() == [4, 2]
+try:
+    opferry.export(None, ())
+except ImportError as error:
+    print(error)
+"""
+
+
+def run(folder, *command):
+    environment = {**os.environ, "MPLBACKEND": "agg", "PYTHONPATH": ""}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("un dossier à part")
+    venv.create(folder / "env", with_pip=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def sources(folder):
+    run(folder, sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+    (wheel,), (sdist,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist}
+
+
+def install(folder, requirement):
+    pip = [folder / "env/bin/python", "-m", "pip"]
+    run(folder, *pip, "uninstall", "-y", "opferry")
+    run(folder, *pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
+
+
+def test_the_wheel_is_abi3_with_types_and_headers(sources):
+    assert "-cp311-abi3-" in sources["wheel"].name
+    names = set(zipfile.ZipFile(sources["wheel"]).namelist())
+    headers = {path.name for path in ROOT.glob("src/native/include/opferry/*.h")}
+    assert headers and {f"opferry/include/opferry/{name}" for name in headers} <= names
+    assert "opferry/py.typed" in names
+
+
+def test_the_base_install_runs_without_torch(folder, sources):
+    install(folder, sources["wheel"])
+    assert "'torch' extra" in run(folder, folder / "env/bin/python", "-c", WITHOUT_TORCH)
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_the_readme_and_the_plugin_tutorials_run(source, folder, sources):
+    url = f"git+{ROOT.as_uri()}" if source == "git" else sources[source].as_uri()
+    install(folder, f"opferry[docs] @ {url}")
+    python = folder / "env/bin/python"
+    assert str(folder) in run(folder, python, "-c", "import opferry; print(opferry.library_path())")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    (folder / "example.py").write_text(example)
+    run(folder, python, "example.py")
+    assert (folder / "model.onnx").exists()
+    (folder / "model.onnx").unlink()
+    for name in ("plot_native_operators.py", "plot_cpp_kernel.py"):
+        run(folder, python, shutil.copy(ROOT / "examples_ort" / name, folder))
