@@ -1,0 +1,94 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from exporting import assert_exports, export
+from opinfo import assert_opinfo
+
+slow = pytest.mark.slow
+MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area")
+TARGETS = [
+    {"size": (6, 15)},
+    {"size": (1, 5)},
+    {"scale_factor": (0.7, 1.7)},
+    {"scale_factor": (2, 0.5)},
+    {"scale_factor": (1.05, 2.05)},
+]
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"nn.functional.interpolate.{mode}" for mode in MODES),
+        "_upsample_bilinear2d_aa",
+        "grid_sampler_3d",
+    ],
+)
+def test_opinfo(name, dtype):
+    assert_opinfo(name, dtype)
+
+
+def images(n, generator):
+    return (torch.rand(1, 2, n + 1, n + 3, generator=generator),)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_the_nearest_neighbour_is_pytorchs_at_every_size(mode):
+    def model(x):
+        return [F.interpolate(x, mode=mode, **target) for target in TARGETS]
+
+    assert_exports(model, images, sizes=range(1, 130), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "mode, antialias, align_corners",
+    [
+        ("bilinear", True, True),
+        ("bicubic", True, False),
+        ("bicubic", False, False),
+        pytest.param("bilinear", True, False, marks=slow),
+        pytest.param("bilinear", False, False, marks=slow),
+        pytest.param("bilinear", False, True, marks=slow),
+        pytest.param("bicubic", True, True, marks=slow),
+        pytest.param("bicubic", False, True, marks=slow),
+        pytest.param("lanczos", True, False, marks=slow),
+    ],
+)
+def test_filters_over_dynamic_sizes(mode, antialias, align_corners):
+    def model(x):
+        options = {"mode": mode, "antialias": antialias, "align_corners": align_corners}
+        return [F.interpolate(x, **options, **target) for target in TARGETS]
+
+    # Coordinates up to 90 have a float32 rounding error near 1e-5.
+    assert_exports(model, images, sizes=[*range(1, 22), 89], rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize("antialias, atol", [(True, 0), pytest.param(False, 1, marks=slow)])
+def test_bytes(antialias, atol):
+    def model(x):
+        modes = ("bilinear", "bicubic")
+        return [F.interpolate(x, (6, 15), mode=mode, antialias=antialias) for mode in modes]
+
+    assert_exports(model, lambda n, g: ((images(n, g)[0] * 256).byte(),), rtol=0, atol=atol)
+
+
+def test_volumes_are_sampled_on_a_dynamic_grid():
+    def model(x, grid):
+        return torch.grid_sampler_3d(x, grid, 0, 2, True), F.grid_sample(
+            x, grid, "nearest", "zeros", False
+        )
+
+    def make_inputs(n, generator):
+        x = torch.randn(1, 2, n, 3, 4, generator=generator)
+        return x, torch.randn(1, 2, n + 1, 3, 3, generator=generator)
+
+    assert_exports(model, make_inputs)
+
+
+def test_ordinary_resizing_stays_one_node():
+    def model(x):
+        return [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+
+    graph = export(model, [torch.randn(1, 3, 8, 8)], [[0, 2, 3]]).model.graph
+    assert [node.op_type for node in graph] == ["Resize", "Resize"]
