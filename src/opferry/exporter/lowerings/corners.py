@@ -1,0 +1,78 @@
+"""Ranks and settings of common operators that the stock translation does not cover."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._registry import lowering, translation
+
+aten = torch.ops.aten
+
+
+@translation(aten.copy.default)
+def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
+    """The stock translation does not broadcast the source."""
+    if not isinstance(src, Traced) or src.shape == x.shape:
+        return NotImplemented
+    return op.Expand(src.to(x.dtype), op.Shape(x))
+
+
+@lowering(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **options: Any
+) -> Any:
+    if query.dim() == key.dim() == value.dim() == 4:
+        return NotImplemented
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+    return aten._scaled_dot_product_attention_math(query, key, value, mask, *rest, **options)[0]
+
+
+@lowering(aten.convolution.default)
+def transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    """With a dilation, PyTorch lets the output's padding reach the stride. ONNX does not."""
+    count = weight.dim() - 2
+    steps, cuts, extras = (list(v) * (count // len(v)) for v in (stride, padding, output_padding))
+    if not transposed or all(extra < step for extra, step in zip(extras, steps, strict=True)):
+        return NotImplemented
+    full = aten.convolution(
+        x, weight, None, steps, [0] * count, dilation, True, [0] * count, groups
+    )
+    sides = [side for i in reversed(range(count)) for side in (-cuts[i], extras[i] - cuts[i])]
+    return pad(full, sides) if bias is None else pad(full, sides) + bias.view(-1, *[1] * count)
+
+
+@lowering(aten.pad.default)
+def pad_and_crop(x: Tensor, sides: Sequence[Any], mode: str, value: float | None) -> Any:
+    """ONNX crops first. PyTorch repeats or mirrors the edge that it had before the crop."""
+    if mode not in ("reflect", "replicate") or not all(isinstance(side, int) for side in sides):
+        return NotImplemented
+    if min(sides) >= 0:
+        return NotImplemented
+    return pad(pad(x, [max(side, 0) for side in sides], mode), [min(side, 0) for side in sides])
+
+
+@lowering(aten.rrelu_with_noise_functional.default)
+def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: Any) -> Any:
+    if training:
+        return NotImplemented
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+
+
+@lowering(aten.topk.default)
+def topk_of_a_scalar(x: Tensor, *options: Any) -> Any:
+    return NotImplemented if x.dim() else (x.clone(), x.new_zeros((), dtype=torch.int64))

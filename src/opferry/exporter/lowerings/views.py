@@ -1,0 +1,43 @@
+"""Writes through a diagonal or a strided view, and ``narrow`` from a position held in a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opferry.exporter.lowerings._registry import lowering, stand_in
+
+aten = torch.ops.aten
+
+
+@lowering(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    steps = torch.arange(src.shape[-1], device=x.device)
+    cells = steps + max(-offset, 0), steps + max(offset, 0)
+    result = x.movedim((dim1, dim2), (0, 1)).index_put(cells, src.movedim(-1, 0).to(x.dtype))
+    # A later view of the result counts on the strides of x, which a copy keeps.
+    return aten.copy(x, result.movedim((0, 1), (dim1, dim2)))
+
+
+@lowering(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> Any:
+    if not (x.is_contiguous() and statically_known_true(x.storage_offset() == 0)):
+        return NotImplemented  # The strides refer to a storage that ONNX does not have.
+    cells = torch.full((), offset or 0, device=x.device)
+    for length, step in zip(size, stride, strict=True):
+        cells = cells[..., None] + torch.arange(length, device=x.device) * step
+    return x.flatten().scatter(0, cells.flatten(), src.flatten().to(x.dtype)).view(x.shape)
+
+
+@stand_in(torch.narrow, Tensor.narrow)
+def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
+    if not isinstance(start, Tensor) or start.dim() or start.is_floating_point():
+        return NotImplemented
+    first: Any = torch.where(start < 0, start + input.shape[dim], start).item()
+    torch._check(first >= 0)
+    torch._check(first + length <= input.shape[dim])
+    return input.narrow(dim, first, length)

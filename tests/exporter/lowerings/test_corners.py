@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from exporting import assert_exports
+from opinfo import assert_opinfo
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "topk",
+        "nn.functional.pad.replicate_negative",
+        *(f"nn.functional.conv_transpose{axes}d" for axes in (1, 2, 3)),
+    ],
+)
+def test_opinfo(name):
+    assert_opinfo(name, rtol=1e-4, atol=1e-3)  # Hundreds of products of up to 81 cancel in a sum.
+
+
+def test_a_copy_broadcasts_its_source():
+    def model(x, row):
+        return (
+            x.clone().copy_(row),
+            x.long().copy_(row[0]),
+            torch.logspace(row[0], 2, 1),
+            torch.topk(row[0], 1),
+            F.rrelu(x),
+        )
+
+    assert_exports(
+        model, lambda n, g: (torch.randn(n, 3, generator=g), torch.randn(3, generator=g))
+    )
+
+
+def test_attention_of_any_rank():
+    def model(x):
+        mask = x[0] @ x[0].T > 1  # Some rows may see nothing.
+        return (
+            F.scaled_dot_product_attention(x[0], x[1], x[0], scale=0.3),
+            F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            F.scaled_dot_product_attention(x[:, None, None], x, x, mask),
+        )
+
+    assert_exports(model, lambda n, g: (torch.randn(2, n, 3, generator=g),))
+
+
+def test_padding_that_crops():
+    def model(x, weight):
+        return (
+            F.pad(x, (3, -2), "reflect"),
+            F.pad(x, (-1, 2, 1, -1), "replicate"),
+            F.conv_transpose1d(x, weight, weight[0, :, 0], 2, 1, output_padding=2, dilation=3),
+        )
+
+    def make_inputs(n, generator):
+        x = torch.randn(2, 3, n + 3, generator=generator)
+        return x, torch.randn(3, 2, 2, generator=generator)
+
+    assert_exports(model, make_inputs)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from exporting import assert_exports, export, plain_runner
+from opinfo import assert_opinfo
+
+slow = pytest.mark.slow
+DTYPES = [torch.float32, *(pytest.param(d, marks=slow) for d in (torch.float64, torch.int64))]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["diagonal_scatter", "as_strided_scatter", "narrow"])
+def test_opinfo(name, dtype):
+    assert_opinfo(name, dtype)
+
+
+def test_writes_to_diagonals_of_any_size():
+    def model(x):
+        y, z = x.clone(), x.mT.clone()
+        y.diagonal(dim1=-2, dim2=-1).add_(1)
+        z.diagonal(-1, 2, 1).zero_()
+        return y.view(-1), z.mT.view(-1)
+
+    assert_exports(model, lambda n, g: (torch.randn(2, n, n + 1, generator=g),))
+
+
+def test_narrow_from_a_position_in_a_tensor_is_a_view():
+    def model(x, start):
+        y = x.clone()
+        y.narrow(0, start, 2).zero_()
+        return y, x.narrow(0, start, 2)
+
+    x = torch.arange(1.0, 7)
+    run = plain_runner(export(model, [x, torch.tensor(1)]))
+    for start in torch.tensor([0, 4, -3]):
+        torch.testing.assert_close(run(x, start), list(model(x, start)))
