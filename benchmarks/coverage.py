@@ -1,12 +1,14 @@
 """Export PyTorch's OpInfo operators three ways, and record which come out right.
 
 With no arguments this rewrites the data of docs/coverage.rst, which explains the method. A run with
---only, --modes, --dtype or --no-check only prints, unless --output names a folder.
+--only, --modes, --dtype or --no-check only prints, unless --output names a folder. With --update
+it replaces just its own verdicts in tables that were made with the same settings.
 """
 
 import argparse
 import collections
 import csv
+import functools
 import gc
 import importlib.metadata
 import logging
@@ -18,6 +20,8 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch._export import utils as export_utils
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
@@ -43,43 +47,60 @@ def worst_verdict(name, mode, options):
     return max(verdicts, key=lambda verdict: RESULTS.index(verdict.result))
 
 
-class Job:
-    """One call in a forked process, so that a crash or a hang costs one verdict only."""
+class Worker:
+    """Makes calls in a forked process, so that a crash or a hang costs one verdict only."""
 
-    def __init__(self, function, arguments, timeout):
+    def __init__(self, function, options):
+        def serve(pipe):
+            while True:
+                pipe.send(function(*pipe.recv(), options))
+
         context = multiprocessing.get_context("fork")
-        self.pipe, sender = context.Pipe(duplex=False)
-        self.process = context.Process(target=lambda: sender.send(function(*arguments)))
-        self.deadline = time.monotonic() + timeout
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs,), daemon=True)
         self.process.start()
-        sender.close()
+        theirs.close()
+        self.timeout = options.timeout
+
+    def start(self, *arguments):
+        self.deadline = time.monotonic() + self.timeout
+        self.pipe.send(arguments)
 
     def is_over(self):
         return self.pipe.poll() or time.monotonic() > self.deadline
 
     def result(self):
+        stage = "timeout"
         try:
-            return self.pipe.recv() if self.pipe.poll() else Verdict("refused", "timeout")
-        except EOFError:
-            return Verdict("refused", "crash")
-        finally:
-            self.process.kill()
-            self.process.join()
-            self.pipe.close()
+            if self.pipe.poll():
+                return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            stage = "crash"
+        self.stop()
+        return Verdict("refused", stage)
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
 
 
 def sweep(names, options, verdict_of=worst_verdict):
     """Map each operator that is not left out to its verdict in each mode."""
-    rows, running = {}, {}
+    rows, running, idle = {}, {}, []
     waiting = collections.deque((name, options.modes) for name in names)
     while waiting or running:
         while waiting and len(running) < options.jobs:
-            name, modes = waiting.popleft()
-            running[Job(verdict_of, (name, modes[0], options), options.timeout)] = name, modes
-        multiprocessing.connection.wait([job.pipe for job in running], timeout=1)
-        for job in [job for job in running if job.is_over()]:
-            name, (mode, *later) = running.pop(job)
-            if (verdict := job.result()) is None:
+            worker = idle.pop() if idle else Worker(verdict_of, options)
+            name, modes = running[worker] = waiting.popleft()
+            worker.start(name, modes[0])
+        multiprocessing.connection.wait([worker.pipe for worker in running], timeout=1)
+        for worker in [worker for worker in running if worker.is_over()]:
+            name, (mode, *later) = running.pop(worker)
+            verdict = worker.result()
+            if not worker.pipe.closed:
+                idle.append(worker)
+            if verdict is None:
                 continue
             row = rows.setdefault(name, {})
             row[mode] = verdict
@@ -89,6 +110,8 @@ def sweep(names, options, verdict_of=worst_verdict):
                 waiting.appendleft((name, later))
             else:
                 print(name, *(f"{mode}: {row[mode]}" for mode in row), sep="\t", flush=True)
+    for worker in idle:
+        worker.stop()
     return dict(sorted(rows.items()))
 
 
@@ -101,17 +124,40 @@ def totals(rows, modes):
     return table
 
 
-def write(rows, options):
-    # The page reads each cell as reST, in which a last underscore makes a link.
-    names = [name[:-1] + "\\_" if name.endswith("_") else name for name in rows]
+def settings_of(options):
     settings = {"seed": options.seed, "samples": options.samples, "dtype": options.dtype}
     settings |= {package: importlib.metadata.version(package) for package in PACKAGES}
+    return {name: str(value) for name, value in settings.items()}
+
+
+def read_table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_rows(folder):
+    lines = {
+        line.pop("operator").replace("\\", ""): line for line in read_table(folder / "coverage.csv")
+    }
+    return {
+        name: {mode: Verdict.parse(line[mode]) for mode in line} for name, line in lines.items()
+    }
+
+
+def write(rows, options):
+    if options.update:
+        old = read_rows(options.output)
+        rows = {name: old.get(name, {}) | rows.get(name, {}) for name in sorted({*old, *rows})}
+    modes = [mode for mode in MODES if all(mode in row for row in rows.values())]
+    # The page reads each cell as reST, in which a last underscore makes a link.
+    names = [name[:-1] + "\\_" if name.endswith("_") else name for name in rows]
+    settings = settings_of(options)
     tables = {
         "coverage.csv": [
-            ["operator", *options.modes],
-            *([name, *row.values()] for name, row in zip(names, rows.values(), strict=True)),
+            ["operator", *modes],
+            *([name, *map(row.get, modes)] for name, row in zip(names, rows.values(), strict=True)),
         ],
-        "coverage_totals.csv": totals(rows, options.modes),
+        "coverage_totals.csv": totals(rows, modes),
         "coverage_versions.csv": [settings.keys(), settings.values()],
     }
     options.output.mkdir(parents=True, exist_ok=True)
@@ -138,6 +184,7 @@ def read_options(arguments=None):
     add("--jobs", type=positive, default=1, help="processes at a time")
     add("--timeout", type=positive, default=300, help="seconds for an operator in one mode")
     add("--output", type=Path, help="the folder for the tables")
+    add("--update", action="store_true", help="keep the other verdicts in the tables")
     add("--verbose", action="store_true", help="say why for each sample that is not right")
     options = parser.parse_args(arguments)
     options.modes = [mode for mode in MODES if mode in options.modes]
@@ -146,8 +193,16 @@ def read_options(arguments=None):
     if not 0 <= options.seed < 2**32:
         parser.error("--seed must be between 0 and 2**32 - 1")
     is_whole = not options.only and len(options.modes) == len(MODES)
-    if options.output is None and is_whole and options.check and options.dtype == "float32":
-        options.output = ROOT / "docs"
+    if options.output is None and options.check and options.dtype == "float32":
+        options.output = ROOT / "docs" if is_whole or options.update else None
+    if options.update:
+        made_with = options.output and options.output / "coverage_versions.csv"
+        if (
+            not made_with
+            or not made_with.exists()
+            or read_table(made_with) != [settings_of(options)]
+        ):
+            parser.error("--update needs tables with the same seed, samples, type and versions")
     return options
 
 
@@ -156,6 +211,9 @@ def main():
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
+    # PyTorch spends most of a small export on building the same two tables again.
+    export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
     with unseeded():
         for mode in options.modes:  # Each fork then starts with all imports and caches in place.
             judge(pick_samples("nn.functional.mse_loss", 0, 1), mode, options.check)

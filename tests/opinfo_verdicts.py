@@ -30,6 +30,10 @@ class Verdict(NamedTuple):
     def __str__(self):
         return f"{self.result} ({self.stage})" if self.stage else self.result
 
+    @classmethod
+    def parse(cls, text):
+        return cls(*text.removesuffix(")").split(" ("))
+
 
 def unseeded():
     """OpInfo wraps some operators in a fixed seed, which would hide that they are random."""
@@ -50,11 +54,15 @@ def pick_samples(name, seed, count, dtype=torch.float32):
     np.random.seed(seed)
     every = opinfo.samples(name, dtype, seed)
     random.Random(f"{seed} {name}").shuffle(every)
-    usable = [(sample, results) for sample in every if (results := _repeatable(sample))]
-    # A random operator draws nothing when its result is empty.
-    if not any(result.numel() for _, results in usable for result in results):
-        return []
-    return [sample for sample, _ in usable[:count]]
+    usable, has_values = [], False
+    for sample in every:
+        if results := _repeatable(sample):
+            usable.append(sample)
+            # A random operator draws nothing when its result is empty.
+            has_values |= any(result.numel() for result in results)
+        if has_values and len(usable) >= count:
+            break
+    return usable[:count] if has_values else []
 
 
 def _repeatable(sample):
