@@ -15,6 +15,7 @@ release = importlib.metadata.version("opferry")
 extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.autosummary",
+    "sphinx.ext.napoleon",
     "sphinx_design",
     "sphinx_gallery.gen_gallery",
     "notebooks",
@@ -33,6 +34,7 @@ html_static_path = ["docs/_static"]
 html_css_files = ["site.css"]
 html_js_files = ["site.js"]
 html_favicon = "docs/_static/favicon.svg"
+html_context = {"default_mode": "auto"}
 html_copy_source = False
 html_sidebars = {"index": [], "errors": []}
 html_theme_options = {
@@ -52,7 +54,6 @@ sphinx_gallery_conf = {
     "run_stale_examples": True,
     "junit": "../tutorials.xml",
     "doc_module": ("opferry",),
-    "reference_url": {"opferry": None},
     "backreferences_dir": "generated/backreferences",
     "first_notebook_cell": None,
     "remove_config_comments": True,

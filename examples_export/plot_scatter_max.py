@@ -9,10 +9,13 @@ from opset 18 on.
 """
 
 # %%
-# What it computes
-# ----------------
-# The values, and ``arg``: the edge that each came from. A tie takes the first edge. A node
-# without a message gets 0, and an ``arg`` one past the last edge. Here it is in NumPy.
+# The error
+# ---------
+# The operator returns the values, and ``arg``: the edge that each came from. A tie takes the first
+# edge. A node without a message gets 0, and an ``arg`` one past the last edge. Here it is in NumPy.
+# Registered as an extension's operator, it stops the old exporter just as torch-scatter's does.
+
+import io
 
 import numpy as np
 import torch
@@ -31,6 +34,16 @@ def reference(messages, target, nodes):
     return values, arg
 
 
+@opferry.custom_op("my_scatter::scatter_max")
+def extension(messages: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return reference(messages, target, target.max() + 1)
+
+
+class WithExtension(torch.nn.Module):
+    def forward(self, x, source, target):
+        return extension(x[source], target)
+
+
 def random_graph(nodes, edges):
     return torch.randn(nodes, 3), torch.randint(nodes, (edges,)), torch.randint(nodes, (edges,))
 
@@ -38,6 +51,9 @@ def random_graph(nodes, edges):
 torch.manual_seed(0)
 example = random_graph(nodes=6, edges=14)
 sizes = ({0: "nodes"}, {0: "edges"}, {0: "edges"})
+
+with gallery.expect_error("unrecognized namespace"):
+    torch.onnx.export(WithExtension(), example, io.BytesIO(), dynamo=False)
 
 # %%
 # By hand: PyTorch's own ``scatter_reduce``
@@ -139,5 +155,5 @@ np.testing.assert_array_equal(arg.T, expected_arg)
 # %%
 # Next
 # ----
-# - The real package and its error, live: :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.
+# - The real package, unedited: :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.
 # - ``ScatterElements`` is slow at scale: :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.

@@ -25,20 +25,26 @@ def _without_role(match: re.Match[str]) -> str:
     role, label, target = match[1], match[2], match[3] or match[4]
     if role == "doc":
         page = tutorials.ROOT / "docs" / f"{target.lstrip('/')}.rst"
-        return f'{label or "the page"} "{_title(page)}" on the site'
+        return f"*{label or _title(page)}* (`docs/{page.name}`)"
     if found := re.search(r"(plot_\w+)\.py", target):
         path = tutorials.paths()[found[1]]
         return f"*{label or _title(path)}* (`{path.parent.name}/{path.name}`)"
     return label or f"`{target.rpartition('.')[2] if target[0] == '~' else target}`"
 
 
+def _inline_markdown(text: str) -> str:
+    return _ROLE.sub(_without_role, text).replace("``", "`")
+
+
 def _standing_alone(make_notebook: Any) -> Any:
-    def make(*args: Any, **kwargs: Any) -> Any:
-        notebook = make_notebook(*args, **kwargs)
-        for cell in notebook["cells"]:
-            if cell["cell_type"] == "markdown":
-                text = _ROLE.sub(_without_role, "".join(cell["source"]))
-                cell["source"] = [re.sub(r"(?<!`)``(?!`)", "`", text)]
+    def make(blocks: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = [
+            block._replace(content=_inline_markdown(block.content))
+            if block.type == "text"
+            else block
+            for block in blocks
+        ]
+        notebook = make_notebook(plain, *args, **kwargs)
         notebook["cells"].insert(0, {"cell_type": "markdown", "metadata": {}, "source": [INSTALL]})
         return notebook
 

@@ -29,7 +29,7 @@ def expect_error(text: str) -> Iterator[None]:
     logging.disable(logging.CRITICAL)  # PyTorch logs and prints pages about a failed capture.
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
         chain: list[BaseException] = [error]
