@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export import config as export_config
+from torch._library import simple_registry
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 from torch.utils import _pytree as pytree
@@ -64,6 +66,10 @@ class _Decomposer:
             raise _DeadEnd
         return NotImplemented
 
+    def check_errors(self, *args: Any, **kwargs: Any) -> None:
+        """A graph cannot raise. An operator that would stays whole, so that its fallback does."""
+        self.dead_end()
+
     def _rules(self, operator: OpOverload) -> list[Rule]:
         native = self.request.native
         if any(rule.native for rule in rules_for(TRANSLATIONS, operator, native)):
@@ -89,10 +95,15 @@ def lower(
     table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
     for operator in {*decomposer.stock, *LOWERINGS} - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)
+    table[torch.ops.aten._linalg_check_errors.default] = decomposer.check_errors
+    # As an effect it would bypass the table.
+    effect = simple_registry.singleton.find("aten::_linalg_check_errors").effect
     # The first form of auto_functionalized names an operator's arguments as its schema does.
     plain_mutation = export_config.patch(enable_auto_functionalized_v2_for_export=False)
-    with symbolic_sizes(None), plain_mutation:
+    with symbolic_sizes(None), plain_mutation, mock.patch.object(effect, "_effect", None):
         program = captured.run_decompositions(table)
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        # The cast that this may put after a result is lost unless the signature follows it.
+        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program, decomposer.failures
