@@ -1,4 +1,4 @@
-"""Operators with more than one right answer: ties, and factors whose signs are free.
+"""Operators with more than one right answer: ties, free signs, and singular matrices.
 
 Such a result is held against its definition instead of PyTorch's choice.
 """
@@ -26,6 +26,11 @@ _FACTORISATIONS = {
 _ANY_OF_A_TIE = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
 # These promise the first of a tie, but ONNX Runtime may not round a half type before them.
 _FIRST_OF_A_TIE = {"argmax", "argmin", "max", "min"}
+# What these give for a singular matrix is decided by rounding: a number, NaN or an error.
+_ELIMINATIONS = {
+    *("inv", "inverse", "solve", "cholesky", "matrix_power", "cond"),
+    *("det", "logdet", "slogdet", "lu", "lu_factor", "_lu_with_info"),
+}
 
 
 def _call(node: Node) -> tuple[Any, str]:
@@ -60,6 +65,31 @@ def is_another_right_answer(node: Node, expected: Tensor, replay: Replay, known:
     if (name in _FIRST_OF_A_TIE or arguments.get("stable")) and not is_half:
         return False
     return _picks_equal_values(source, arguments.get("dim"), known[node], expected, is_half)
+
+
+def excuse_singular(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tensor:
+    """The node's value, with PyTorch's in place of each that comes from a singular matrix."""
+    got = known[node]
+    for call in replay.segment([node], known):
+        name = getattr(call.target, "_opname", "").removeprefix("linalg_").removesuffix("_ex")
+        if name in _ELIMINATIONS:
+            singular = _is_singular(replay.value(call.args[0], known))
+            if got.shape[: singular.dim()] != singular.shape:
+                singular = singular.any()
+            singular = singular.reshape(singular.shape + (1,) * (got.dim() - singular.dim()))
+            got = torch.where(singular, expected, got)
+    return got
+
+
+def _is_singular(a: Tensor) -> Tensor:
+    """To the precision of its type, however its rows and columns are scaled."""
+    if not a.numel() or not a.is_floating_point():
+        return torch.tensor(False)
+    scaled = a.double()
+    for axis in (-1, -2):
+        scaled = (scaled / scaled.abs().amax(axis, keepdim=True)).nan_to_num(0.0)
+    values = torch.linalg.svdvals(scaled)
+    return values[..., -1] <= values[..., 0] * torch.finfo(a.dtype).eps
 
 
 def _picks_equal_values(

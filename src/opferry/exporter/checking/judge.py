@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opferry.exporter.checking.freedom import is_another_right_answer, is_factor
+from opferry.exporter.checking.freedom import excuse_singular, is_another_right_answer, is_factor
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.tolerance import (
     DEFAULT,
@@ -60,6 +60,9 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     # A lone step function had exact inputs, and noise would excuse any error at its steps.
     lone = sum(isinstance(each.target, torch._ops.OpOverload) for each in segment) == 1
     is_exact = (is_pointwise and got.element_size() > 2) or (lone and _is_discrete(got))
+    got = excuse_singular(node, expected, replay, known)
+    if DEFAULT.accepts(got, expected):
+        return Judgement(Verdict.RIGHT, error, None)
     if _matches_float64(node, replay, known) or (
         not is_exact and DEFAULT.accepts(got, expected, 8 * _noise(node, expected, replay, known))
     ):
