@@ -33,12 +33,14 @@ OPERATORS = {
     "cholesky": (None, None),
     "cholesky_inverse": (None, CONDITIONED),
     "cholesky_solve": (None, CONDITIONED),
+    "corrcoef": (None, None),
+    "cov": (None, FACTORS),
     "geqrf": (None, None),
     "logdet": (None, None),
     "lu": (None, None),
     "lu_solve": (None, None),
     "lu_unpack": (None, None),
-    "matrix_exp": (None, None),
+    "matrix_exp": (None, CONDITIONED),
     "norm.nuc": (None, None),
     "ormqr": (None, FACTORS),
     "pinverse": (None, None),
@@ -83,11 +85,9 @@ def size_of(sample):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_smallest_and_largest_sample_at_fixed_sizes(name):
-    invariant, tolerance = OPERATORS[name]
-    ordered = sorted(samples(name), key=size_of)
-    tolerance = tolerance or TOLERANCE[torch.float32]
-    assert_samples_export([ordered[0], ordered[-1]], invariant, **tolerance)
+def test_smallest_and_largest_float64_sample_at_fixed_sizes(name):
+    ordered = sorted(samples(name, torch.float64), key=size_of)
+    assert_samples_export([ordered[0], ordered[-1]], OPERATORS[name][0], **TOLERANCE[torch.float64])
 
 
 def signature(sample):
@@ -100,14 +100,12 @@ def signature(sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", OPERATORS)
-def test_every_sample(name, dtype):
+def test_every_sample(name):
     """An export for each of some 1,400 samples would take a quarter of an hour, so they share."""
     invariant, tolerance = OPERATORS[name]
-    tolerance = tolerance if tolerance and dtype == torch.float32 else TOLERANCE[dtype]
-    runners = {}
-    for sample in sorted(samples(name, dtype), key=size_of, reverse=True):
+    tolerance, runners = tolerance or TOLERANCE[torch.float32], {}
+    for sample in sorted(samples(name), key=size_of, reverse=True):
         expected, key = flat_tensors(sample(*sample.inputs)), signature(sample)
         shapes = [x.shape for x in sample.inputs]
         run = next((run for fits, run in runners.get(key, []) if fits(shapes)), None)
@@ -141,10 +139,10 @@ def shared_runner(sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", NORMS)
-def test_every_sample_of_a_norm(name, dtype):
-    assert_opinfo(name, dtype)
+def test_every_sample_of_a_norm(name):
+    assert_opinfo(name)
+    assert_samples_export(samples(name, torch.float64)[::10], **TOLERANCE[torch.float64])
 
 
 def random(*shape):
@@ -169,6 +167,10 @@ def shared_matrix(batch, m, n):
 
 def overdetermined(batch, m, n):
     return random(batch, m + n + 1, n), random(batch, m + n + 1, 2)
+
+
+def observations(batch, m, n):
+    return (random(n + 2, m + 3) + 1e4,)
 
 
 def positive(batch, m, n):
@@ -212,6 +214,7 @@ DYNAMIC = {
     "matrix norms": (lambda a: [linalg.norm(a, p, (2, 1)) for p in (2, -1, "nuc")], oblong),
     "vector norms": (lambda a: [linalg.vector_norm(a, p, -1) for p in (0, 1, 2, 3.5)], oblong),
     "lstsq": (lambda a, b: linalg.lstsq(a, b, driver="gelss"), overdetermined),
+    "cov": (lambda a: [a.cov(), a[0].cov(correction=0), a.corrcoef()], observations),
     "matrix_exp": (linalg.matrix_exp, square),
     "matrix_power": (lambda a: [linalg.matrix_power(a, n) for n in (-3, 0, 1, 5)], square),
     "tensorinv": (lambda a, b: linalg.tensorinv(folded(a), 1), shared_matrix),

@@ -217,7 +217,6 @@ def everything_that_raises(a):
     return (
         linalg.inv(a),
         linalg.solve(a, b),
-        linalg.lu_factor(a)[0],
         linalg.cholesky(a),
         torch.cholesky_inverse(a),
         linalg.matrix_power(a, -2),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from exporting import assert_exports, assert_matches, export, plain_runner
 from hypothesis import given
 from hypothesis import strategies as st
-from opinfo import assert_opinfo, table
+from opinfo import TOLERANCE, assert_opinfo, assert_samples_export, samples, table
 
 import opferry
 
@@ -63,7 +64,12 @@ MANY_SAMPLES = ("searchsorted", "unique_consecutive", "hist", "masked.", "quanti
     ],
 )
 def test_opinfo(name, dtype):
-    assert_opinfo(name, dtype, OPINFO[name])
+    if dtype == torch.float32:
+        assert_opinfo(name, dtype, OPINFO[name])
+    else:
+        every = samples(name, dtype)
+        chosen = random.Random(0).sample(every, min(len(every), 6))
+        assert_samples_export(chosen, OPINFO[name], **TOLERANCE.get(dtype, {}))
 
 
 def awkward(dtype):

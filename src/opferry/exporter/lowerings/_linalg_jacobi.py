@@ -84,7 +84,7 @@ class _Jacobi:
         """The turned matrix, whether it failed, and the product of the rotations."""
 
         def round_(index: Traced, x: Traced, *basis: Traced) -> list[Traced]:
-            x, rotate = turn(x, op.Mod(index - self.rows, self.size))
+            x, rotate = turn(x, op.Mod(index - self.rows, op.Max(self.size, 1)))
             return [x, *map(rotate, basis)]
 
         def sweep(_: Traced, __: Traced, *state: Traced) -> list[Traced]:

@@ -41,6 +41,10 @@ def _geqrf(a: Traced) -> tuple[Traced, Traced]:
     return batch.restore(transposed(packed)), batch.restore(weights, 1)
 
 
+# The check replays the captured graph in PyTorch.
+torch.library.register_kernel(_geqrf, "cpu", lambda a: tuple(torch.geqrf(a)))
+
+
 @stand_in(torch.geqrf, Tensor.geqrf)
 def geqrf(input: Tensor, *, out: Any = None) -> Any:
     """PyTorch cannot tell the shapes of this operator's results without running it."""

@@ -1,5 +1,7 @@
 """Inverses, and square and triangular systems. A singular matrix gives NaN."""
 
+import math
+
 import onnx_ir as ir
 import torch
 
@@ -37,6 +39,12 @@ def inv_ex(a: Traced, *, check_errors: bool) -> tuple[Traced, Traced]:
 @lowering(aten.linalg_inv.default)
 def inv(a: torch.Tensor) -> torch.Tensor:
     return torch.linalg.inv_ex(a)[0]
+
+
+@lowering(aten.linalg_tensorinv.default)
+def tensorinv(a: torch.Tensor, ind: int) -> torch.Tensor:
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return inv(a.reshape(math.prod(rows), math.prod(columns))).reshape(*columns, *rows)
 
 
 @lowering(aten.linalg_matrix_power.default)

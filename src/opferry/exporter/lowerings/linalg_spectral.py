@@ -4,7 +4,10 @@ The sign of a vector is free, and LAPACK's choice follows no rule. Here the larg
 eigenvector is positive, and so is that of each singular vector on the matrix's shorter side.
 """
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from opferry.exporter.lowerings._linalg import (
     DOUBLE,
@@ -20,7 +23,7 @@ from opferry.exporter.lowerings._linalg import (
 from opferry.exporter.lowerings._linalg_jacobi import diagonalise, orthogonalise
 from opferry.exporter.lowerings._linalg_reflections import reflect, triangulate
 from opferry.exporter.lowerings._nodes import Traced, branch, op
-from opferry.exporter.lowerings._registry import translation
+from opferry.exporter.lowerings._registry import stand_in, translation
 
 aten = torch.ops.aten
 
@@ -71,3 +74,15 @@ def svd(a: Traced, full: bool, compute_uv: bool, *, driver: str | None) -> list[
     long = _orthonormal(turned * signs, wide.size(2 if full else 1))
     ut, vh = branch(tall, lambda: [long, short], lambda: [short, long])
     return [batch.restore(transposed(ut)), batch.restore(values, 1), batch.restore(vh)]
+
+
+@stand_in(torch.svd, Tensor.svd)
+def svd_without_vectors(
+    input: Tensor, some: bool = True, compute_uv: bool = True, *, out: Any = None
+) -> Any:
+    """PyTorch freezes dynamic sizes to make the zeros that stand for the vectors."""
+    if compute_uv or out is not None:
+        return NotImplemented
+    values = torch.linalg.svdvals(input)
+    u, v = (input.new_zeros(*input.shape[:-2], size, size) for size in input.shape[-2:])
+    return torch.return_types.svd((u, values, v))  # type: ignore[call-arg]

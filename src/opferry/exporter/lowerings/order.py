@@ -43,17 +43,23 @@ def _stable_order(x: Traced, axis: int, descending: bool = False) -> Traced:
     return op.GatherElements(order, second, axis=axis)
 
 
+def _is_empty(x: Traced, axis: int) -> bool:
+    """ONNX's checker refuses a ``TopK`` of a constant zero elements."""
+    return x.shape is not None and x.shape[axis] == 0
+
+
 @translation(aten.sort.stable)
 def stable_sort(x: Traced, *, stable: bool | None, dim: int, descending: bool) -> Pair:
-    if not rank(x):
-        return x, constant(0)
+    if not rank(x) or _is_empty(x, dim):
+        return x, filled(x, 0)
     order = _stable_order(x, dim, descending)
     return op.GatherElements(x, order, axis=dim), order
 
 
 @translation(aten.sort.default)
 def sort(x: Traced, dim: int, descending: bool) -> Any:
-    if x.dtype not in (ir.DataType.BOOL, ir.DataType.BFLOAT16):  # TopK takes neither.
+    is_sortable = x.dtype not in (ir.DataType.BOOL, ir.DataType.BFLOAT16)  # By TopK.
+    if is_sortable and rank(x) and not _is_empty(x, dim):
         return NotImplemented
     return stable_sort(x, stable=True, dim=dim, descending=descending)
 

@@ -26,7 +26,7 @@ def _limits(x: Tensor, given: Range, margin: float) -> tuple[Tensor, Tensor]:
         wide = x.double()
         low = torch.cat([wide, wide.new_full((1,), math.inf)]).amin(0)
         high = torch.cat([wide, wide.new_full((1,), -math.inf)]).amax(0)
-        centre, invalid = 1 - margin, wide.isnan().any()
+        centre, invalid = 1 - margin, wide.isnan().sum() > 0
         low, high = (
             torch.where(invalid, math.nan, torch.where(low > high, centre, end))
             for end in (low, high)
