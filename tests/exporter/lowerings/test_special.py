@@ -100,7 +100,7 @@ def exported(function, dtype, arity=1):
     return plain_runner(export(function, inputs, [[0]] * arity))
 
 
-def assert_accurate(function, reference, dtype, *points, rtol=None):
+def assert_accurate(function, reference, dtype, *points):
     inputs = [torch.tensor(np.asarray(each)).to(dtype) for each in points]
     expected = []
     with mp.workdps(40):
@@ -114,7 +114,7 @@ def assert_accurate(function, reference, dtype, *points, rtol=None):
     kept = ~expected.isnan()
     assert kept.double().mean() > 0.7
     got = exported(function, dtype, len(inputs))(*inputs)[0]
-    rtol, atol = rtol or RELATIVE[dtype], torch.finfo(dtype).tiny
+    rtol, atol = RELATIVE[dtype], torch.finfo(dtype).tiny
     assert_matches([got[kept]], expected[kept], rtol=rtol, atol=atol)
 
 
@@ -184,9 +184,7 @@ def test_relative_accuracy_of_binary_functions(name, dtype):
     if name == "atan2" and dtype == torch.float32:
         points = points[:, (abs(points) > 1e-38).all(0)]  # mpmath has no signed zero.
         points = points[:, (abs(points) < 1e38).all(0)]
-    # In float32, the rounding of a base-2 exponent's conversion is magnified.
-    rtol = 2e-6 if (name, dtype) == ("logaddexp2", torch.float32) else None
-    assert_accurate(function, reference, dtype, *points, rtol=rtol)
+    assert_accurate(function, reference, dtype, *points)
 
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.5, INF, -INF, NAN]

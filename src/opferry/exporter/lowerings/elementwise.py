@@ -102,6 +102,25 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
     return _skipping_nan(a, b, largest=False)
 
 
+@lowering(aten.clamp.default)
+def clamp(x: Tensor, low: Any, high: Any) -> Any:
+    """Stock fails on one whole and one fractional bound, as in ``clamp(1e-6, 1)``."""
+    if low is None or high is None or type(low) is type(high):
+        return NotImplemented
+    dtype = torch.result_type(x, low + high)
+    return x.to(dtype).clamp(*(x.new_full((), end, dtype=dtype) for end in (low, high)))
+
+
+@lowering(aten.any.default, aten.any.dim, aten.any.dims)
+def any_true(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """Stock finds a true element in an empty tensor."""
+    if all(isinstance(size, int) and size for size in x.shape) or dim == []:
+        return NotImplemented
+    axes = [axis % x.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(x.dim()))]
+    found = x.bool().sum(axes, keepdim) > 0
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
 @translation(aten.frexp.Tensor)
 def frexp(x: Traced) -> tuple[Traced, Traced]:
     wide = x.to(DOUBLE)

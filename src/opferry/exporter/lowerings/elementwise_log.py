@@ -1,11 +1,13 @@
 """Logarithms and exponentials that neither overflow nor lose a small argument."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opferry.exporter.lowerings._formulas import DOUBLE, finite, formula
+from opferry.exporter.lowerings._axes import rank
+from opferry.exporter.lowerings._formulas import DOUBLE, finite, floating_type, formula, widened
 from opferry.exporter.lowerings._nodes import Traced, op
 from opferry.exporter.lowerings._registry import translation
 
@@ -43,10 +45,24 @@ def logaddexp(a: Traced, b: Traced) -> Traced:
     return larger + log1p(op.Exp(gap))
 
 
-@formula(aten.logaddexp2.default)
-def logaddexp2(a: Traced, b: Traced) -> Traced:
+@formula(aten.logaddexp2.default, in_float64=True)
+def logaddexp2(a: Traced, b: Traced, tolerance: float) -> Traced:
+    # In float32, the exponential would magnify the rounding of the change of base.
     larger, gap = _larger_and_gap(a, b)
     return larger + log1p(op.Exp(gap * math.log(2))) / math.log(2)
+
+
+@translation(aten.logsumexp.default)
+def logsumexp(x: Traced, dim: Sequence[int], keepdim: bool) -> Traced:
+    # ONNX Runtime's ReduceLogSumExp shifts by zero once it has met -inf, and underflows.
+    dtype = floating_type(x)
+    if not rank(x):
+        return x.to(dtype)
+    wide, axes = widened(x.to(dtype)), [axis % rank(x) for axis in dim or range(rank(x))]
+    peak = op.ReduceMax(wide, axes)
+    shift = op.Where(op.IsInf(peak), 0, peak)
+    total = op.Log(op.ReduceSum(op.Exp(wide - shift), axes)) + shift
+    return (total if keepdim else op.Squeeze(total, axes)).to(dtype)
 
 
 @formula(aten.log_sigmoid.default)

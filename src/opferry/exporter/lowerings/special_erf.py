@@ -35,7 +35,13 @@ def _erfinv_over_y(square: Tensor) -> Tensor:
 
 
 def _flattened_erfcinv(depth: Tensor) -> Tensor:
-    return -torch.special.ndtri(torch.exp(-depth.exp()) / 2) / (2 * depth.exp()).sqrt()
+    # Newton's method on log(erfc(x)), since the deepest tails themselves underflow.
+    target = depth.exp()
+    x = target.sqrt()
+    for _ in range(8):
+        scaled = torch.special.erfcx(x)
+        x = x + (scaled.log() - x * x + target) * scaled * (math.sqrt(math.pi) / 2)
+    return x / target.sqrt()
 
 
 def _positive_erfcx(x: Traced, tolerance: float) -> Traced:
@@ -77,7 +83,7 @@ def log_ndtr(x: Traced, tolerance: float) -> Traced:
 
 
 def _inverse(y: Traced, tail: Traced, tolerance: float) -> Traced:
-    """The ``x`` with ``erf(x) = y``. The caller knows ``tail = 1 - |y|`` more exactly than ``y``."""
+    """The ``x`` with ``erf(x) = y``. The caller knows ``tail = 1 - |y|`` better than ``y``."""
     central = y * fitted(_erfinv_over_y, y * y, 0, 0.25, tolerance)
     target = -op.Log(tail)
     # One step of Halley's method on log(erfc(x)) triples the digits of a rough fit.
