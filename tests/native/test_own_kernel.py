@@ -39,7 +39,18 @@ OPFERRY_OPERATORS("reader", domain) {
 @pytest.fixture(scope="module")
 def scale(tmp_path_factory):
     library = str(tmp_path_factory.mktemp("à kernel") / "scale.so")
-    flags = ["-std=c++17", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-shared", "-fPIC", "-x", "c++", "-"]
+    flags = [
+        "-std=c++17",
+        "-Wall",
+        "-Wextra",
+        "-Wpedantic",
+        "-Werror",
+        "-shared",
+        "-fPIC",
+        "-x",
+        "c++",
+        "-",
+    ]
     command = [os.environ.get("CXX", "c++"), "-I", opferry.get_include(), *flags, "-o", library]
     subprocess.run(command, input=SOURCE, text=True, check=True)
 

@@ -57,6 +57,17 @@ def test_large_sum_is_exact_for_any_thread_count(shape, axis, per_element):
         assert_identical(result, expected)
 
 
+@pytest.mark.parametrize("nodes", [50, 70_000])
+def test_messages_that_outgrow_the_cache(nodes):
+    rng = np.random.default_rng(0)
+    x, weights = rng.random((nodes, 4), np.float32), rng.random((300_001, 1), np.float32)
+    rows, indices = rng.integers(-nodes, nodes, size=(2, len(weights)))
+    expected = x.copy()
+    np.add.at(expected, indices, x[rows] * weights)
+    inputs = [x, indices, x, None, rows, weights]
+    assert_identical(run("Scatter", inputs, reduction="sum", threads=3)[0], expected)
+
+
 @pytest.mark.parametrize(("op_type", "attributes"), REDUCTIONS)
 def test_sorted_rows_on_threads_match_the_walk_over_cells(op_type, attributes):
     rng = np.random.default_rng(1)

@@ -126,6 +126,18 @@ def test_scatter_reduce_keeps_the_nans_and_means_of_pytorch():
     assert_matches_eager(model, network, graph(30, 50, awkward=True), graph(3, 0))
 
 
+def test_sums_and_means_of_torch_scatter():
+    torch_scatter = pytest.importorskip("torch_scatter", reason="make extensions builds it")
+    network = Network(
+        lambda x, e: torch_scatter.scatter_sum(x[e[0]] * x[e[1], :1], e[1], 0, dim_size=x.shape[0]),
+        lambda x, e: torch_scatter.scatter_mean(x[e[1]], e[0], 0, dim_size=x.shape[0]),
+    )
+    model = native(network)
+    assert not nodes_of(model, "ScatterElements", "")
+    assert fused_gathers(model) == 2
+    assert_matches_eager(model, network, graph(30, 50), graph(3, 1))
+
+
 def test_real_torch_scatter():
     torch_scatter = pytest.importorskip("torch_scatter", reason="make extensions builds it")
     network = Network(

@@ -25,12 +25,14 @@ void walk_slab(const ScatterLayout& layout, const Scatter<T> s, const Offsets or
   const Offsets step = layout.step;
   const size_t count = layout.message_count, nodes = layout.node_count, width = layout.width;
   const auto send = [&](size_t position, size_t row, const Offsets& at, size_t length) {
-    const size_t node = checked_index("indices", s.indices[at.index + position * step.index], nodes);
-    const size_t cell = at.output + node * step.output;
+    const int64_t index = s.indices[at.index + position * step.index];
+    const size_t cell = at.output + checked_index("indices", index, nodes) * step.output;
     const T* update = s.updates + at.update + row * step.update;
     if (s.weights) {
       const auto weight = wrapping(s.weights[at.weight + position * step.weight]);
-      for (size_t k = 0; k < length; ++k) visit(cell + k, T(wrapping(update[k]) * weight), position);
+      for (size_t k = 0; k < length; ++k) {
+        visit(cell + k, T(wrapping(update[k]) * weight), position);
+      }
     } else {
       for (size_t k = 0; k < length; ++k) visit(cell + k, update[k], position);
     }

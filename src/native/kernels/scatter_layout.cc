@@ -31,7 +31,9 @@ Shape broadcast(const char* first_name, const Shape& first, const char* second_n
 std::vector<size_t> strides_of(const Shape& shape) {
   std::vector<size_t> strides(shape.size());
   size_t stride = 1;
-  for (size_t i = shape.size(); i-- > 0; stride *= shape[i]) strides[i] = shape[i] == 1 ? 0 : stride;
+  for (size_t i = shape.size(); i-- > 0; stride *= shape[i]) {
+    strides[i] = shape[i] == 1 ? 0 : stride;
+  }
   return strides;
 }
 

@@ -8,8 +8,8 @@
 namespace opferry::kernels {
 namespace {
 
-// The messages, cut into runs that are each sorted by node. Threads that sorted into one array would
-// fight over its cache lines.
+// The messages, cut into runs that are each sorted by node. Threads that sorted into one array
+// would fight over its cache lines.
 struct SortedMessages {
   size_t nodes, runs, bounds_stride;
   std::vector<uint32_t> bounds;
@@ -31,8 +31,8 @@ struct SortedMessages {
     std::fill_n(&messages[count], kLookAhead, Message{0, 0});
   }
 
-  // A counting sort, which keeps the order of each node's messages. The running sum leaves the start
-  // of node n in next[n], and placing its messages moves that on to the start of node n + 1.
+  // A counting sort, which keeps the order of each node's messages. The running sum leaves the
+  // start of node n in next[n], and placing its messages moves that on to the start of node n + 1.
   void sort(const ScatterLayout& layout, const int64_t* indices, const int64_t* rows, size_t first,
             size_t last, uint32_t* next) {
     const size_t row_count = layout.row_count, rows_step = layout.rows_step;
@@ -43,7 +43,11 @@ struct SortedMessages {
     next[-1] = next[0] = uint32_t(first);
     std::partial_sum(next, next + nodes, next);
     Message* const sorted = messages.get();
+    constexpr size_t kAhead = 24;
+    const bool fetch = (last - first) * sizeof(Message) > (1 << 19);
     for (size_t i = first; i < last; ++i) {
+      // Once the messages outgrow the cache, every store would wait for its line.
+      if (fetch && i + kAhead < last) __builtin_prefetch(sorted + next[node_of(i + kAhead)], 1);
       const size_t row = rows ? checked_index("rows", rows[i * rows_step], row_count) : i;
       sorted[next[node_of(i)]++] = {uint32_t(i), uint32_t(row)};
     }
@@ -54,7 +58,9 @@ struct SortedMessages {
     const auto is_before = [&](const uint32_t& bound) {
       const size_t node = &bound - bounds.data();
       size_t done = node;
-      for (size_t i = 0; i < bounds.size(); i += bounds_stride) done += bounds[i + node] - bounds[i];
+      for (size_t i = 0; i < bounds.size(); i += bounds_stride) {
+        done += bounds[i + node] - bounds[i];
+      }
       return done < work;
     };
     return std::partition_point(bounds.begin(), bounds.begin() + nodes, is_before) - bounds.begin();

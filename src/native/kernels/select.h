@@ -27,7 +27,9 @@ void take(const Machine& machine, const T* x, size_t outer, size_t length, size_
       if (width == 1) {
         for (size_t i = 0; i < run; ++i) target[i] = table[row(i)];
       } else {
-        for (size_t i = 0; i < run; ++i) std::copy_n(table + row(i) * width, width, target + i * width);
+        for (size_t i = 0; i < run; ++i) {
+          std::copy_n(table + row(i) * width, width, target + i * width);
+        }
       }
       first += run;
     }

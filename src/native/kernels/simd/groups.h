@@ -1,5 +1,6 @@
-// Reduces the rows that each node receives. A node's result stays in registers until it is complete,
-// and its messages come in their original order, so the result is that of a plain loop, bit for bit.
+// Reduces the rows that each node receives. A node's result stays in registers until it is
+// complete, and its messages come in their original order, so the result is that of a plain loop,
+// bit for bit.
 #pragma once
 
 #include "../simd.h"
@@ -43,7 +44,7 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
   }
 
   const T* updates = g.updates + column;
-  const auto accumulate = [&](size_t run, auto weigh) __attribute__((always_inline)) {
+  const auto accumulate = [&](size_t run, auto weigher) __attribute__((always_inline)) {
     const Message* const last = g.messages + bounds[run + 1];
     for (const Message* message = g.messages + bounds[run]; message != last; ++message) {
       const T* ahead = updates + message[kLookAhead].row * g.update_stride;
@@ -53,10 +54,11 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
       }
       __builtin_prefetch(ahead + Count * kStep - 1);  // Rows are seldom aligned to cache lines.
 
+      const auto weigh = weigher(message);
       const T* row = updates + message->row * g.update_stride;
       OPFERRY_UNROLL
       for (size_t k = 0; k < Count; ++k) {
-        const V value = weigh(load<V>(row + k * kStep), message->position);
+        const V value = weigh(load<V>(row + k * kStep));
         if constexpr (kHasArg<R>) {
           const Positions wins = R == Reduction::kArgMax ? value > kept[k] : value < kept[k];
           kept[k] = wins ? value : kept[k];
@@ -69,9 +71,13 @@ OPFERRY_INLINE void reduce_block(const Groups<T>& g, size_t node, size_t column)
   };
   for (size_t run = 0; run < bounds_end; run += g.bounds_stride) {
     if (g.weights) {
-      accumulate(run, [&](V value, size_t i) { return value * g.weights[i * g.weight_stride]; });
+      accumulate(run, [&](const Message* message) {
+        __builtin_prefetch(g.weights + message[kLookAhead].position * g.weight_stride);
+        const T weight = g.weights[message->position * g.weight_stride];
+        return [weight](V value) { return value * weight; };
+      });
     } else {
-      accumulate(run, [](V value, size_t) { return value; });
+      accumulate(run, [](const Message*) { return [](V value) { return value; }; });
     }
   }
 

@@ -136,8 +136,16 @@ OPFERRY_INLINE void log_vectors(const float* x, float* y) {
 
 void log_floats(const float* x, float* y, size_t count) {
   constexpr size_t kStep = kLanes<float>;
+  constexpr size_t kAhead = 2048;  // Bytes: the processor's own prefetch stops at each page.
   size_t i = 0;
-  for (; i + 4 * kStep <= count; i += 4 * kStep) log_vectors<4>(x + i, y + i);
+  for (; i + 4 * kStep <= count; i += 4 * kStep) {
+    OPFERRY_UNROLL
+    for (size_t byte = 0; byte < 4 * kBytes; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(x + i) + kAhead + byte));
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(y + i) + kAhead + byte), 1);
+    }
+    log_vectors<4>(x + i, y + i);
+  }
   for (; i < count; i += kStep) {
     const size_t bytes = (count - i < kStep ? count - i : kStep) * sizeof(float);
     float tail[kStep] = {};

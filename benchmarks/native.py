@@ -1,0 +1,237 @@
+"""The native operators against their peers: python benchmarks/native.py [SECTION ...]
+
+Sections: elementwise, variance, scatter, layers, rewrites. Needs the test extra and torch-scatter.
+Each result is checked before it is timed. Set OPFERRY_SIMD to measure another SIMD path. With
+neither a section nor a path chosen, it writes its tables to docs/.
+"""
+
+import ctypes
+import logging
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import torch
+from native_timing import best_times, compare, record, runner, scaling, write_tables
+from torch_geometric.nn import GCNConv, SAGEConv
+
+import opferry
+
+NODES, EDGES, FEATURES = 10_000, 200_000, 64
+ANY_ROWS, ANY_COLUMNS = {0: torch.export.Dim.DYNAMIC}, {1: torch.export.Dim.DYNAMIC}
+rng = np.random.default_rng(0)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def parse(signature, body):
+    header = '<ir_version: 10, opset_import: ["": 18, "opferry": 1]>'
+    return onnx.parser.parse_model(f"{header} graph {signature} {{ {body} }}")
+
+
+def unary(op_type):
+    return parse("(float[N] x) => (float[N] y)", f"y = {op_type}(x)")
+
+
+def export_both(function, arrays, axes):
+    """The stock export, and opferry's on the native kernels."""
+    module, args = Function(function).eval(), tuple(map(torch.from_numpy, arrays))
+    stock = torch.onnx.export(module, args, dynamic_shapes=(axes,), verbose=False)
+    ours = opferry.export(module, args, dynamic_shapes=(axes,), native=True, check=False)
+    return stock.model_proto, ours.model_proto
+
+
+def elementwise():
+    def positive(size):
+        return rng.uniform(0.01, 10, size).astype(np.float32)
+
+    model = unary("opferry.Log")
+    for label, size, target in (("1M", 2**20, 4.5), ("64k", 2**16, 3.3)):
+        x = positive(size)
+        tensor = torch.from_numpy(x)
+        np.testing.assert_allclose(runner(model, [x])()[0], np.log(x, dtype=float), 1.2e-7)
+        peers = {"ORT's built-in": (runner(unary("Log"), [x]), target)}
+        if label == "1M":
+            peers["faster of NumPy, torch"] = ((lambda x=x: np.log(x), tensor.log), 2.5)
+        compare(f"Log, {label}", model, [x], peers, two_threads=True)
+    scaling("Log, 1M", model, [positive(2**20)], [positive(10 * 2**20)])
+
+    model, x = unary("opferry.LeakyRelu"), rng.standard_normal(2**20, np.float32)
+    built_in = runner(unary("LeakyRelu"), [x])
+    np.testing.assert_array_equal(runner(model, [x])()[0], built_in()[0])
+    compare("LeakyRelu, 1M", model, [x], {"ORT's built-in": (built_in, 0.95)})
+    scaling("LeakyRelu, 1M", model, [x], [np.tile(x, 10)])
+
+
+def variance():
+    for axis in (0, 1):
+        example = [np.ones((5, 7), np.float32)]
+        axes = (ANY_ROWS | ANY_COLUMNS,)
+        stock, model = export_both(lambda x, axis=axis: x.var(axis), example, axes)
+        for shape in ((1024, 1024), (16384, 64), (64, 16384), (262144, 4), (4096, 2048)):
+            x = rng.normal(1e4, 1, shape).astype(np.float32)
+            exact = x.var(axis, float, ddof=1)
+            np.testing.assert_allclose(runner(model, [x])()[0], exact, rtol=1e-6)
+            peers = {"stock export": (runner(stock, [x]), 3)}
+            compare(f"Variance, {shape[0]} x {shape[1]}, axis {axis}", model, [x], peers)
+        x = rng.normal(1e4, 1, (1024, 1024)).astype(np.float32)
+        scaling(f"Variance, axis {axis}", model, [x], [np.tile(x, (10, 1))])
+
+
+def scatter():
+    import torch_scatter
+
+    def inputs(scale):
+        edges, nodes = int(EDGES * scale), int(NODES * scale)
+        source = rng.standard_normal((edges, FEATURES), np.float32)
+        return [source, rng.integers(nodes, size=edges), np.empty(nodes, np.float32)]
+
+    def function(source, index, nodes):
+        return torch_scatter.scatter_max(source, index, 0, dim_size=nodes.shape[0])
+
+    example = tuple(map(torch.from_numpy, inputs(0.001)))
+    model = opferry.export(
+        Function(function).eval(),
+        example,
+        dynamic_shapes=((ANY_ROWS,) * 3,),
+        native=True,
+        check=False,
+    ).model_proto
+    arrays = inputs(1)
+    tensors = list(map(torch.from_numpy, arrays))
+    for result, expected in zip(runner(model, arrays)(), function(*tensors), strict=True):
+        np.testing.assert_array_equal(result, expected)
+    peers = {"torch-scatter": (lambda: function(*tensors), 10)}
+    compare("scatter_max with arg", model, arrays, peers, two_threads=True)
+    scaling("scatter_max with arg", model, arrays, inputs(10))
+
+
+def layers():
+    def graph(scale):
+        edges, nodes = int(EDGES * scale), int(NODES * scale)
+        x = rng.standard_normal((nodes, FEATURES), np.float32)
+        return [x, rng.integers(nodes, size=(2, edges))]
+
+    torch.manual_seed(0)
+    arrays = graph(1)
+    tensors = list(map(torch.from_numpy, arrays))
+    for work, layer, over_eager, over_stock in (
+        ("SAGEConv max", SAGEConv(FEATURES, FEATURES, aggr="max"), 6, 35),
+        ("SAGEConv mean", SAGEConv(FEATURES, FEATURES, aggr="mean"), 6, 35),
+        ("GCNConv", GCNConv(FEATURES, FEATURES), 4, 15),
+    ):
+        stock, model = export_both(layer, graph(0.003), (ANY_ROWS, ANY_COLUMNS))
+        rewritten = runner(opferry.use_native_kernels(stock), arrays)
+        for run in (runner(model, arrays), rewritten):
+            np.testing.assert_allclose(run()[0], layer(*tensors), rtol=1e-4, atol=1e-5)
+        peers = {
+            "eager PyTorch": (lambda layer=layer: layer(*tensors), over_eager),
+            "stock export": (runner(stock, arrays), over_stock),
+            "stock, rewritten": (rewritten, None),
+        }
+        compare(work, model, arrays, peers, two_threads=True)
+        scaling(work, model, arrays, graph(10))
+
+
+def lone_rules(rows):
+    """Yield a name, a signature, nodes and inputs for each kind of node that is rewritten."""
+    yield "Log", "(float[N] x) => (float[N] y)", "y = Log(x)", [rng.random(rows, np.float32)]
+    for op_type, name, columns, index_columns in (
+        ("ScatterElements", "float", 1, 1),
+        ("ScatterElements", "float", 64, 64),
+        ("ScatterElements", "int64", 64, 64),
+        ("ScatterND", "float", 1, 1),
+        ("ScatterND", "float", 64, 1),
+        ("ScatterND", "int64", 64, 1),
+    ):
+        updates = np.ones((rows, columns), np.float32 if name == "float" else np.int64)
+        yield (
+            f"{op_type}, {name}, rows of {columns}",
+            f"({name}[N,F] x, int64[E,{index_columns}] i, {name}[E,F] u) => ({name}[N,F] y)",
+            f'y = {op_type} <reduction = "add"> (x, i, u)',
+            [updates[: rows // 8], rng.integers(rows // 8, size=(rows, index_columns)), updates],
+        )
+    for dtype, name in ((np.float32, "float"), (np.float64, "double")):
+        yield (
+            f"Variance, {name}, rows of 64",
+            f"({name}[N,F] x) => ({name}[N,1] y)",
+            "a = Constant <value_ints = [1]> () m = ReduceMean(x, a) d = Sub(x, m)"
+            "s = Mul(d, d) y = ReduceMean(s, a)",
+            [rng.standard_normal((rows, 64), dtype)],
+        )
+    # These rules need a native scatter in the model, so both sides get the same tiny one.
+    picks, table = rng.integers(rows, size=rows), rng.random((rows, 64), np.float32)
+    vector, column = table[:, 0], picks[:, None]
+    for name, inputs, output, node, arrays in (
+        ("elements", "float[N] x, int64[E] i", "float[E]", "Gather(x, i)", [vector, picks]),
+        ("elements", "float[N] x, int64[E,1] i", "float[E]", "GatherND(x, i)", [vector, column]),
+        (
+            "rows of 64",
+            "float[N,F] x, int64[E,1] i",
+            "float[E,F]",
+            "GatherND(x, i)",
+            [table, column],
+        ),
+        ("a mask", "bool[N] x", "int64[1,E]", "NonZero(x)", [picks > 0]),
+    ):
+        yield (
+            f"{node.partition('(')[0]}, {name}",
+            f"({inputs}, int64[1] k) => ({output} y, int64[1] z)",
+            f'y = {node} z = opferry.Scatter <reduction = "sum"> (k, k, k)',
+            [*map(np.ascontiguousarray, arrays), np.zeros(1, np.int64)],
+        )
+
+
+def rewrites():
+    """Each kind of node that use_native_kernels changes, alone, where it has least to gain."""
+
+    def gain(name, signature, nodes, arrays):
+        model = parse(signature, nodes)
+        changed = opferry.use_native_kernels(model)
+        assert changed != model, name
+        original, native = runner(model, arrays), runner(changed, arrays)
+        np.testing.assert_allclose(native()[0], original()[0], 1e-5, 1e-6)
+        ours, theirs = best_times(native, original, rounds=3)
+        return f"{theirs / ours:.2f}"
+
+    for small, large in zip(lone_rules(16), lone_rules(65536), strict=True):
+        record("rewrites", small[0], gain(*small), gain(*large))
+
+
+def main():
+    sections = {f.__name__: f for f in (elementwise, variance, scatter, layers, rewrites)}
+    chosen, simd = sys.argv[1:], os.environ.get("OPFERRY_SIMD")
+    if not set(chosen) <= set(sections):
+        sys.exit(__doc__)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+
+    paths = ctypes.CDLL(opferry.library_path()).OpferrySimdPaths
+    paths.restype = ctypes.c_char_p
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    record("machine", "Processor", f"{name[1] if name else 'unknown'}, {os.cpu_count()} cores")
+    record("machine", "SIMD path", simd or paths().decode().split()[0])
+    versions = (f"{module.__name__} {module.__version__}" for module in (ort, torch, np))
+    record("machine", "Versions", ", ".join(versions))
+    for name in chosen or sections:
+        sections[name]()
+    if not (chosen or simd):
+        write_tables(Path(__file__).parents[1] / "docs")
+
+
+if __name__ == "__main__":
+    main()

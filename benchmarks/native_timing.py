@@ -1,0 +1,95 @@
+"""For native.py: time sessions against their peers, and keep the rows of its tables."""
+
+import csv
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import opferry
+
+TABLES = {
+    "speed": [("Work", "Peer", "Ours, ms", "Peer, ms", "Ratio", "Target", "Met")],
+    "scaling": [("Work", "Time grows", "A copy's time grows", "Memory, MiB", "At ten times, MiB")],
+    "rewrites": [("Nodes", "Small input", "Large input")],
+    "machine": [],
+}
+
+
+def record(table, *row):
+    TABLES[table].append(row)
+    print(f"{row[0]:38} {row[1]:24}", *(f"{cell:>9}" for cell in row[2:]), flush=True)
+
+
+def write_tables(folder):
+    for name, rows in TABLES.items():
+        with open(folder / f"_benchmarks_native_{name}.csv", "w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(rows)
+
+
+def best_times(*calls, rounds=5):
+    """The calls take turns, so that a busy machine slows them alike."""
+    best = [math.inf] * len(calls)
+    for _ in range(rounds):
+        for i, call in enumerate(calls):
+            deadline = time.perf_counter() + 0.06
+            while (start := time.perf_counter()) < deadline or best[i] == math.inf:
+                call()
+                best[i] = min(best[i], time.perf_counter() - start)
+    return best
+
+
+def runner(model, arrays, threads=1):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(opferry.library_path())
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    feeds = {each.name: array for each, array in zip(model.graph.input, arrays, strict=True)}
+    return lambda: session.run(None, feeds)
+
+
+def compare(work, model, arrays, peers, two_threads=False):
+    """``peers`` maps a name to a call and a target. A tuple of calls stands for the fastest."""
+
+    def show(peer, ours, theirs, target, work=work):
+        verdict = (
+            ("", "") if target is None else (target, "yes" if theirs >= target * ours else "NO")
+        )
+        figures = f"{1e3 * ours:.4g}", f"{1e3 * theirs:.4g}", f"{theirs / ours:.2f}"
+        record("speed", work, peer, *figures, *verdict)
+
+    one = runner(model, arrays)
+    groups = [call if isinstance(call, tuple) else (call,) for call, _ in peers.values()]
+    ours, *others = best_times(one, *(call for group in groups for call in group))
+    for (peer, (_, target)), group in zip(peers.items(), groups, strict=True):
+        show(peer, ours, min(others.pop(0) for _ in group), target)
+    if two_threads:
+        two = runner(model, arrays, threads=2)
+        np.testing.assert_array_equal(one()[0], two()[0])
+        two_time, one_time = best_times(two, one, rounds=10)
+        show("one thread", two_time, min(one_time, ours), 1.5, f"{work}, two threads")
+
+
+def working_memory(model, arrays):
+    """The bytes that a first run adds to a fresh process at its peak."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, f"{folder}/model.onnx")
+        np.savez(f"{folder}/inputs.npz", *arrays)
+        script = Path(__file__).with_name("native_memory.py")
+        return int(subprocess.check_output([sys.executable, script, folder]))
+
+
+def scaling(work, model, small, large):
+    """Growth on ten times the input, beside that of a plain copy, which leaves the caches too."""
+    biggest = [max(arrays, key=lambda array: array.nbytes) for arrays in (small, large)]
+    copies = [partial(np.copyto, array.copy(), array) for array in biggest]
+    times = best_times(runner(model, small), runner(model, large), *copies)
+    memory = [f"{working_memory(model, arrays) / 2**20:.1f}" for arrays in (small, large)]
+    record("scaling", work, f"{times[1] / times[0]:.1f}", f"{times[3] / times[2]:.1f}", *memory)

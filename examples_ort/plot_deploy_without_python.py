@@ -1,0 +1,142 @@
+"""
+Deploy without Python
+=====================
+
+A model on the native operators needs two shared libraries at run time, ONNX Runtime's and
+opferry's, and no Python. This tutorial puts them in a folder with a model and a small C++ program,
+and runs the program there.
+"""
+
+# %%
+# The model
+# ---------
+# It returns the logarithm of the variance of each row. Python is used only to prepare the file.
+
+import shutil
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import opferry
+from opferry import gallery
+
+standard = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["": 18]>
+    spread (float[N, 256] x) => (float[N, 1] y) <int64[1] last = {1}> {
+        mean = ReduceMean(x, last)    distance = Sub(x, mean)    square = Mul(distance, distance)
+        variance = ReduceMean(square, last)    y = Log(variance)
+    }""")
+models = {"standard.onnx": standard, "native.onnx": opferry.use_native_kernels(standard)}
+gallery.draw_graphs(models)
+
+# %%
+# The program
+# -----------
+# It reads rows from its standard input, and writes the results and then its best time. Only one
+# line is about opferry: the call of ``RegisterCustomOpsLibrary_V2``. In ONNX Runtime's C++
+# interface that line is ``options.RegisterCustomOpsLibrary(path)``.
+#
+# The ``onnxruntime`` wheel has the shared library but no headers, so this program takes its
+# declarations from opferry. In your own, include ``onnxruntime_cxx_api.h`` from a release of ONNX
+# Runtime, version 1.17 or later.
+
+SOURCE = """
+#include <dlfcn.h>
+#include <opferry/ort_session_abi.h>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+using namespace opferry::ort;
+
+int main(int, char** arguments) {  // The model, and the number of rows.
+  void* runtime = dlopen("./libonnxruntime.so", RTLD_NOW);
+  if (!runtime) return fputs(dlerror(), stderr), 1;
+  const OrtApi* api = ((const ApiBase* (*)())dlsym(runtime, "OrtGetApiBase"))()->GetApi(17);
+  auto check = [&](OrtStatus* s) { if (s) fputs(GetErrorMessage(api, s), stderr), exit(1); };
+
+  OrtEnv* env; OrtSessionOptions* options; OrtSession* session; OrtMemoryInfo* cpu;
+  check(CreateEnv(api, LogLevel::kError, "app", &env));
+  check(CreateSessionOptions(api, &options));
+  check(SetIntraOpNumThreads(api, options, 1));
+  check(RegisterCustomOpsLibrary_V2(api, options, "./libopferry_ops.so"));
+  check(CreateSession(api, env, arguments[1], options, &session));
+
+  const int64_t shape[] = {atol(arguments[2]), 256};
+  const size_t rows = shape[0], bytes = rows * 256 * sizeof(float);
+  void *x = malloc(bytes), *y;
+  if (fread(x, 1, bytes, stdin) != bytes) return fputs("too few rows", stderr), 1;
+  OrtValue *in, *out = nullptr;
+  check(CreateCpuMemoryInfo(api, AllocatorType::kDevice, MemoryType::kDefault, &cpu));
+  check(CreateTensorWithDataAsOrtValue(api, cpu, x, bytes, shape, 2, ElementType::kFloat, &in));
+
+  const char *input = "x", *output = "y";
+  float best = 1e9;
+  for (int i = 0; i < 10; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    check(Run(api, session, nullptr, &input, &in, 1, &output, 1, &out));
+    const std::chrono::duration<float> time = std::chrono::steady_clock::now() - start;
+    if (time.count() < best) best = time.count();
+  }
+  check(GetTensorMutableData(api, out, &y));
+  fwrite(y, sizeof(float), rows, stdout);
+  fwrite(&best, sizeof best, 1, stdout);
+  ReleaseValue(api, out); ReleaseValue(api, in); ReleaseMemoryInfo(api, cpu); free(x);
+  ReleaseSession(api, session); ReleaseSessionOptions(api, options); ReleaseEnv(api, env);
+}
+"""
+
+# %%
+# Fill a folder and run it
+# ------------------------
+# The program starts with an empty environment, in a folder that holds nothing else.
+
+rng = np.random.default_rng(0)
+sizes = [4, 64, 1024, 16384]
+inputs = [rng.standard_normal((rows, 256), np.float32) for rows in sizes]
+
+
+def run(folder, name, x):
+    command = ["./app", name, str(len(x))]
+    output = subprocess.check_output(command, input=x.tobytes(), cwd=folder, env={})
+    return np.frombuffer(output, np.float32)
+
+
+with tempfile.TemporaryDirectory() as folder:
+    runtime = next(Path(onnxruntime.__path__[0], "capi").glob("libonnxruntime.*"))
+    shutil.copy(runtime, Path(folder, "libonnxruntime.so"))
+    shutil.copy(opferry.library_path(), Path(folder, "libopferry_ops.so"))
+    for name, model in models.items():
+        onnx.save(model, Path(folder, name))
+    flags = ["-std=c++17", "-I", opferry.get_include(), "-x", "c++", "-", "-ldl", "-o", "app"]
+    subprocess.run(["c++", *flags], input=SOURCE.encode(), cwd=folder, check=True)
+
+    for path in sorted(Path(folder).iterdir()):
+        print(f"{path.name:20} {path.stat().st_size:12,} bytes")
+    outputs = [{name: run(folder, name, x) for name in models} for x in inputs]
+
+# %%
+# The numbers that come back are NumPy's, to the rounding of float32. The times hold no cost of
+# Python, and the plain copy is that of the input.
+
+timings = []
+for x, output in zip(inputs, outputs, strict=True):
+    expected = np.log(x.var(axis=1, dtype=np.float64))
+    np.testing.assert_allclose(output["native.onnx"][:-1], expected, atol=2e-7)
+    copy = gallery.time_calls({"plain copy": partial(np.copyto, x.copy(), x)}, 0.05)
+    timings.append({name: values[-1] for name, values in output.items()} | copy)
+
+expected = np.log(inputs[1].var(axis=1, dtype=np.float64))
+results = {name: values[:-1] for name, values in outputs[1].items()}
+gallery.compare(expected, results, title="What the C++ program wrote", xlabel="row")
+gallery.plot_speed(sizes, timings, title="Timed inside the C++ program", xlabel="rows of 256")
+
+# %%
+# Next
+# ----
+# - :doc:`/format` tells how to build the library alone, for another machine.
+# - :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` builds a library of your own kernels.
