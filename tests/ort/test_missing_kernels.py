@@ -9,6 +9,8 @@ import onnxruntime
 import pytest
 import scipy.signal
 import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from kernel_models import function, parse
 
 import opferry
@@ -122,6 +124,9 @@ CASES = [
         for corners in ("half_pixel", "asymmetric", "align_corners")
     ),
     *((f'{SCALES} y = Resize<mode = "{m}">(x, s)', [IMAGE], 10) for m in ("nearest", "linear")),
+    ('s = Constant<value = int64[4] {2, 4, 9, 5}>() y = Resize(x, "", "", s)', [IMAGE], 20),
+    ("y = LSTM<hidden_size = 3>(x, w, b)", [(5, 2, 4), (1, 12, 4), (1, 12, 3)], 20),
+    ("y = GRU<hidden_size = 3>(x, w, b)", [(5, 2, 4), (1, 9, 4), (1, 9, 3)], 20),
     ("y = InstanceNormalization(x, w, b)", [IMAGE, (4,), (4,)], 20),
     ("y = PRelu(x, w)", [IMAGE, (4, 1, 1)], 20),
     ("y = Mean(x, w)", [IMAGE, (6,)], 20),
@@ -158,3 +163,64 @@ def test_other_types_run_too():
         session = opferry.InferenceSession(model)
     assert session.run(None, {"x": np.int16([1, 2, 3])})[0].tolist() == [1, 2, 3]
     onnx.checker.check_model(model)
+
+
+@pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_kernel_that_would_fail_only_when_run_counts_as_missing(dtype):
+    model = parse(f"""g ({dtype}[3] x, int64[3] i, int64[3, 1] j) => ({dtype}[3] y, {dtype}[3] z) {{
+      y = ScatterElements<reduction = "add">(x, i, x)
+      z = ScatterND<reduction = "max">(x, j, x) }}""")
+    x, i = np.array([1, 2, 4], ir.DataType[dtype.upper()].numpy()), np.array([0, 0, 1])
+    y, z = opferry.InferenceSession(model).run(None, {"x": x, "i": i, "j": i[:, None]})
+    assert (y.tolist(), z.tolist()) == ([4, 6, 4], [2, 4, 4])
+
+
+@pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
+def test_a_kernel_of_an_older_opset_does_not_count():
+    text = """g (double[1, 1, 4, 4] x, double[1, 4] r, int64[1] i) => (double[] y) {
+      y = RoiAlign(x, r, i) }"""
+    feeds = {"x": random.random((1, 1, 4, 4)), "r": np.array([[0.5, 1, 3, 3]]), "i": np.array([0])}
+    expected = onnxruntime.InferenceSession(parse(text, 16).SerializeToString()).run(None, feeds)
+    got = opferry.InferenceSession(parse(text, 22)).run(None, feeds)
+    np.testing.assert_allclose(got, expected, rtol=1e-13)
+
+
+def test_found_after_one_of_orts_own_operators():
+    model = parse("""g (double[2, 2] x) => (double[2, 2] y) {
+      a = com.microsoft.Inverse(x)  b = Erf(a)  y = Neg(b) }""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    x = np.array([[2.0, 1], [0, 3]])
+    with pytest.warns(RuntimeWarning, match="Erf"):
+        (y,) = opferry.InferenceSession(model).run(None, {"x": x})
+    np.testing.assert_allclose(y, -scipy.special.erf(np.linalg.inv(x)), rtol=1e-14)
+
+
+def test_no_optimiser_rounds_a_float64_constant():
+    model = parse("""g (double[2] x) => (double[2] y)
+      <double gain = {1.00000001}, double low = {0.1}>
+      { a = Neg(x)  b = Mul(a, gain)  c = Relu(b)  y = Clip(c, low) }""")
+    (y,) = opferry.InferenceSession(model).run(None, {"x": np.array([-1.0, 1])})
+    assert y.tolist() == [1.00000001, 0.1]
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from(["AveragePool<", "AveragePool<count_include_pad = 1, ", "LpPool<p = 3, "]),
+    st.data(),
+)
+def test_pooling_windows_lie_where_orts_do(operator, data):
+    def pair(low, high):
+        return data.draw(st.lists(st.integers(low, high), min_size=2, max_size=2))
+
+    kernel, dilations = pair(1, 4), pair(1, 2)
+    pads = [data.draw(st.integers(0, taps - 1)) for taps in kernel * 2]
+    sizes = [d * (k - 1) + more for k, d, more in zip(kernel, dilations, pair(1, 4), strict=True)]
+    model = parse(f"""g (float[1, 2, H, W] x) => (float[] y) {{ y = {operator}
+      kernel_shape = {kernel}, dilations = {dilations}, pads = {pads}, strides = {pair(1, 4)},
+      ceil_mode = {data.draw(st.integers(0, 1))}>(x) }}""")
+    feeds = {"x": np.random.default_rng(0).normal(size=(1, 2, *sizes)).astype(np.float32)}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    np.testing.assert_allclose(opferry.Evaluator(model).run(None, feeds), expected, atol=1e-6)

@@ -53,7 +53,8 @@ def test_is_a_real_session_with_io_binding():
 
 
 def test_fusions_do_not_swallow_a_replaced_node():
-    text = """g (float[2, 2] x) => (float[2, 2] y) <float[2, 2] w = {1, 0, 0, 1}, float[2] b = {1, 1}>
+    text = """g (float[2, 2] x) => (float[2, 2] y)
+      <float[2, 2] w = {1, 0, 0, 1}, float[2] b = {1, 1}>
       { m = MatMul(x, w) a = Add(m, b) y = Relu(a) }"""
     kernels = {("", "Relu"): lambda node, x: -x}
     (y,) = opferry.InferenceSession(parse(text), kernels=kernels).run(
@@ -119,6 +120,12 @@ def test_a_saved_optimised_model_cannot_reach_another_sessions_kernel(tmp_path):
 def test_what_cannot_cross_is_refused_at_load():
     with pytest.raises(RuntimeError, match="node 'mine'.* only tensors of real numbers"):
         opferry.InferenceSession(custom_model("string"), kernels={("my", "Op"): print})
+
+
+def test_a_feed_that_cannot_go_beside_bfloat16_is_named():
+    text = "g (string[1] s, float[3] x) => (bfloat16[3] y) { y = Cast<to = 16>(x) }"
+    with pytest.raises(TypeError, match="Input 's' must be an array of numbers"):
+        opferry.InferenceSession(parse(text)).run(None, {"s": np.array(["a"]), "x": X})
 
 
 def test_a_guessed_type_says_how_to_declare_it():
@@ -195,6 +202,14 @@ def test_a_kernel_may_run_sessions_even_its_own():
     assert isinstance(caught.value.__cause__.__cause__, IndexError)
 
 
+def test_endless_recursion_is_an_error_not_a_crash():
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = session_of(lambda node, x: session.run(None, {"x": x})[0], options=options)
+    with pytest.raises(RuntimeError, match="maximum recursion depth"):
+        session.run(None, {"x": X})
+
+
 @pytest.mark.parametrize("mode", ["ORT_SEQUENTIAL", "ORT_PARALLEL"])
 def test_eight_threads_get_their_own_results_and_errors(mode):
     def kernel(node, x):
@@ -256,7 +271,8 @@ def test_deployment_imports_no_torch_and_exits_cleanly_during_a_kernel():
             started.set()
             while True:
                 time.sleep(0.0001)
-        session = opferry.InferenceSession(abs_model(), kernels={("", "Abs"): kernel}, allow_torch=True)
+        kernels = {("", "Abs"): kernel}
+        session = opferry.InferenceSession(abs_model(), kernels=kernels, allow_torch=True)
         feeds = {"x": np.ones(2, np.float32)}
         threading.Thread(target=session.run, args=(None, feeds), daemon=True).start()
         started.wait()

@@ -56,6 +56,16 @@ def test_a_custom_operator_may_get_its_kernel_late():
     assert evaluator.kernel_name("opferry", "Log") == "opferry:cpu:opferry:Log"
 
 
+def test_kernels_take_and_return_strings_and_sequences():
+    text = "g (string[2] s) => (string[2] t) { parts = my.Split(s) t = my.Join(parts) }"
+    kernels = {
+        ("my", "Split"): lambda node, s: [s[:1], s[1:]],
+        ("my", "Join"): lambda node, parts: np.concatenate(parts[::-1]),
+    }
+    (t,) = opferry.Evaluator(parse(text), kernels).run(None, {"s": np.array(["a", "é"])})
+    assert t.tolist() == ["é", "a"]
+
+
 def test_inner_values_can_be_read_and_weights_cannot_be_changed():
     text = "g (float[3] x) => (float[3] y) <float[3] w = {1, 2, 3}> { t = Add(x, w) y = Neg(t) }"
     evaluator = opferry.Evaluator(parse(text))

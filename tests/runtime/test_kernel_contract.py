@@ -141,7 +141,8 @@ def test_no_inputs_and_many(runner):
     assert runner(parse(text), kernels=kernels).run(None, {})[0].tolist() == [780, 780]
 
 
-TYPES = {"float": np.float32, "double": np.float64, "bfloat16": ml_dtypes.bfloat16} | {
+TYPES = {"float": np.float32, "double": np.float64, "bfloat16": ml_dtypes.bfloat16}
+TYPES |= {"float8e5m2": ml_dtypes.float8_e5m2} | {
     name: np.dtype(name)
     for name in ["bool", "float16", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
 }

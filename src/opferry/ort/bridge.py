@@ -87,7 +87,7 @@ def _read_only(data: np.ndarray, start: int, size: int) -> np.ndarray:
 
 
 class Plan(NamedTuple):
-    """What the bridge needs to make the usual call without any Python of ours. It reads by place."""
+    """What the bridge needs to make the usual call with no Python of ours. It reads by place."""
 
     kernel: Kernel
     node: onnx.NodeProto

@@ -14,6 +14,8 @@ from opferry.ort.types import formals, infer_types, inline_functions, schema_of,
 __all__ = ["lacks_kernel", "nodes_without_kernel"]
 
 _ORIGIN = "opferry.origin"
+_T = ir.DataType
+_OPEN = 2**31 - 1
 
 
 def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
@@ -45,15 +47,35 @@ def lacks_kernel(node: ir.Node, model: ir.Model, providers: Sequence[Any] | None
         return False
     if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
         return False
+    if _has_only_a_stub(node):
+        return True
     types = {(f.typeStr, type_name(v.dtype)) for v, f in formals(node, schema) if v.dtype}
     for (first, last), accepted in _cpu_kernels().get((node.domain, node.op_type), ()):
-        if first <= schema.since_version <= last and all(
+        # A kernel with no last version serves only the version that it was written for.
+        if first <= schema.since_version <= (first if last == _OPEN else last) and all(
             name not in accepted or actual in accepted[name] for name, actual in types
         ):
             return False
     # ORT may yet widen float16, or expand the node into others. Only ORT knows, so ask it.
-    alone = _alone(node, model)
-    return _refused(alone, providers) if providers else _refused_on_cpu(alone)
+    for ranked in (True, False):
+        alone = _alone(node, model, ranked)
+        refused = _refused(alone, providers) if providers else _refused_on_cpu(alone)
+        if refused is not None:
+            return refused
+    return False  # The node is invalid, which the real session will report with its name.
+
+
+def _has_only_a_stub(node: ir.Node) -> bool:
+    """These kernels are registered, and say only when they run that they cannot."""
+    dtype = node.inputs[0].dtype if node.inputs and node.inputs[0] is not None else None
+    if node.op_type in ("GRU", "LSTM"):
+        return dtype == _T.DOUBLE
+    if node.op_type not in ("ScatterElements", "ScatterND"):
+        return False
+    reduction = node.attributes.get_string("reduction", "none")
+    if node.op_type == "ScatterElements" and dtype == _T.FLOAT16:
+        return reduction in ("add", "mul")
+    return dtype in (_T.FLOAT16, _T.BFLOAT16) and reduction != "none"
 
 
 @functools.cache
@@ -66,8 +88,11 @@ def _cpu_kernels() -> dict[tuple[str, str], list[tuple[tuple[int, int], dict[str
     return kernels
 
 
-def _alone(node: ir.Node, model: ir.Model) -> bytes:
-    """A model of this node only, the same for all nodes of one operator, types and attributes."""
+def _alone(node: ir.Node, model: ir.Model, ranked: bool) -> bytes:
+    """A model of this node only, the same for all nodes of one operator, types and attributes.
+
+    Some expansions need ranks. Some shape inference, as of ``Resize``, fails on ranks alone.
+    """
     proto = ir.serde.serialize_node(node)
     for field in ("name", "doc_string", "metadata_props"):
         proto.ClearField(field)
@@ -79,7 +104,7 @@ def _alone(node: ir.Node, model: ir.Model) -> bytes:
         for index, value in enumerate(values):
             if value is not None and value.name and value.dtype is not None:
                 names[index] = f"{side}{index}"
-                shape = None if value.shape is None else [None] * len(value.shape)
+                shape = [None] * len(value.shape) if ranked and value.shape is not None else None
                 info = onnx.helper.make_tensor_value_info(names[index], value.dtype, shape)
                 getattr(graph, side).append(info)
     graph.node.append(proto)
@@ -88,7 +113,8 @@ def _alone(node: ir.Node, model: ir.Model) -> bytes:
     return onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph).SerializeToString()
 
 
-def _refused(model: bytes, providers: Sequence[Any]) -> bool:
+def _refused(model: bytes, providers: Sequence[Any]) -> bool | None:
+    """``None`` if loading failed before ORT looked for a kernel."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
@@ -98,10 +124,10 @@ def _refused(model: bytes, providers: Sequence[Any]) -> bool:
     except ort_internals.NotImplemented:
         return True
     except Exception:
-        pass  # The node is invalid, which the real session will report with its name.
+        return None
     return False
 
 
 @functools.lru_cache(maxsize=1024)
-def _refused_on_cpu(model: bytes) -> bool:
+def _refused_on_cpu(model: bytes) -> bool | None:
     return _refused(model, ["CPUExecutionProvider"])

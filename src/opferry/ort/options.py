@@ -1,16 +1,21 @@
 """Session options with opferry's libraries in them, made without spoiling the caller's."""
 
 import functools
+import re
 import threading
 from collections.abc import Iterable
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as ort_internals
 
-__all__ = ["copy_of", "register"]
+__all__ = ["copy_of", "register", "unsafe_optimizers"]
 
 _lock = threading.Lock()
+
+# These read a float64 constant as float32, so that x * 1.00000001 becomes x, or fail on one.
+_FLOAT32_ONLY = ("NoopElimination", "FuseReluClip")
 
 
 def copy_of(options: onnxruntime.SessionOptions | None) -> onnxruntime.SessionOptions:
@@ -45,6 +50,18 @@ def register(
                 _load(options, _model((domain, op_type)))
             except (ort_internals.Fail, ort_internals.InvalidGraph):
                 options.register_custom_ops_library(path)
+
+
+def unsafe_optimizers(model: ir.Model, options: onnxruntime.SessionOptions) -> list[str]:
+    """The optimisers to turn off for this model. ORT takes them in place of the caller's list."""
+    values = (value for node in model.graph.all_nodes() for value in node.inputs)
+    if not any(value is not None and value.dtype == ir.DataType.DOUBLE for value in values):
+        return []
+    try:
+        given = options.get_session_config_entry("optimization.disable_specified_optimizers")
+    except RuntimeError:
+        given = ""
+    return [*_FLOAT32_ONLY, *filter(None, re.split("[;,]", given))]
 
 
 def _load(options: onnxruntime.SessionOptions, model: bytes) -> ort_internals.InferenceSession:

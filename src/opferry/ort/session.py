@@ -81,13 +81,14 @@ class InferenceSession(onnxruntime.InferenceSession):
             for path, _, _ in libraries:
                 own_options.register_custom_ops_library(path)
 
+        unsafe = options.unsafe_optimizers(rewritten, own_options)
         on_disk = weights.external_tensors(rewritten)
         if isinstance(model, str | os.PathLike | bytes) and not self._hosted:
             source = model
         else:
             source, self._weights = weights.hand_over(rewritten, None if shared else own_options)
         try:
-            super().__init__(source, own_options, providers)
+            super().__init__(source, own_options, providers, disabled_optimizers=unsafe)
         except Exception as error:
             weights.check_readable(on_disk)
             if unserved := [n for n in foreign if f":{n.op_type}(-1) is not a" in str(error)]:
@@ -104,7 +105,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     ) -> Any:
         """Compute the named outputs, or all for ``None``. Arrays may be bfloat16 or float8 too."""
         if self._exotic:
-            feed = {name: _to_ort(value) for name, value in input_feed.items()}
+            feed = {name: _to_ort(name, value) for name, value in input_feed.items()}
             return list(map(_from_ort, self.run_with_ort_values(output_names, feed, run_options)))
         if not self._hosted:
             return super().run(output_names, input_feed, run_options)
@@ -190,8 +191,15 @@ def _array_behind(value: Any) -> np.ndarray | None:
     return getattr(value, "_numpy_obj", None)
 
 
-def _to_ort(value: Any) -> onnxruntime.OrtValue:
-    return value if isinstance(value, onnxruntime.OrtValue) else weights.ort_value(value)
+def _to_ort(name: str, value: Any) -> onnxruntime.OrtValue:
+    if isinstance(value, onnxruntime.OrtValue):
+        return value
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSU":
+        raise TypeError(
+            f"Input {name!r} must be an array of numbers or an OrtValue, because this model takes "
+            "or returns bfloat16 or float8."
+        )
+    return weights.ort_value(np.asarray(value))
 
 
 def _from_ort(value: onnxruntime.OrtValue) -> np.ndarray:

@@ -72,13 +72,17 @@ def infer_types(model: ir.Model, is_served: Callable[[ir.Node], bool]) -> set[ir
     guessed: set[ir.Value] = set()
     while any(_untyped(node) for node in nodes):
         passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-        known = len(guessed)
+        progress = False
         for node in nodes:
-            for value in _untyped(node) if is_served(node) else ():
-                if (dtype := _guess(value, node, model)) is not None:
-                    value.dtype = dtype
-                    guessed.add(value)
-        if len(guessed) == known:
+            for value in _untyped(node):
+                if is_served(node):
+                    if (dtype := _guess(value, node, model)) is not None:
+                        value.dtype, progress = dtype, True
+                        guessed.add(value)
+                # ONNX infers nothing for ORT's own operators, but a schema may leave no choice.
+                elif node.domain == "com.microsoft" and len(only := _allowed(value, model)) == 1:
+                    value.dtype, progress = only[0], True
+        if not progress:
             break
     return guessed
 

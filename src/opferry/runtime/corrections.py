@@ -45,19 +45,38 @@ def _conv_transpose(
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
-def _average_pool(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
-    if not (attributes.get("ceil_mode") and attributes.get("count_include_pad")):
-        return original(x)
-    # The padding counts, but not the part of a last window that overhangs it.
-    rank = x.ndim - 2
+def _pooled(attributes: Attributes, x: np.ndarray, mean: bool) -> np.ndarray:
+    """The sum or the mean of each window. The reference misplaces those of ``ceil_mode``."""
+    rank, auto_pad = x.ndim - 2, attributes["auto_pad"]
     pads = attributes.get("pads", [0] * 2 * rank)
-    if attributes["auto_pad"].startswith(b"SAME"):
-        return original(x, ceil_mode=0)
-    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    y = original(padded, pads=[0] * 2 * rank, count_include_pad=0)
-    # No window starts in the padding at the end.
-    starts = zip(x.shape[2:], pads, attributes.get("strides", [1] * rank), strict=False)
-    return y[(..., *(slice(-(-(size + pad) // stride)) for size, pad, stride in starts))]
+    for k, (size, taps) in enumerate(zip(x.shape[2:], attributes["kernel_shape"], strict=True)):
+        stride, gap = (attributes.get(name, [1] * rank)[k] for name in ("strides", "dilations"))
+        span, before, after = gap * (taps - 1) + 1, pads[k], pads[rank + k]
+        if auto_pad.startswith(b"SAME"):
+            total = max(0, (size - 1) // stride * stride + span - size)
+            before = (total + (auto_pad == b"SAME_LOWER")) // 2
+            after = total - before
+        last = size + after - span
+        if attributes.get("ceil_mode"):
+            last = min(last + stride, size) - 1  # No window starts in the padding at the end.
+        places = np.arange(-before, last + 1, stride)[:, None] + gap * np.arange(taps)
+        inside = (places >= 0) & (places < size)
+        x = np.moveaxis(x, 2 + k, -1)[..., places.clip(0, size - 1)].sum(-1, where=inside)
+        if mean:
+            # The padding may count, but never the part of a last window that overhangs it.
+            x /= (places < size + after if attributes.get("count_include_pad") else inside).sum(1)
+        x = np.moveaxis(x, -1, 2 + k)
+    return x
+
+
+def _average_pool(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    return _pooled(attributes, x.astype(np.float64), mean=True).astype(x.dtype)
+
+
+def _lp_pool(original: Original, attributes: Attributes, x: np.ndarray) -> np.ndarray:
+    p = attributes["p"]
+    sums = _pooled(attributes, np.abs(x.astype(np.float64)) ** p, mean=False)
+    return (sums ** (1 / p)).astype(x.dtype)
 
 
 def _resize(original: Original, attributes: Attributes, x: np.ndarray, *rest: Any) -> np.ndarray:
@@ -94,6 +113,7 @@ CORRECTIONS: dict[str, Callable[..., np.ndarray]] = {
     "GlobalLpPool": _global_lp_pool,
     "Hardmax": _softmax,
     "LogSoftmax": _softmax,
+    "LpPool": _lp_pool,
     "Resize": _resize,
     "Softmax": _softmax,
 }
