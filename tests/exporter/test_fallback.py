@@ -115,8 +115,9 @@ def test_constants_arrive_exactly_as_plain_attributes():
     seen = []
     operator = define(
         "constants",
-        "(Tensor x, float a, int b, bool c, str d, float[] e, int[] f, bool[] g, Scalar h, Scalar i,"
-        " Scalar j, ScalarType k, Device l, int? m=3, *, MemoryFormat n, Layout o, float p) -> Tensor",
+        "(Tensor x, float a, int b, bool c, str d, float[] e, int[] f, bool[] g, Scalar h,"
+        " Scalar i, Scalar j, ScalarType k, Device l, int? m=3,"
+        " *, MemoryFormat n, Layout o, float p) -> Tensor",
         lambda x, *args, **kwargs: seen.append((args, kwargs)) or x.clone(),
         lambda x, *args, **kwargs: torch.empty_like(x),
     )
@@ -210,6 +211,46 @@ def test_what_cannot_fall_back_is_an_export_error():
         export(lambda x: x + load("weights.bin"), [torch.ones(3)], fallback=True)
 
 
+def test_a_name_that_the_format_reserves_is_an_export_error():
+    clash = define("clash", "(Tensor x, float a, float a_float64) -> Tensor", lambda x, a, b: x * a)
+    with pytest.raises(opferry.ExportError, match="(?s)reserves.*'a_float64'"):
+        export(lambda x: clash(x, 0.5, 3.0), [torch.ones(3)], fallback=True)
+
+
+def test_numbers_keep_their_type_and_their_digits():
+    operator = define(
+        "scalars",
+        "(Tensor x, Scalar by, Scalar[] mixed) -> Tensor",
+        lambda x, by, mixed: x * by + isinstance(mixed[0], int) + mixed[1],
+        lambda x, by, mixed: torch.empty_like(x),
+    )
+    x = torch.tensor([0.1, 0.7], dtype=torch.float64)
+    program = export(lambda x: operator(x, x.max().item(), [1, 0.3]), [x], fallback=True)
+    assert program(x)[0].tolist() == [0.1 * 0.7 + 1 + 0.3, 0.7 * 0.7 + 1 + 0.3]
+
+
+def test_an_extension_operator_that_picks_indices_passes_the_check():
+    def spread_out(x, count):
+        distance, picked = torch.full_like(x[:, 0], math.inf), [0]
+        for _ in range(count - 1):
+            distance = distance.minimum((x - x[picked[-1]]).norm(dim=1))
+            picked.append(int(distance.argmax()))
+        return torch.tensor(picked)
+
+    schema = "(Tensor x, int count) -> Tensor"
+    pick = define("pick", schema, spread_out, lambda x, n: x.new_empty(n, dtype=torch.int64))
+    with pytest.warns(UserWarning, match=r"fall back to PyTorch: fallback_test::pick at .*py:\d+"):
+        program = export(lambda x: x[pick(x, 3)], points(5), [[0]], fallback=True, check=True)
+    (x,) = points(40)
+    assert_matches(program(x), x[spread_out(x, 3)])
+
+
+def test_a_uint64_result_comes_back():
+    x = torch.arange(6.0).reshape(2, 3)
+    program = export(lambda x: torch.hash_tensor(x, 1), [x], fallback=True, check=True)
+    assert program(x)[0].tolist() == np.bitwise_xor.reduce(np.float64(x).view("u8"), 1).tolist()
+
+
 def test_a_saved_file_runs_in_a_new_process(tmp_path):
     def function(x):
         return torch.special.airy_ai(x) + 1
@@ -225,5 +266,8 @@ def test_a_saved_file_runs_in_a_new_process(tmp_path):
         assert "torch" not in sys.modules
         got = opferry.InferenceSession(sys.argv[1], allow_torch=True).run(None, feeds)
         np.testing.assert_allclose(got, expected, rtol=1e-5)
+        from opferry.ort.torch_policy import find_operator
+        assert find_operator("torch_nn::_linear_cross_entropy_batch_chunked", "default")
+        assert find_operator("quantized_decomposed::quantize_per_tensor", "default")
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True, timeout=300)

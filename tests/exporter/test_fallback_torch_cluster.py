@@ -10,7 +10,7 @@ from exporting import assert_matches, export
 
 import opferry
 
-cluster = pytest.importorskip("torch_cluster", reason="torch-cluster must be built from source")
+cluster = pytest.importorskip("torch_cluster", reason="`make extensions` builds it")
 fps, knn, radius = cluster.fps, cluster.knn, cluster.radius
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fall|fell)")
@@ -60,6 +60,20 @@ def test_matches_at_other_sizes_and_numbers_of_clouds(function):
     assert nodes and all(node.op_type.startswith("torch_cluster.") for node in nodes)
     for inputs in (cloud(20, 2), cloud(7, 1), cloud(1, 1), cloud(150, 4)):
         assert_matches(program(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("random_start", [True, False])
+def test_the_export_check_accepts_it(random_start):
+    def function(pos, batch):
+        chosen = fps(pos, batch, ratio=0.25, random_start=random_start)
+        row, col = radius(pos, pos[chosen], 0.4, batch, batch[chosen])
+        return chosen, pos[col] - pos[chosen][row]
+
+    pos, batch = cloud(40, 2)
+    program = export(function, (pos, batch), [[0], [0]], fallback=True, check=True)
+    draws = [program(pos, batch)[0] for _ in range(10)]
+    assert all(batch[chosen].tolist() == [0] * 5 + [1] * 5 for chosen in draws)
+    assert (len({tuple(chosen.tolist()) for chosen in draws}) > 1) == random_start
 
 
 def test_without_the_fallback_the_operator_is_named():

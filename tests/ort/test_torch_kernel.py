@@ -87,6 +87,15 @@ def test_refused_at_load(op_type, overload):
     assert "colorsys" not in sys.modules
 
 
+def test_a_random_operator_without_its_tag_leaves_the_global_generator_alone():
+    constants = {"shape": [3], "low": 0.0, "high": 1.0, "dtype": "float32", "device": "cpu"}
+    constants["stride"] = [1]
+    model = model_of("prims.uniform", [f"{name}:attribute" for name in constants], 0, **constants)
+    state = torch.get_rng_state()
+    assert run(model).tolist() != run(model).tolist()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_readers_operator_may_take_text_only_beside_a_tensor():
     @torch.library.custom_op("policy_test::read", mutates_args=())
     def read(path: str) -> torch.Tensor:

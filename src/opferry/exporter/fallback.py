@@ -52,6 +52,7 @@ def fallback_node(
     traced = dict(zip(names, node.args, strict=False)) | node.kwargs
     values = dict(zip(names, args, strict=False)) | kwargs
     arguments = [writer.add(name, traced[name], values[name]) for name in names if name in traced]
+    fallback_format.require_distinct([a.name for a in arguments if a.kind == "attribute"])
     if "as_strided" in operator._opname:
         _require_plain_strides(node.all_input_nodes[0].meta["val"])
 
@@ -93,8 +94,10 @@ class _Writer:
             raise TypeError(f"its argument {name!r} is a list that only exists at run time")
         if traced is None or isinstance(traced, torch.fx.Node):
             return Argument(name, self._input(traced, value))
-        if isinstance(traced, list | tuple) and any(
-            item is None or isinstance(item, torch.fx.Node) for item in traced
+        # One attribute holds one type, and a Scalar[] may mix them.
+        if isinstance(traced, list | tuple) and (
+            any(item is None or isinstance(item, torch.fx.Node) for item in traced)
+            or len({type(item) for item in traced}) > 1
         ):
             return Argument(name, tuple(map(self._input, traced, value)))
         if isinstance(traced, _NAMED):
@@ -110,8 +113,13 @@ class _Writer:
             return "none"
         if not isinstance(traced, torch.fx.Node):
             value = self._constant(traced)
-        self.inputs.append(value)
         example = traced.meta.get("val") if isinstance(traced, torch.fx.Node) else traced
+        cast = value.producer() if isinstance(example, torch.SymFloat) else None
+        if cast is not None and cast.op_type == "Cast":
+            # torch.onnx rounds what .item() returns to float32.
+            self.nodes.append(ir.node("Cast", cast.inputs, {"to": int(ir.DataType.DOUBLE)}))
+            value = self.nodes[-1].outputs[0]
+        self.inputs.append(value)
         if not isinstance(example, torch.Tensor):
             return "number"
         _element_type(example)

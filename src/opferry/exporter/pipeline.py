@@ -116,5 +116,8 @@ def _convert(
 
 def _unexpected(stage: Stage, error: Exception) -> Finding:
     cause = root_cause(error)
+    if isinstance(cause, KeyError) and cause.args and isinstance(cause.args[0], torch.dtype):
+        message = f"ONNX has no type for {cause.args[0]}."
+        return Finding(stage, "", "", message, "Compute in another type.", error)
     message = f"{type(cause).__name__}: {one_line(cause)}"
     return Finding(stage, "", "", message, advice.BAD_NODE, error)

@@ -7,7 +7,9 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import torch
+from torch.onnx._internal.exporter import _onnx_program
 
 from opferry.ort import fallback_format
 from opferry.ort.session import InferenceSession
@@ -24,8 +26,27 @@ def needs_python(model: ir.Model) -> bool:
     return FALLBACK_KEY in model.metadata_props or has_domain(model, fallback_format.DOMAIN)
 
 
+def from_ort_value(value: onnxruntime.OrtValue) -> torch.Tensor:
+    if value.element_type() == ir.DataType.UINT64:
+        # ORT spells this type as NumPy's ulonglong, which PyTorch refuses.
+        return torch.from_numpy(value.numpy().view("uint64"))
+    return _onnx_program._from_ort_value(value)
+
+
 class Program(torch.onnx.ONNXProgram):
     """An ``ONNXProgram`` that can be called even if it holds native or fallback nodes."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        if self._inference_session is None:
+            self.initialize_inference_session()
+        session: Any = self._inference_session
+        given = zip(
+            self.model.graph.inputs, _onnx_program._process_args(args, kwargs), strict=False
+        )
+        feeds = {value.name: _onnx_program._to_ort_value(x) for value, x in given}
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 3
+        return tuple(map(from_ort_value, session.run_with_ort_values(None, feeds, options)))
 
     def initialize_inference_session(self, initializer: Any = None) -> None:
         if initializer is not None:

@@ -19,6 +19,7 @@ __all__ = [
     "Call",
     "constant_attributes",
     "read_call",
+    "require_distinct",
 ]
 
 DOMAIN = "opferry.torch"
@@ -74,6 +75,13 @@ def constant_attributes(name: str, value: Any) -> list[onnx.AttributeProto]:
         exact = onnx.numpy_helper.from_array(array)
         attributes.append(onnx.helper.make_attribute(_EXACT.format(name), exact))
     return attributes
+
+
+def require_distinct(names: list[str]) -> None:
+    """Refuse constants whose attributes would be taken for those of the format."""
+    taken = {OVERLOAD, ARGUMENTS, OUTPUTS, SITE, *map(_EXACT.format, names)}
+    if clashes := sorted(taken.intersection(names)):
+        raise ValueError(f"the file format reserves the name of its argument {clashes[0]!r}")
 
 
 def read_call(node: onnx.NodeProto) -> Call:

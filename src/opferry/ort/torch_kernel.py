@@ -64,7 +64,7 @@ class TorchKernel:
         self._operator, self._outputs = operator, call.outputs
         self._written = [n for n, f in formals.items() if f.alias_info and f.alias_info.is_write]
         self._generator = next((n for n, f in formals.items() if "Generator" in str(f.type)), None)
-        self._random = torch.Tag.nondeterministic_seeded in operator.tags
+        self._random = bool(self._generator) or torch.Tag.nondeterministic_seeded in operator.tags
 
     def __call__(self, node: onnx.NodeProto, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         inputs = iter(arrays)

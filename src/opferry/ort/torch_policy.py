@@ -1,5 +1,6 @@
 """Which PyTorch operators a model file may ask for: those that only compute tensors."""
 
+import importlib
 import os
 import re
 from typing import Any
@@ -12,6 +13,11 @@ __all__ = ["find_operator", "refusal"]
 
 # PyTorch's other namespaces hold collectives, profilers, streams and compiler internals.
 _NUMERICAL = {"aten", "prims", "quantized_decomposed", "torch_nn"}
+# PyTorch defines these only once something has used them.
+_LAZY = {
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "torch_nn": "torch.nn.modules.linear_cross_entropy",
+}
 _NUMBERS = {"Tensor", "int", "float", "bool", "number", "complex"}
 _ARGUMENTS = _NUMBERS | {"str", "Device", "Generator"}
 _NAME = re.compile(r"([A-Za-z_]\w*)::([A-Za-z_]\w*)\.(?!__)(\w+)", re.ASCII)
@@ -21,6 +27,8 @@ def find_operator(name: str, overload: str) -> OpOverload | None:
     """The operator, if this process has registered it. The name is only ever a table's key."""
     if not (match := _NAME.fullmatch(f"{name}.{overload}")):
         return None
+    if match[1] in _LAZY:
+        importlib.import_module(_LAZY[match[1]])
     # This leaves out TorchScript's built-ins, such as aten::save and aten::manual_seed.
     if not torch._C._dispatch_has_kernel(_dispatch_name(name, overload)):
         return None

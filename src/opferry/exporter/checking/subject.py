@@ -9,12 +9,12 @@ import onnxruntime
 import torch
 from torch import Tensor
 from torch.export.graph_signature import ConstantArgument
-from torch.onnx._internal.exporter._onnx_program import _from_ort_value, _to_ort_value
+from torch.onnx._internal.exporter._onnx_program import _to_ort_value
 
 from opferry.exporter import advice
 from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.origin import Origin, origin_of_onnx
-from opferry.exporter.program import has_domain, needs_python
+from opferry.exporter.program import from_ort_value, has_domain, needs_python
 from opferry.exporter.report import Finding, Stage, one_line
 from opferry.exporter.request import Inputs, flat_inputs
 from opferry.ort.library import library_path
@@ -87,7 +87,7 @@ class Subject:
             name: _to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
         }
         results = (session or self.session).run_with_ort_values(None, values, options)
-        return [_from_ort_value(result) for result in results]
+        return [from_ort_value(result) for result in results]
 
     def run_with(self, feeds: dict[str, Any], extra: Sequence[ir.Value]) -> list[Tensor]:
         """The outputs, followed by the ``extra`` values of the graph, from one run."""

@@ -19,9 +19,14 @@ def _define(name: str, arguments: str, shape: Callable[..., Any], tags: Any = ()
     qualified = f"opferry_torch_cluster::{name}"
     torch.library.define(qualified, f"({arguments}) -> Tensor", tags=tags)
     torch.library.register_fake(qualified, lambda x, *_: x.new_empty(shape(x), dtype=torch.int64))
-    torch.library.impl(qualified, "default")(
-        lambda *args: getattr(torch.ops.torch_cluster, name)(*args)
-    )
+
+    @torch.library.impl(qualified, "default")
+    def run(*args: Any) -> Tensor:
+        if name == "fps" and args[-1]:
+            # Its random start comes from C's generator, and the export check watches PyTorch's.
+            torch.rand(())
+        return getattr(torch.ops.torch_cluster, name)(*args)
+
     operator = getattr(torch.ops.opferry_torch_cluster, name).default
     REAL_NAMES[operator] = f"torch_cluster::{name}"
     stand_in(f"torch_cluster::{name}")(operator)
@@ -32,7 +37,12 @@ def _some() -> torch.SymInt:
 
 
 _CLOUDS = "Tensor x, Tensor y, Tensor? ptr_x, Tensor? ptr_y"
-_define("fps", "Tensor src, Tensor ptr, Tensor ratio, bool random_start", lambda x: [_some()])
+_define(
+    "fps",
+    "Tensor src, Tensor ptr, Tensor ratio, bool random_start",
+    lambda x: [_some()],
+    torch.Tag.nondeterministic_seeded,
+)
 _define("knn", f"{_CLOUDS}, int k, bool cosine, int num_workers", lambda x: [2, _some()])
 _define(
     "radius", f"{_CLOUDS}, float r, int max_num_neighbors, int num_workers", lambda x: [2, _some()]
