@@ -1,9 +1,12 @@
 """What a Python kernel costs inside ONNX Runtime, beside onnxruntime-extensions' PyOp.
 
-Run ``python benchmarks/python_kernels.py``. The PyOp rows appear where that package is installed.
+``python benchmarks/python_kernels.py`` rewrites the table in the docs. The PyOp rows appear where
+that package is installed.
 """
 
+import csv
 import importlib.util
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +15,7 @@ import onnxruntime
 import opferry
 from opferry.gallery import time_calls
 
+TABLE = Path(__file__).parents[1] / "docs" / "benchmark_python_kernels.csv"
 CHAIN = 100
 DOMAIN = "ai.onnx.contrib"  # PyOp accepts no other.
 HAS_PYOP = importlib.util.find_spec("onnxruntime_extensions") is not None
@@ -52,7 +56,7 @@ def checked_call(session, x):
     return lambda: session.run(None, {"v0": x})
 
 
-def main():
+def small_rows():
     runtimes = {"opferry": ours} | ({"PyOp": pyop} if HAS_PYOP else {})
     small = np.arange(4, dtype=np.float32)
     calls = {
@@ -62,23 +66,36 @@ def main():
     }
     times = time_calls(calls, seconds=2)
     node = {name: (times[name, 1 + CHAIN] - times[name, 1]) / CHAIN for name in runtimes}
-    print("4 floats                 us a node    us a run of one node")
-    for name in runtimes:
-        print(f"  {name:20} {1e6 * node[name]:11.2f} {1e6 * times[name, 1]:11.2f}")
-    if HAS_PYOP:
-        print(
-            f"  opferry / PyOp       {node['opferry'] / node['PyOp']:11.2f}    (target: at most 0.5)"
-        )
+    run = {name: times[name, 1] for name in runtimes}
+    for case, seconds, target in (
+        ("Each node", node, "at most 0.5"),
+        ("A run of one node", run, ""),
+    ):
+        for name in runtimes:
+            ratio = f"{seconds[name] / seconds['PyOp']:.2f} x PyOp" if HAS_PYOP else ""
+            time = f"{1e6 * seconds[name]:.2f} µs"
+            yield f"{case}, 4 floats", name, time, ratio, target if name == "opferry" else ""
 
+
+def large_rows():
     large = np.random.default_rng(0).random(4 << 20, np.float32)
     calls = {"one copy": large.copy, "opferry": checked_call(ours(1), large)}
     calls["opferry, two nodes"] = checked_call(ours(2), large)
     times = time_calls(calls, seconds=2)
-    if HAS_PYOP:
+    if HAS_PYOP:  # Apart, or it would leave the others three rounds.
         times |= time_calls({"PyOp": checked_call(pyop(1), large)})
-    print("16 MB identity            ms a run      copies    (target for opferry: at most 2)")
     for name, seconds in times.items():
-        print(f"  {name:20} {1e3 * seconds:11.2f} {seconds / times['one copy']:11.2f}")
+        ratio = f"{seconds / times['one copy']:.2f} x one copy"
+        target = "at most 2" if name == "opferry" else ""
+        yield "A run, 16 MB", name, f"{1e3 * seconds:.2f} ms", ratio, target
+
+
+def main():
+    rows = [("Case", "Kernel", "Time", "Ratio", "Target"), *small_rows(), *large_rows()]
+    for row in rows:
+        print("{:30}{:20}{:>10}{:>20}  {}".format(*row))
+    with TABLE.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 if __name__ == "__main__":
