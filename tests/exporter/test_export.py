@@ -200,3 +200,27 @@ def test_two_axes_may_share_a_name():
     x = torch.ones(3)
     program = opferry.export(Function(torch.add), (x, x + 1), dynamic_shapes=(({0: "n"},) * 2,))
     assert [str(value.shape) for value in program.model.graph.inputs] == ["[n]", "[n]"]
+
+
+def test_one_tensor_may_be_the_example_for_two_inputs():
+    program = opferry.export(Function(lambda a, b: a - 2 * b), (X, X))
+    torch.testing.assert_close(program(X, X + 1)[0], -X - 2)
+
+
+def test_an_opset_is_met_or_refused():
+    model = Function(lambda x, index: opferry.scatter_max(x, index, 0, dim_size=3))
+    with pytest.raises(opferry.ExportError, match="opset 17.*'max'"):
+        opferry.export(model, (X, torch.tensor([0, 1, 1, 2, 0])), opset_version=17)
+
+
+def test_a_model_without_results_is_told_so():
+    assert "no tensor" in only(opferry.diagnose(Function(lambda x: None), (X,))).message
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_keeps_its_length_dynamic(kind):
+    model = kind(3, 4, batch_first=True).eval()
+    program = opferry.export(model, (torch.randn(2, 5, 3),), dynamic_shapes=({0: "b", 1: "t"},))
+    assert kind.__name__ in [node.op_type for node in program.model.graph]
+    x = torch.randn(1, 40, 3)
+    torch.testing.assert_close(program(x)[0], model(x)[0])

@@ -34,6 +34,9 @@ NOT_CAPTURED = _see(
     "Rewrite the line with plain tensor operations, or move it into an @opferry.custom_op.",
     "examples_export/plot_numpy_function",
 )
+BAD_CALL = "Change the model's inputs, its results or the export's options as the message says."
+NO_OUTPUT = "Return a tensor from forward, or a tuple, list or dict of tensors."
+OTHER_OPSET = "Leave opset_version out, or give one from 18 on that your onnx package knows."
 IGNORED_SYMBOLIC = _see(
     "Replace the class by @opferry.custom_op(name, onnx=...), or delete its symbolic method.",
     "examples_export/plot_from_symbolic",

@@ -62,8 +62,8 @@ def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic_shapes),
         warnings.catch_warnings(),
     ):
-        # PyTorch trips over its own deprecation whenever it copies a program.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        # PyTorch trips over its own deprecations when it copies a program or traces a loop.
+        warnings.filterwarnings("ignore", ".*(LeafSpec|_check_is_size)", FutureWarning)
         yield
 
 

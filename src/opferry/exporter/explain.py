@@ -52,6 +52,8 @@ def explain_capture(error: Exception) -> Finding:
     else:
         message, fix = f"{type(error).__name__}: {one_line(error)}", advice.NOT_CAPTURED
     source = origin.source_of_error(error) or origin.source_of_error(root_cause(error))
+    if not source and fix is advice.NOT_CAPTURED:
+        fix = advice.BAD_CALL
     return Finding("capture", operator, source, message, fix, error)
 
 

@@ -100,7 +100,11 @@ def lower(
     effect = simple_registry.singleton.find("aten::_linalg_check_errors").effect
     # The first form of auto_functionalized names an operator's arguments as its schema does.
     plain_mutation = export_config.patch(enable_auto_functionalized_v2_for_export=False)
-    with symbolic_sizes(None), plain_mutation, mock.patch.object(effect, "_effect", None):
+    with (
+        symbolic_sizes(request.dynamic_shapes),
+        plain_mutation,
+        mock.patch.object(effect, "_effect", None),
+    ):
         program = captured.run_decompositions(table)
         # The cast that this may put after a result is lost unless the signature follows it.
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):

@@ -15,6 +15,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAMEWORK = (_OURS, _TORCH, "torch/", "<frozen", "<eval_with_key")
+_GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TRACE_LINE = re.compile(r'File "(.+)", line (\d+)')
@@ -30,7 +31,7 @@ def source_among(frames: Iterable[tuple[str, int | None]]) -> str:
     """The reader's own line among frames, innermost first; failing that, an installed package's."""
     installed = ""
     for path, line in frames:
-        if path.startswith(_FRAMEWORK):
+        if path.startswith(_FRAMEWORK) or (path, line) == _GENERATED:
             continue
         source = f"{os.path.basename(path)}:{line}"
         if _PACKAGES.search(path):

@@ -19,7 +19,7 @@ from opferry.exporter.origin import Origin, origin_of
 from opferry.exporter.program import FALLBACK_KEY, Program
 from opferry.exporter.report import Finding, Report, Stage, one_line, root_cause
 from opferry.exporter.request import Request
-from opferry.exporter.rewrite import rewrite
+from opferry.exporter.rewrite import OpsetError, rewrite
 from opferry.exporter.translate import translate
 from opferry.ort.missing_kernels import nodes_without_kernel
 
@@ -64,6 +64,9 @@ def _build(request: Request, outcome: Outcome) -> None:
                 return
         try:
             _convert(captured, request, outcome, places)
+        except OpsetError as error:
+            message = one_line(error)
+            report.findings.append(Finding("translate", "", "", message, advice.OTHER_OPSET, error))
         except Exception as error:
             report.findings.append(_unexpected("translate", error))
 
@@ -94,7 +97,11 @@ def _convert(
             findings.append(explain_gap(gap, failures.get(gap.node.target)))
         else:
             outcome.fell_back.append(origin_of(gap.node))
-    if any(gap.refusal for gap in gaps):
+    if not model.graph.outputs:
+        findings.append(
+            Finding("capture", "", "", "The model returns no tensor.", advice.NO_OUTPUT)
+        )
+    if any(gap.refusal for gap in gaps) or not model.graph.outputs:
         return
     sizes.pin_frozen_sizes(model)
     rewrite(model, request)

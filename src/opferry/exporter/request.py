@@ -68,8 +68,10 @@ def read_request(
     if isinstance(model, torch.export.ExportedProgram):
         if not inputs.args and not inputs.kwargs and model.example_inputs:
             inputs = Inputs(*model.example_inputs)
-    elif model.training and any(map(_differs_in_training, model.modules())):
-        warnings.warn("The model is in training mode: call model.eval() first.", stacklevel=3)
+    else:
+        inputs = _all_distinct(inputs, model)
+        if model.training and any(map(_differs_in_training, model.modules())):
+            warnings.warn("The model is in training mode: call model.eval() first.", stacklevel=3)
 
     dynamic_shapes = options["dynamic_shapes"]
     if dynamic_shapes is None and options["dynamic_axes"] and isinstance(model, torch.nn.Module):
@@ -89,6 +91,19 @@ def read_request(
     }
     opset = options["opset_version"] or ONNX_DEFAULT_OPSET
     return Request(model, inputs, fallback, native, dynamic_shapes, translations, opset, options)
+
+
+def _all_distinct(inputs: Inputs, model: torch.nn.Module) -> Inputs:
+    """Capture takes a tensor that is passed twice for one input, and then ignores the other."""
+    seen = set(map(id, (*model.parameters(), *model.buffers())))
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in seen:
+            return tensor.detach().clone()
+        seen.add(id(tensor))
+        return tensor
+
+    return Inputs(*pytree.tree_map_only(torch.Tensor, distinct, tuple(inputs)))
 
 
 def _differs_in_training(module: torch.nn.Module) -> bool:

@@ -25,7 +25,7 @@ def rewrite(model: ir.Model, request: Request) -> None:
     passes.InlinePass()(model)
     passes.NameFixPass()(model)
     model.opset_imports.setdefault("", 18)
-    version_converter.convert_version(model, max(request.opset, 18), fallback=True)
+    _convert_opset(model, max(request.opset, 18))
     if request.options["optimize"]:
         sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
         with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", sound):
@@ -33,10 +33,6 @@ def rewrite(model: ir.Model, request: Request) -> None:
         onnx_fusions.fuse(model)
     else:
         passes.ShapeInferencePass(strict_mode=False)(model)
-    if request.native:
-        from opferry.ort.native import rewrite_to_native
-
-        rewrite_to_native(model)
     # Each module there has a function rewrite(model), and an ORDER: lower runs earlier.
     names = [
         f"{rewrites.__name__}.{module.name}" for module in pkgutil.iter_modules(rewrites.__path__)
@@ -44,10 +40,30 @@ def rewrite(model: ir.Model, request: Request) -> None:
     for module in sorted(map(importlib.import_module, names), key=lambda module: module.ORDER):
         module.rewrite(model)
     passes.RemoveUnusedNodesPass()(model)
+    if request.native:
+        from opferry.ort.native import rewrite_to_native
+
+        # Last, since it keeps what a graph computes in ORT, with any fault not yet mended.
+        passes.NameFixPass()(model)
+        rewrite_to_native(model)
     passes.NameFixPass()(model)
     _name_subgraphs_apart(model)
     if request.opset < 18:
-        version_converter.convert_version(model, request.opset, fallback=True)
+        _convert_opset(model, request.opset)
+
+
+class OpsetError(Exception):
+    """The model cannot be brought to the opset that was asked for."""
+
+
+def _convert_opset(model: ir.Model, opset: int) -> None:
+    # The converter logs a failure with its traceback, and leaves the model as it was.
+    with mock.patch.object(version_converter, "logger") as log:
+        version_converter.convert_version(model, opset, fallback=True)
+    if model.opset_imports[""] != opset:
+        errors = [call.kwargs.get("exc_info") for call in log.warning.call_args_list]
+        reason = str(next(filter(None, errors), "")).rpartition("failed: ")[2]
+        raise OpsetError(f"The model cannot be converted to opset {opset}. {reason}".strip())
 
 
 def _name_subgraphs_apart(model: ir.Model) -> None:
