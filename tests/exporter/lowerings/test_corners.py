@@ -9,7 +9,7 @@ from opinfo import assert_opinfo
 @pytest.mark.parametrize(
     "name",
     [
-        "topk",
+        *("topk", "squeeze", "squeeze.multiple", "squeeze_copy", "all", "any", "nonzero"),
         "nn.functional.pad.replicate_negative",
         *(f"nn.functional.conv_transpose{axes}d" for axes in (1, 2, 3)),
     ],
@@ -24,13 +24,24 @@ def test_a_copy_broadcasts_its_source():
             x.clone().copy_(row),
             x.long().copy_(row[0]),
             torch.logspace(row[0], 2, 1),
-            torch.topk(row[0], 1),
-            F.rrelu(x),
         )
 
     assert_exports(
         model, lambda n, g: (torch.randn(n, 3, generator=g), torch.randn(3, generator=g))
     )
+
+
+def test_scalars_and_settings_that_do_nothing():
+    def model(x):
+        scalar = x[0, 0, 0]
+        return (
+            (torch.topk(scalar, 1), scalar.any(0), scalar.all(-1, True), scalar.nonzero()),
+            (scalar.amax(0, True), scalar.amin(-1), scalar.prod(0)),
+            (x.squeeze(-1), x.squeeze((1, 2)), scalar.squeeze((0,))),
+            (F.rrelu(x), F.dropout(x, 1.0)),
+        )
+
+    assert_exports(model, lambda n, g: (torch.randn(n, 1, 3, generator=g),))
 
 
 def test_attention_of_any_rank():

@@ -11,6 +11,7 @@ slow = pytest.mark.slow
     "name, dtype",
     [
         ("bincount", torch.int64),
+        ("repeat_interleave", torch.float32),
         *(
             pytest.param(name, dtype, marks=slow)
             for name in (
@@ -59,6 +60,16 @@ def test_embedding_bag_on_dynamic_sizes():
         return table, torch.randint(4, (n,), generator=generator), rows_and_offsets(n, generator)[1]
 
     assert_exports(model, make_inputs, sizes=(0, 1, 2, 70), rtol=1e-12, atol=1e-12)
+
+
+def test_repeats_need_no_table_of_positions_by_runs():
+    def model(x, counts):
+        return x.repeat_interleave(counts, 0), torch.repeat_interleave(counts.int())
+
+    def make_inputs(n, generator):
+        return torch.randn(n, 2, generator=generator), torch.randint(4, (n,), generator=generator)
+
+    assert_exports(model, make_inputs, sizes=(0, 1, 2, 300_000))
 
 
 def test_bincount_with_weights_on_dynamic_sizes():

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from opferry.exporter.lowerings._nodes import Traced, op
 from opferry.exporter.lowerings._registry import lowering, translation
+from opferry.exporter.lowerings._windows import dims
 
 aten = torch.ops.aten
 
@@ -73,6 +74,28 @@ def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, 
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
 
 
+@lowering(aten.native_dropout.default)
+def dropout_of_everything(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or p != 1:
+        return NotImplemented
+    return x * 0, torch.zeros_like(x, dtype=torch.bool)
+
+
+@translation(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims)
+def squeeze(x: Traced, axes: Any) -> Any:
+    """PyTorch passes over an axis that is longer than 1, where ONNX fails."""
+    sizes, axes = dims(x), [axes] if isinstance(axes, int) else axes
+    axes = [axis for axis in axes if sizes and (sizes[axis] == 1 or type(sizes[axis]) is not int)]
+    return op.Squeeze(x, axes) if axes else x
+
+
 @lowering(aten.topk.default)
 def topk_of_a_scalar(x: Tensor, *options: Any) -> Any:
     return NotImplemented if x.dim() else (x.clone(), x.new_zeros((), dtype=torch.int64))
+
+
+@translation(aten.nonzero.default)
+def nonzero_of_a_scalar(x: Traced) -> Any:
+    return (
+        NotImplemented if dims(x) else op.Transpose(op.NonZero(op.Reshape(x, [1])).slice(0, 0, 0))
+    )

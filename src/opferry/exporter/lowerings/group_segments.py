@@ -1,4 +1,4 @@
-"""PyTorch's own reductions over runs and counts: ``segment_reduce``, bags and ``bincount``."""
+"""PyTorch's own operators on runs and counts: ``segment_reduce``, bags, repeats and bins."""
 
 import math
 from typing import Any
@@ -84,6 +84,15 @@ def embedding_bag(
     for_backward = (bags - 1, inner_groups(counts, 0), inner_groups(winners, 0))
     first, second, third = (each.to(offsets.dtype) for each in for_backward)
     return inner_groups(result, 0), first, second, third
+
+
+@translation(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
+    """The stock translation takes no size, and compares each position with each run."""
+    ends = op.CumSum(repeats.to(ir.DataType.INT64), 0)
+    marks = op.Expand(0, op.ReduceMax(op.Concat(ends, [0], axis=0)) + 1)
+    marks = op.ScatterElements(marks, ends, op.Expand(1, op.Shape(ends)), reduction="add")
+    return op.CumSum(marks, 0).slice(0, 0, -1).to(repeats.dtype)
 
 
 @translation(aten.bincount.default)

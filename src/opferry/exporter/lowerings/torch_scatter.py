@@ -43,7 +43,9 @@ def _scatter(
     start = out
     if start is None:
         size = group_count(index) if dim_size is None else dim_size
-        start = src.new_full(resized(src, dim, size), int(reduce == "mul"))
+        start = src.new_zeros(resized(src, dim, size))
+        if reduce == "mul":  # An empty group's product is 1, but 0 if the whole source is empty.
+            start = start + (index.new_full((), src.shape[dim]) > 0)
     cells = broadcast_index(index, src, dim)
     if reduce == "mul":
         return _written(start.scatter_reduce(dim, cells, src, "prod"), out)
