@@ -211,6 +211,17 @@ def test_work_on_edges_beside_a_scatter(edges):
     assert (names.count("opferry.Take"), names.count("opferry.NonZero1D")) == (3, 1)
 
 
+def test_no_wrong_shape_is_written_down():
+    model = parse("""(float[N,F] x) => (int64[R] y) <int64[1] rank = {2}, int64[1] end = {9},
+        int64[1] zero = {0}, int64[1] one = {1}, int64[1] all = {-1}> {
+        logs = Log(x)  shape = Shape(x)  none = Slice(shape, rank, end, zero, one)
+        flat = Concat <axis = 0> (all, none)  vector = Reshape(logs, flat)  y = Shape(vector) }""")
+    native = opferry.use_native_kernels(model)
+    (vector,) = (value for value in native.graph.value_info if value.name == "vector")
+    assert len(vector.type.tensor_type.shape.dim) <= 1
+    assert session(native).run(None, {"x": np.ones((2, 3), np.float32)})[0].tolist() == [6]
+
+
 def test_sparse_weights_are_kept():
     model = parse("(float[3] x) => (float[3] y) { t = Add(x, w)  y = Log(t) }")
     values = onnx.numpy_helper.from_array(np.float32([7]), "w")

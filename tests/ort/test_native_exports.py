@@ -126,6 +126,18 @@ def test_scatter_reduce_keeps_the_nans_and_means_of_pytorch():
     assert_matches_eager(model, network, graph(30, 50, awkward=True), graph(3, 0))
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_scatters_that_the_standard_export_mends_stay_mended():
+    network = Network(
+        lambda x, e: x.index_reduce(0, e[1], x[e[0]], "amax"),
+        lambda x, e: x.half().scatter_reduce(0, expanded(e), x.half()[e[0]], "amin"),
+        lambda x, e: x.index_put((e[1], e[0] % FEATURES), x[e[0], 0], accumulate=True),
+    )
+    model = native(network)
+    assert len(nodes_of(model, "Scatter")) == 3
+    assert_matches_eager(model, network, graph(30, 50, awkward=True))
+
+
 def test_sums_and_means_of_torch_scatter():
     torch_scatter = pytest.importorskip("torch_scatter", reason="make extensions builds it")
     network = Network(

@@ -98,7 +98,8 @@ def _inline_functions(model: ir.Model) -> None:
 def _infer_shapes(model: ir.Model) -> None:
     """The rules need ranks and types, and ORT can infer nothing past a native node."""
     declared = [(value, value.shape) for value in model.graph.outputs]
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    # ONNX's data propagation takes an empty slice of a shape for all of it, which ORT trusts.
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     for value, shape in declared:
         value.shape = shape
 
