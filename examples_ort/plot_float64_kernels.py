@@ -13,6 +13,7 @@ The model here takes a second derivative by finite differences: a ``Conv`` with 
 # %%
 # A valid model that does not load
 # --------------------------------
+import textwrap
 import warnings
 
 import numpy as np
@@ -67,7 +68,7 @@ assert np.abs(rounded - exact).max() > 0.05
 # ONNX Runtime.
 with warnings.catch_warnings(record=True) as caught:
     session = opferry.InferenceSession(model)
-print(*(warning.message for warning in caught))
+print(*(textwrap.fill(str(warning.message), 88) for warning in caught), sep="\n")
 
 (y,) = session.run(None, feeds)
 print(dict(session.kernel_calls))

@@ -14,6 +14,7 @@ The model can stay whole: the call becomes one node, and SciPy serves that node 
 # --------------------------------
 # The exporter runs the model on tensors that hold no data, and SciPy needs the data.
 import itertools
+import textwrap
 import warnings
 
 import matplotlib.pyplot as plt
@@ -69,7 +70,7 @@ with warnings.catch_warnings(record=True) as caught:
         dynamic_shapes=({0: "T"}, {0: "D"}),
         output_names=["rows", "columns"],
     )
-print(*(warning.message for warning in caught), sep="\n")
+print(*(textwrap.fill(str(warning.message), 88) for warning in caught), sep="\n")
 
 # sphinx_gallery_thumbnail_number = 2
 gallery.draw_graphs({"the cost matrix is standard ONNX": program})

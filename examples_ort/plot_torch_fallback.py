@@ -13,6 +13,7 @@ works for ATen operators, for your own, and for those of extensions such as torc
 # %%
 # The error
 # ---------
+import textwrap
 import warnings
 
 import matplotlib.pyplot as plt
@@ -45,7 +46,7 @@ with warnings.catch_warnings(record=True) as caught:
     program = opferry.export(
         model, example, fallback=True, dynamic_shapes=any_size, output_names=["values", "radius"]
     )
-print(*(warning.message for warning in caught), sep="\n")
+print(*(textwrap.fill(str(warning.message), 88) for warning in caught), sep="\n")
 
 # sphinx_gallery_thumbnail_number = 2
 gallery.draw_graphs({"one node is left to PyTorch": program})
@@ -55,7 +56,9 @@ gallery.draw_graphs({"one node is left to PyTorch": program})
 # holds no code and no pickle. :doc:`/format` specifies the attributes.
 proto = program.model_proto
 (node,) = (node for node in proto.graph.node if node.domain == "opferry.torch")
-print(node.op_type, {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute})
+print(node.op_type)
+for attribute in node.attribute:
+    print(f"  {attribute.name} = {onnx.helper.get_attribute_value(attribute)}")
 
 # %%
 # Run it

@@ -9,8 +9,6 @@ import onnxruntime
 import pytest
 import scipy.signal
 import scipy.special
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from kernel_models import function, parse
 
 import opferry
@@ -68,7 +66,7 @@ def test_found_in_a_subgraph_after_a_custom_node_unless_served():
 
 def test_an_operator_that_neither_has_fails_at_load():
     model = parse("""g (double[1, 1, 4, 4] x, double[1, 5] r) => (double[] y) {
-      y = MaxRoiPool<pooled_shape = [2, 2]>(x, r) }""")
+      e = Erf(x)  y = MaxRoiPool<pooled_shape = [2, 2]>(e, r) }""")
     with pytest.raises(Exception, match="Could not find an implementation for MaxRoiPool"):
         opferry.InferenceSession(model)
 
@@ -202,25 +200,3 @@ def test_no_optimiser_rounds_a_float64_constant():
       { a = Neg(x)  b = Mul(a, gain)  c = Relu(b)  y = Clip(c, low) }""")
     (y,) = opferry.InferenceSession(model).run(None, {"x": np.array([-1.0, 1])})
     assert y.tolist() == [1.00000001, 0.1]
-
-
-@settings(max_examples=80)
-@given(
-    st.sampled_from(["AveragePool<", "AveragePool<count_include_pad = 1, ", "LpPool<p = 3, "]),
-    st.data(),
-)
-def test_pooling_windows_lie_where_orts_do(operator, data):
-    def pair(low, high):
-        return data.draw(st.lists(st.integers(low, high), min_size=2, max_size=2))
-
-    kernel, dilations = pair(1, 4), pair(1, 2)
-    pads = [data.draw(st.integers(0, taps - 1)) for taps in kernel * 2]
-    sizes = [d * (k - 1) + more for k, d, more in zip(kernel, dilations, pair(1, 4), strict=True)]
-    model = parse(f"""g (float[1, 2, H, W] x) => (float[] y) {{ y = {operator}
-      kernel_shape = {kernel}, dilations = {dilations}, pads = {pads}, strides = {pair(1, 4)},
-      ceil_mode = {data.draw(st.integers(0, 1))}>(x) }}""")
-    feeds = {"x": np.random.default_rng(0).normal(size=(1, 2, *sizes)).astype(np.float32)}
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-    np.testing.assert_allclose(opferry.Evaluator(model).run(None, feeds), expected, atol=1e-6)

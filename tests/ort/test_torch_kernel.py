@@ -96,6 +96,13 @@ def test_a_random_operator_without_its_tag_leaves_the_global_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_later_version_of_the_format_is_refused():
+    model = model_of("aten.sin", ["self:tensor"])
+    model.opset_import[1].version = 2
+    with pytest.raises(ValueError, match="have version 2"):
+        run(model)
+
+
 def test_a_readers_operator_may_take_text_only_beside_a_tensor():
     @torch.library.custom_op("policy_test::read", mutates_args=())
     def read(path: str) -> torch.Tensor:

@@ -62,6 +62,14 @@ NESTED = {
         [102, 103, 105],
         3,
     ),
+    "SequenceMap": (
+        """g (float[3] x) => (float[3] y) { s = SequenceConstruct(x, x)
+          t = SequenceMap(s, x) <body = b (float[3] a, float[3] c) => (float[3] r) {
+            m = Add(a, c) r = Abs(m) }>
+          one = Constant<value = int64 {1}>()  y = SequenceAt(t, one) }""",
+        [104, 106, 110],
+        2,
+    ),
     "functions": (
         "g (float[3] x) => (float[3] y) { t = local.Outer(x) y = local.Inner(t) }"
         + function("Outer (a) => (b) { t = local.Inner(a) b = Neg(t) }")

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from opferry.ort import bridge, fallback_format
 from opferry.ort.missing_kernels import lacks_kernel
+from opferry.ort.sequence_map import as_loop
 from opferry.ort.types import infer_types, inline_functions
 from opferry.runtime.kernels import (
     BoundKernel,
@@ -46,6 +48,10 @@ def host_kernels(
         for node in nodes
         if (key := (node.domain, node.op_type)) in kernels
     }
+    if (version := model.opset_imports.get(fallback_format.DOMAIN, 1)) != 1:
+        raise ValueError(
+            f"This model's fallback nodes have version {version}, and this opferry reads only 1."
+        )
     for_torch = [n for n in nodes if n.domain == fallback_format.DOMAIN and n not in chosen]
     chosen |= _torch_kernels(for_torch, allow_torch)
     # A native operator's output is typed like a custom one's, so that what follows has types too.
@@ -57,6 +63,10 @@ def host_kernels(
     ]
     chosen |= _reference_kernels(missing, model)
     hosted = [_host(node, *chosen[node], guessed, host) for node in nodes if node in chosen]
+    if maps := [node for node in model.graph.all_nodes() if _maps_a_kernel(node)]:
+        for node in maps:
+            as_loop(node)
+        passes.NameFixPass()(model)
     for value in guessed:
         if (producer := value.producer()) is not None and producer.domain == "opferry":
             value.type = None
@@ -64,6 +74,12 @@ def host_kernels(
         del model.functions[identifier]
     model.opset_imports[bridge.DOMAIN] = 1
     return hosted
+
+
+def _maps_a_kernel(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == ("", "SequenceMap") and any(
+        inner.domain == bridge.DOMAIN for inner in node.attributes["body"].as_graph().all_nodes()
+    )
 
 
 def _torch_kernels(nodes: list[ir.Node], allowed: bool) -> dict[ir.Node, tuple[Kernel, str]]:
@@ -92,16 +108,19 @@ def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> dict[ir.Node, t
     from opferry.runtime.reference import LIBRARY, ReferenceKernel
 
     kernels: dict[ir.Node, tuple[Kernel, str]] = {}
-    listed = []
+    listed, hopeless = [], False
     for node in nodes:
         proto = ir.serde.serialize_node(node)
         name = name_of(None, (node.domain, node.op_type), LIBRARY)
         kernel = ReferenceKernel(proto, model.opset_imports)
         if not kernel.exists():
-            return {}  # The model cannot load, and ORT's own error says why.
+            hopeless = True
+            continue
         kernels[node] = kernel, name
         types = dict.fromkeys(str(v.dtype.numpy()) for v in _values(node) if v.dtype is not None)
         listed.append(f"{describe(proto)} on {' and '.join(types)}")
+    if hopeless:
+        return kernels  # The model cannot load, and ORT's own error names the node that is left.
     warnings.warn(
         f"ONNX Runtime has no kernel for {'; '.join(listed)}. These nodes run on onnx.reference "
         "instead: at the same precision, but in Python and more slowly.",

@@ -34,7 +34,8 @@ def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
 
 
 def _every_node(model: ir.Model) -> list[ir.Node]:
-    return [node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()]
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return [node for graph in graphs for node in graph.all_nodes()]
 
 
 def lacks_kernel(node: ir.Node, model: ir.Model, providers: Sequence[Any] | None = None) -> bool:

@@ -104,7 +104,7 @@ def _guess(value: ir.Value, node: ir.Node, model: ir.Model) -> ir.DataType | Non
 
 def _allowed(start: ir.Value, model: ir.Model) -> list[ir.DataType]:
     """The types left for a value by the schemas that tie it to other values."""
-    allowed = [dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED]
+    allowed: list[ir.DataType] = [dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED]
     group = [start]
     for value in group:
         if isinstance(value.type, ir.TensorType):

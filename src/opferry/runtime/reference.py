@@ -43,7 +43,8 @@ class ReferenceKernel:
             if self._correction is None:
                 results = self._run(inputs, {})
             else:
-                results = (self._correction(self._original, self._attributes, *inputs),)
+                results = self._correction(self._original, self._attributes, *inputs)
+                results = results if isinstance(results, tuple) else (results,)
             pairs = zip(results, self._expected[types], strict=False)
             return tuple(_as_type(result, expected.dtype) for result, expected in pairs)
 
