@@ -1,4 +1,4 @@
-"""What models do to a spectrum, on its real and imaginary parts. The stock exporter has the rest."""
+"""What models do to a spectrum and the stock exporter lacks, on the real and imaginary parts."""
 
 import functools
 from collections.abc import Callable, Sequence
