@@ -107,7 +107,7 @@ def _messages(
     if messages.ndim != data.ndim or np.delete(np.greater(messages.shape, data.shape), axis).any():
         raise ValueError(f"messages {messages.shape} do not fit data {data.shape}")
 
-    places = list(np.indices(messages.shape, sparse=True))
+    places: list[np.ndarray] = list(np.indices(messages.shape, sparse=True))
     positions = np.broadcast_to(places[axis], messages.shape)
     places[axis] = _checked("indices", indices, data.shape[axis])
     cells = np.ravel_multi_index(places, np.maximum(data.shape, 1))

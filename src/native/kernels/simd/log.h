@@ -38,23 +38,37 @@ static_assert(kLogTable.high[31] == kLog2High && kLogTable.low[31] == kLog2Low);
 // The processor splits zeros, subnormals, negatives and infinities so that they need no branch.
 template <size_t N>
 OPFERRY_INLINE void log_vectors(const float* x, float* y) {
+  // log(1 + r) = r + r^2 P(r): a minimax fit, weighted by the result's last place.
+  constexpr float kP[] = {-0x1.000024p-1f, 0x1.556610p-2f, -0x1.f622d8p-3f};
+  const auto pick = [](const float* table, __m512i index) -> Floats {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(table), index, _mm512_loadu_ps(table + 16));
+  };
+  // N vectors go in step, to hide the latency.
+  Floats m[N], r[N], high[N], low[N], p[N], square[N];
   OPFERRY_UNROLL
-  for (size_t k = 0; k < N * 16; k += 16) {
-    const __m512 value = _mm512_loadu_ps(x + k);
-    const Floats e = _mm512_maskz_getexp_ps(0xffff, value);
-    const Floats m = _mm512_maskz_getmant_ps(0xffff, value, _MM_MANT_NORM_1_2,
-                                             _MM_MANTISSA_SIGN_ENUM(3));  // Only -0 is not NaN.
-    const auto pick = [index = __m512i(Bits(m) >> 18)](const float* table) -> Floats {
-      return _mm512_permutex2var_ps(_mm512_loadu_ps(table), index, _mm512_loadu_ps(table + 16));
-    };
-    const Floats r = multiply_add(m, pick(kLogTable.c), splat<Floats>(-1.0f));
-    const Floats high = multiply_add(e, splat<Floats>(kLog2High), pick(kLogTable.high));
-    const Floats low = multiply_add(e, splat<Floats>(kLog2Low), pick(kLogTable.low));
-    Floats p = multiply_add(r, splat<Floats>(0.2f), splat<Floats>(-0.25f));
-    p = multiply_add(p, r, splat<Floats>(1 / 3.0f));
-    p = multiply_add(p, r, splat<Floats>(-0.5f));
-    store(y + k, high + (r + multiply_add(p * r, r, low)));
+  for (size_t k = 0; k < N; ++k) {
+    m[k] = _mm512_maskz_getmant_ps(0xffff, _mm512_loadu_ps(x + 16 * k), _MM_MANT_NORM_1_2,
+                                   _MM_MANTISSA_SIGN_ENUM(3));  // Only -0 is not NaN.
   }
+  OPFERRY_UNROLL
+  for (size_t k = 0; k < N; ++k) {
+    const Floats e = _mm512_maskz_getexp_ps(0xffff, _mm512_loadu_ps(x + 16 * k));
+    const auto index = __m512i(Bits(m[k]) >> 18);
+    r[k] = multiply_add(m[k], pick(kLogTable.c, index), splat<Floats>(-1.0f));
+    high[k] = multiply_add(e, splat<Floats>(kLog2High), pick(kLogTable.high, index));
+    low[k] = multiply_add(e, splat<Floats>(kLog2Low), pick(kLogTable.low, index));
+  }
+  OPFERRY_UNROLL
+  for (size_t k = 0; k < N; ++k) {
+    square[k] = r[k] * r[k];
+    p[k] = multiply_add(r[k], splat<Floats>(kP[2]), splat<Floats>(kP[1]));
+  }
+  OPFERRY_UNROLL
+  for (size_t k = 0; k < N; ++k) {
+    low[k] = multiply_add(multiply_add(p[k], r[k], splat<Floats>(kP[0])), square[k], low[k]);
+  }
+  OPFERRY_UNROLL
+  for (size_t k = 0; k < N; ++k) store(y + 16 * k, high[k] + (r[k] + low[k]));
 }
 
 #else
@@ -136,16 +150,8 @@ OPFERRY_INLINE void log_vectors(const float* x, float* y) {
 
 void log_floats(const float* x, float* y, size_t count) {
   constexpr size_t kStep = kLanes<float>;
-  constexpr size_t kAhead = 2048;  // Bytes: the processor's own prefetch stops at each page.
   size_t i = 0;
-  for (; i + 4 * kStep <= count; i += 4 * kStep) {
-    OPFERRY_UNROLL
-    for (size_t byte = 0; byte < 4 * kBytes; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(x + i) + kAhead + byte));
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(y + i) + kAhead + byte), 1);
-    }
-    log_vectors<4>(x + i, y + i);
-  }
+  for (; i + 4 * kStep <= count; i += 4 * kStep) log_vectors<4>(x + i, y + i);
   for (; i < count; i += kStep) {
     const size_t bytes = (count - i < kStep ? count - i : kStep) * sizeof(float);
     float tail[kStep] = {};
