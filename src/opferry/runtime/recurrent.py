@@ -28,9 +28,10 @@ _DEFAULTS = {1: [b"Tanh"], 3: [b"Sigmoid", b"Tanh"], 4: [b"Sigmoid", b"Tanh", b"
 
 def recurrent(original: Any, attributes: Attributes, *inputs: Any) -> tuple[np.ndarray, ...]:
     """Any of the three: the number of gates in the weights tells which."""
-    x, w, r, bias, lengths, *state, peepholes = (*inputs, *[None] * 8)[:8]
+    given: list[Any] = [*inputs, *[None] * 8]
+    x, w, r, bias, lengths, *state, peepholes = given[:8]
     if attributes.get("layout"):
-        x, *state = (None if each is None else each.swapaxes(0, 1) for each in (x, *state))
+        x, state = x.swapaxes(0, 1), [s if s is None else s.swapaxes(0, 1) for s in state]
     (steps, batch, _), (directions, rows, hidden) = x.shape, r.shape
     wide, gates = np.promote_types(x.dtype, np.float32), rows // hidden
     lengths = np.full(batch, steps) if lengths is None else lengths
