@@ -47,9 +47,11 @@ def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, 
     return batch.restore(result), batch.restore(info, 0, ir.DataType.INT32)
 
 
-@translation(aten.cholesky.default)
-def cholesky(a: Traced, upper: bool) -> Traced:
-    return cholesky_ex(a, upper=upper, check_errors=True)[0]
+if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
+
+    @translation(aten.cholesky.default)
+    def cholesky(a: Traced, upper: bool) -> Traced:
+        return cholesky_ex(a, upper=upper, check_errors=True)[0]
 
 
 @lowering(aten.linalg_cholesky.default)
