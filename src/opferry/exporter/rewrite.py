@@ -8,7 +8,13 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter import onnx_fusions
-from onnxscript.rewriter.rules.common import _no_op, _redundant_scatter_nd
+from onnxscript.rewriter.rules.common import (
+    _basic_rules,
+    _fuse_relus_clips,
+    _min_max_to_clip,
+    _no_op,
+    _redundant_scatter_nd,
+)
 
 from opferry.exporter import rewrites
 from opferry.exporter.request import Request
@@ -19,6 +25,10 @@ _UNSOUND = {*_no_op.rules, *_redundant_scatter_nd.rules} - {
     _no_op.dropout_zero_rule,
     _no_op.dropout_inference_rule,
 }
+# These name their bounds after the input, so that a second clamp of it breaks the graph.
+_UNSOUND |= {*_min_max_to_clip.rules, *_fuse_relus_clips.rules}
+# This one saves next to nothing, and walks the whole graph once for each node.
+_UNSOUND |= {_basic_rules.slice_split_rule}
 
 
 def rewrite(model: ir.Model, request: Request) -> None:

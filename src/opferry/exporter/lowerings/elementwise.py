@@ -42,6 +42,21 @@ def atan2(y: Traced, x: Traced) -> Traced:
     return with_sign(abs(half_turn - _arctangent(slope)), y)
 
 
+@translation(aten.atan.default)
+def atan(x: Traced) -> Any:
+    return with_sign(_arctangent(abs(x)), x) if x.dtype == DOUBLE else NotImplemented
+
+
+@translation(aten.asin.default)
+def asin(x: Traced) -> Any:
+    return atan2(x, op.Sqrt((1 - x) * (1 + x))) if x.dtype == DOUBLE else NotImplemented
+
+
+@translation(aten.acos.default)
+def acos(x: Traced) -> Any:
+    return atan2(op.Sqrt((1 - x) * (1 + x)), x) if x.dtype == DOUBLE else NotImplemented
+
+
 @lowering(aten.angle.default, takes_complex=True)
 def angle(z: Tensor) -> Tensor:
     if z.is_complex():
@@ -105,10 +120,9 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 @lowering(aten.clamp.default)
 def clamp(x: Tensor, low: Any, high: Any) -> Any:
     """Stock fails on one whole and one fractional bound, as in ``clamp(1e-6, 1)``."""
-    if low is None or high is None or type(low) is type(high):
+    if low is None or high is None or isinstance(low, float) == isinstance(high, float):
         return NotImplemented
-    dtype = torch.result_type(x, low + high)
-    return x.to(dtype).clamp(*(x.new_full((), end, dtype=dtype) for end in (low, high)))
+    return x.to(torch.result_type(x, 1.0)).clamp_min(low).clamp_max(high)
 
 
 @lowering(aten.any.default, aten.any.dim, aten.any.dims)
