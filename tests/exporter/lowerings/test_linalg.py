@@ -3,7 +3,7 @@
 import pytest
 import torch
 from exporting import Function, assert_matches, export, flat_tensors, plain_runner
-from opinfo import TOLERANCE, assert_opinfo, assert_samples_export, samples
+from opinfo import TOLERANCE, assert_samples_export, samples
 
 import opferry
 
@@ -78,6 +78,8 @@ OPERATORS = {
     "linalg.tensorsolve": (None, None),
 }
 NORMS = ["linalg.matrix_norm", "linalg.norm", "linalg.vector_norm", "norm", "norm.fro", "norm.inf"]
+# Few samples of these could share a model, since their options differ.
+UNSHARED = ["cov", "linalg.lstsq", "linalg.matrix_power"]
 
 
 def size_of(sample):
@@ -92,7 +94,7 @@ def test_smallest_and_largest_float64_sample_at_fixed_sizes(name):
 
 def signature(sample):
     """What two samples must share for one model with dynamic sizes to serve both."""
-    options = repr([leaf for leaf in sample.leaves if not torch.is_tensor(leaf)])
+    options = repr([... if torch.is_tensor(leaf) else leaf for leaf in sample.leaves])
     kinds = tuple((x.dim(), x.dtype) for x in sample.inputs)
     ranks = tuple(x.dim() for x in flat_tensors(sample(*sample.inputs)))
     is_tall = "lstsq" in sample.op.name and sample.inputs[0].shape[-2] > sample.inputs[0].shape[-1]
@@ -100,7 +102,7 @@ def signature(sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name not in UNSHARED])
 def test_every_sample(name):
     """An export for each of some 1,400 samples would take a quarter of an hour, so they share."""
     invariant, tolerance = OPERATORS[name]
@@ -139,10 +141,14 @@ def shared_runner(sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NORMS)
-def test_every_sample_of_a_norm(name):
-    assert_opinfo(name)
-    assert_samples_export(samples(name, torch.float64)[::10], **TOLERANCE[torch.float64])
+@pytest.mark.parametrize("name", [*NORMS, *UNSHARED])
+def test_every_sample_at_fixed_sizes(name):
+    every = samples(name)
+    tolerance = FACTORS if name == "cov" else TOLERANCE[torch.float32]
+    for start in range(0, len(every), 6):  # The optimiser slows down with many loops in a model.
+        assert_samples_export(every[start : start + 6], **tolerance)
+    if name in NORMS:
+        assert_samples_export(samples(name, torch.float64)[::15], **TOLERANCE[torch.float64])
 
 
 def random(*shape):
@@ -209,7 +215,7 @@ DYNAMIC = {
     "reduced svd": (lambda a: [x.abs() for x in torch.svd(a)], oblong),
     "svd without vectors": (lambda a: torch.svd(a, compute_uv=False), oblong),
     "pinv": (linalg.pinv, oblong),
-    "matrix_rank": (lambda a: linalg.matrix_rank(a, 0.5), oblong),
+    "matrix_rank": (lambda a: [linalg.matrix_rank(a, 0.5), linalg.matrix_rank(a, atol=1)], oblong),
     "cond": (lambda a: [linalg.cond(a, p) for p in (-2, 1, "fro")], square),
     "matrix norms": (lambda a: [linalg.norm(a, p, (2, 1)) for p in (2, -1, "nuc")], oblong),
     "vector norms": (lambda a: [linalg.vector_norm(a, p, -1) for p in (0, 1, 2, 3.5)], oblong),

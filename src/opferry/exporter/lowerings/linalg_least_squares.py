@@ -25,7 +25,7 @@ def _significant(values: Tensor, a: Tensor, atol: Tolerance, rtol: Tolerance) ->
     if rtol is None:
         rtol = values.new_full((), torch.finfo(a.dtype).eps) * torch.sym_max(*a.shape[-2:])
         if atol is not None:
-            rtol = rtol * (torch.as_tensor(atol) <= 0)
+            rtol = rtol * (atol <= 0)
     # The zero gives an empty matrix a largest value.
     padded = torch.nn.functional.pad(values, (0, 1))
     cutoff = torch.linalg.vector_norm(padded, torch.inf, -1, keepdim=True) * per_matrix(rtol)
