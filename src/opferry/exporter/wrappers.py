@@ -33,7 +33,8 @@ def wrappers_replaced() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, stand_in in _STAND_INS.items():
             package, _, attribute = name.rpartition(".")
-            original = getattr(sys.modules.get(package), attribute, None)
+            found: Any = getattr(sys.modules.get(package), attribute, None)
+            original = inspect.unwrap(found)  # A decorator's own function is a closure.
             if inspect.isfunction(original) and not original.__closure__:
                 stack.enter_context(_replaced(original, stand_in))
         yield

@@ -44,6 +44,17 @@ def test_scalars_and_settings_that_do_nothing():
     assert_exports(model, lambda n, g: (torch.randn(n, 1, 3, generator=g),))
 
 
+def test_other_names_of_an_operator_promote_types():
+    def model(x, whole):
+        names = "divide true_divide multiply subtract greater less_equal not_equal"
+        return [getattr(torch, name)(whole, other) for name in names.split() for other in (x, 1.5)]
+
+    def make_inputs(n, generator):
+        return torch.randn(n, generator=generator), torch.randint(3, (n,), generator=generator)
+
+    assert_exports(model, make_inputs)
+
+
 def test_attention_of_any_rank():
     def model(x):
         mask = x[0] @ x[0].T > 1  # Some rows may see nothing.

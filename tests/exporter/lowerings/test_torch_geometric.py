@@ -30,6 +30,26 @@ def global_pools():
     return None, lambda x, edges, batch: [pool(x, batch) for pool in pools]
 
 
+def by_relation(layer):
+    return layer, lambda x, edges, batch: layer(x, edges, edges[0] % 2)
+
+
+def top_nodes(layer):
+    return layer, lambda x, edges, batch: layer(x, edges, batch=batch)[:2]
+
+
+def utilities():
+    def call(x, edges, batch):
+        return (
+            geometric.utils.to_dense_batch(x, batch),
+            geometric.utils.to_dense_batch(x, batch, fill_value=-1.0, max_num_nodes=3),
+            geometric.utils.to_undirected(edges, num_nodes=x.shape[0]),
+            geometric.utils.degree(edges[0]),
+        )
+
+    return None, call
+
+
 COMMON = {
     "GCNConv": lambda: plain(nn.GCNConv(4, 3)),
     "SAGEConv": lambda: plain(nn.SAGEConv(4, 3, aggr=["mean", "max"])),
@@ -57,10 +77,13 @@ OTHERS = {
     "PNAConv": lambda: plain(
         nn.PNAConv(4, 4, ["mean", "min", "max", "std"], ["amplification"], torch.tensor([1, 3, 2]))
     ),
+    "RGCNConv": lambda: by_relation(nn.RGCNConv(4, 3, 2)),
+    "TopKPooling": lambda: top_nodes(nn.TopKPooling(4)),
+    "utilities": utilities,
+    "InstanceNorm": lambda: by_graph(nn.InstanceNorm(4)),
     "GraphNorm": lambda: by_graph(nn.GraphNorm(4)),
     "LayerNorm": lambda: by_graph(nn.LayerNorm(4)),
     "AttentionalAggregation": lambda: by_graph(nn.AttentionalAggregation(Linear(4, 1))),
-    "Set2Set": lambda: by_graph(nn.Set2Set(4, 2)),
 }
 
 

@@ -22,6 +22,23 @@ def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
     return op.Expand(src.to(x.dtype), op.Shape(x))
 
 
+# The stock exporter promotes mixed types only under an operator's usual name.
+_USUAL_NAMES = {
+    aten.divide: aten.div,
+    aten.true_divide: aten.div,
+    aten.multiply: aten.mul,
+    aten.subtract: aten.sub,
+    aten.greater: aten.gt,
+    aten.greater_equal: aten.ge,
+    aten.less: aten.lt,
+    aten.less_equal: aten.le,
+    aten.not_equal: aten.ne,
+}
+for _alias, _usual in _USUAL_NAMES.items():
+    lowering(_alias.Tensor)(_usual.Tensor)
+    lowering(_alias.Scalar)(_usual.Scalar)
+
+
 @lowering(aten.scaled_dot_product_attention.default)
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **options: Any

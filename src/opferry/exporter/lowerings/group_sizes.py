@@ -75,12 +75,17 @@ def _run_time_int(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-@stand_in(Tensor.numel)
-def _numel(x: Tensor) -> Any:
+def caller() -> str:
+    """The module and name of the function that called a stand-in."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("opferry.", "torch.")):
         frame = frame.f_back
-    if frame and f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" in _NEEDLESS_TESTS:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else ""
+
+
+@stand_in(Tensor.numel)
+def _numel(x: Tensor) -> Any:
+    if caller() in _NEEDLESS_TESTS:
         count: Any = x.numel()
         return torch.sym_max(count, 1) if isinstance(count, torch.SymInt) else count
     return NotImplemented
