@@ -73,7 +73,7 @@ def excuse_singular(node: Node, expected: Tensor, replay: Replay, known: Values)
     for call in replay.segment([node], known):
         name = getattr(call.target, "_opname", "").removeprefix("linalg_").removesuffix("_ex")
         if name in _ELIMINATIONS:
-            singular = _is_singular(replay.value(call.args[0], known))
+            singular = _is_singular(replay.value(call.all_input_nodes[0], known))
             if got.shape[: singular.dim()] != singular.shape:
                 singular = singular.any()
             singular = singular.reshape(singular.shape + (1,) * (got.dim() - singular.dim()))

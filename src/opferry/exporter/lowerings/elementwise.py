@@ -92,7 +92,7 @@ def copysign(magnitude: Traced, sign: Traced) -> Traced:
 @lowering(aten.copysign.Scalar)
 def copysign_of_number(x: Tensor, sign: Any) -> Tensor:
     magnitude = x.to(torch.result_type(x, 1.0)).abs()
-    if isinstance(sign, torch.SymInt | torch.SymFloat):
+    if not isinstance(sign, int | float):  # It depends on a dynamic size.
         return magnitude.copysign(magnitude.new_full((), sign))
     return -magnitude if math.copysign(1, sign) < 0 else magnitude
 
