@@ -48,7 +48,7 @@ def test_segment_reduce_on_dynamic_sizes():
 def test_embedding_bag_on_dynamic_sizes():
     def model(table, words, offsets):
         return (
-            F.embedding_bag(words, table, offsets[:-1], mode="mean", padding_idx=1),
+            F.embedding_bag(words, table, offsets[:-1], mode="mean", padding_idx=-3),
             F.embedding_bag(
                 words.int(), table, offsets.int(), mode="max", include_last_offset=True
             ),

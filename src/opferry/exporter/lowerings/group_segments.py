@@ -47,7 +47,11 @@ def segment_reduce(
     return result / (counts if initial is None else counts.clamp(min=1)).to(data.dtype)
 
 
-@lowering(aten.embedding_bag, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@lowering(
+    aten.embedding_bag.default,
+    aten._embedding_bag.default,
+    aten._embedding_bag_forward_only.default,
+)
 def embedding_bag(
     table: Tensor,
     words: Tensor,
@@ -84,6 +88,14 @@ def embedding_bag(
     for_backward = (bags - 1, inner_groups(counts, 0), inner_groups(winners, 0))
     first, second, third = (each.to(offsets.dtype) for each in for_backward)
     return inner_groups(result, 0), first, second, third
+
+
+@lowering(aten.embedding_bag.padding_idx)
+def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Here a negative padding counts from the end. In the other operators it means none."""
+    *others, padding = arguments
+    from_start = padding if padding is None or padding >= 0 else padding + table.shape[0]
+    return embedding_bag(table, *[*others, from_start])
 
 
 @translation(aten.repeat_interleave.Tensor)
