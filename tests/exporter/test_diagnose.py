@@ -152,6 +152,18 @@ def test_a_python_branch_on_a_size_is_caught_unless_the_range_is_declared(test):
     assert diagnose(function, dynamic_shapes=(({0: Dim("rows", min=4, max=39)},),)).ok
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * int(x.shape[0] / 40),
+        lambda x: x * 2 if x.shape[0] % 3 == 2 else x,
+        lambda x: x * 2 if x.shape[0] ** 2 < 900 else x,
+    ],
+)
+def test_an_assumption_that_the_next_size_meets_too_is_caught(function):
+    assert "input sizes" in only(diagnose(function, **ROWS)).message
+
+
 class Legacy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -259,3 +259,16 @@ def test_a_wrong_pick_is_no_tie_and_a_stable_sort_must_be_stable():
     ]:
         report = opferry.diagnose(Function(function), (TIES,), custom_translation_table=table)
         assert only(report).stage == "mismatch"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + 1).T.as_strided((2, 2), (1, 2)),
+        lambda x: (x + 1)[1:].as_strided((2, 2), (1, 2), 5),
+    ],
+)
+def test_a_fault_that_rests_on_strides_is_not_taken_for_rounding(function):
+    x, model = torch.arange(12.0).reshape(3, 4), Function(function)
+    assert "as_strided" in only(opferry.verify(model, stock_export(model, (x,)))).operator
+    assert torch.equal(opferry.export(model, (x,))(x)[0], function(x))

@@ -25,8 +25,8 @@ FROZEN_SIZE = _see(
     "examples_export/plot_control_flow",
 )
 SIZE_IN_PYTHON = _see(
-    "If Python branches on this size, use torch.cond, or declare the range you need with "
-    "Dim(name, min=, max=).",
+    "Replace a Python if on this size by torch.cond, and int() by math.floor(); or declare the "
+    "sizes you need with Dim(name, min=, max=).",
     "examples_export/plot_control_flow",
 )
 FAILS_IN_PYTORCH = "Make the model run on these inputs in PyTorch first."

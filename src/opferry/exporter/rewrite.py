@@ -42,7 +42,7 @@ def rewrite(model: ir.Model, request: Request) -> None:
             optimizer.optimize_ir(model)
         onnx_fusions.fuse(model)
     else:
-        passes.ShapeInferencePass(strict_mode=False)(model)
+        passes.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
     # Each module there has a function rewrite(model), and an ORDER: lower runs earlier.
     names = [
         f"{rewrites.__name__}.{module.name}" for module in pkgutil.iter_modules(rewrites.__path__)

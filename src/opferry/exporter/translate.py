@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.onnx._internal.exporter import _constants, _core, _registration
 from torch.utils import _pytree as pytree
 
-from opferry.exporter import origin
+from opferry.exporter import origin, python_floats
 from opferry.exporter.custom_op import DEFINED
 from opferry.exporter.exact_constants import ExactRecorder
 from opferry.exporter.fallback import fallback_node, set_operator_aside
@@ -76,6 +76,11 @@ class _Site:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.node.target = self.target
         failure = None
+        with _nodes.recording() as nodes:
+            if python_floats.is_arithmetic(self.node):
+                return self._keep(nodes, python_floats.arithmetic(self.node, args))
+            args = tuple(python_floats.exact_arguments(self.node, args))
+        self._keep(nodes, [])
         for attempt in self._attempts():
             try:
                 result = attempt(args, kwargs)

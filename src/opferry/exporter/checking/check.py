@@ -1,5 +1,7 @@
 """Compare an exported model with eager PyTorch on sets of inputs."""
 
+import itertools
+
 import torch
 from torch.utils import _pytree as pytree
 
@@ -45,7 +47,7 @@ def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: T
         report.notes.append(
             Caution("No other size was checked, as PyTorch refused each. Give opferry.verify one.")
         )
-    for inputs in resizer.beyond_traced_ranges():
+    for inputs in itertools.chain(resizer.beyond_traced_ranges(), resizer.against_assumptions()):
         if report.ok:
             try_size(inputs, advice.SIZE_IN_PYTHON)
     return report

@@ -56,8 +56,8 @@ class Investigation:
         by_value = dict(zip(extra, results[subject.output_count :], strict=True))
         found = {node: by_value[value] for node, value in aligned.items() if value in by_value}
         found.update(zip(self.outputs, self.probed, strict=True))
-        given = self.replay.given
-        self.known = {node: _like(node, x) for node, x in found.items() if node not in given}
+        replayed = {*self.replay.given, *(self.replay.strided_sources() - set(self.outputs))}
+        self.known = {node: _like(node, x) for node, x in found.items() if node not in replayed}
         self.judged: dict[Node, Judgement] = {}
 
     def conclude(self, got: list[Tensor], expected: list[Tensor]) -> Report:
@@ -212,6 +212,11 @@ class Investigation:
         elif choices:
             names = ", ".join(dict.fromkeys(origin_of(node).operator for node in choices))
             report.notes.append(f"Random or not unique, so not compared value by value: {names}.")
+        elif not any(judgement.error for judgement in self.judged.values()) and (
+            not DEFAULT.accepts_all(self.probed, followed)
+        ):
+            # Nothing was rounded differently, so there is nothing to amplify.
+            report.findings.append(unlocated(got, expected, self.tolerance, advice.NOT_LOCATED))
         else:
             note = (
                 "Every operator is right to rounding, but the model amplifies that rounding. "

@@ -1,5 +1,6 @@
 """Run any part of the captured graph in PyTorch, on values of our choice."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -30,6 +31,18 @@ class Replay:
             graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True
         )
         self.leaves = [node for node, spec in specs if spec.kind.name == "USER_OUTPUT"]
+
+    def strided_sources(self) -> set[Node]:
+        """The values whose storage ``as_strided`` reads. One from ONNX has lost its strides."""
+        found = set()
+        for node in self.position:
+            if "as_strided" in getattr(node.target, "_opname", ""):
+                source = node.all_input_nodes[0]
+                found.add(source)
+                while getattr(source.target, "is_view", False) or source.target is operator.getitem:
+                    source = source.all_input_nodes[0]
+                    found.add(source)
+        return found
 
     def segment(self, targets: Iterable[Node], known: Values) -> list[Node]:
         """The targets and what they need, back to known values, in the order of the graph."""

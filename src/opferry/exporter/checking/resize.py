@@ -1,8 +1,10 @@
 """Make inputs of other sizes from the example, to try the dynamic axes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch.utils import _pytree as pytree
 
@@ -12,12 +14,20 @@ from opferry.exporter.sizes import declared_sizes, is_frozen, traced_inputs
 from opferry.exporter.translate import call_nodes
 
 Sizes = dict[Any, int]  # By symbol.
+_MOST_ASSUMPTIONS = 4
 
 
 def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     """Repeat or drop neighbours, so that sorted data stay sorted and indices stay valid."""
     positions = torch.linspace(0, tensor.shape[axis] - 1, size, dtype=torch.float64)
     return tensor.index_select(axis, positions.round().long())
+
+
+def _is_false(assumption: Any, sizes: Sizes) -> bool:
+    try:
+        return not assumption.xreplace({s: sympy.Integer(size) for s, size in sizes.items()})
+    except (ArithmeticError, AssertionError, TypeError):
+        return True  # It cannot even be computed at these sizes.
 
 
 class Resizer:
@@ -29,7 +39,8 @@ class Resizer:
             for axis, size in enumerate(getattr(traced, "shape", ())):
                 if not is_frozen(size) and leaf.shape[axis]:
                     self.axes[id(leaf), axis] = size.node.expr
-                    hints = size.node.shape_env.backed_var_to_val
+                    self.shape_env = size.node.shape_env
+                    hints = self.shape_env.backed_var_to_val
                     self.example.update({s: int(hints[s]) for s in size.node.expr.free_symbols})
         self.declared = {
             self.axes.get((id(each.tensor), each.axis)): each.dim
@@ -63,6 +74,26 @@ class Resizer:
                 for edge in (traced.lower - 1, traced.upper + 1):
                     if lowest <= edge <= highest:
                         yield from self._inputs({**self.example, symbol: int(edge)})
+
+    def against_assumptions(self) -> Iterator[Inputs]:
+        """Sizes at which something that tracing assumed is false, such as ``n % 2 == 0``."""
+        asserted = itertools.chain(*self.shape_env.deferred_runtime_asserts.values())
+        assumptions = {
+            each.expr: None
+            for each in (*asserted, *self.shape_env.guards)
+            if each.expr.free_symbols <= self.example.keys()
+        }
+        candidates = [
+            {**self.example, symbol: self._within_range(symbol, max(other, 2))}
+            for symbol, size in self.example.items()
+            for other in (size + 1, 2 * size, size // 2, 2, max(8 * size, 256))
+        ]
+        chosen: list[Sizes] = []
+        for assumption in assumptions:
+            sizes = next((s for s in (*chosen, *candidates) if _is_false(assumption, s)), None)
+            if sizes is not None and sizes not in chosen and len(chosen) < _MOST_ASSUMPTIONS:
+                chosen.append(sizes)
+                yield from self._inputs(sizes)
 
     def _within_range(self, symbol: Any, size: int) -> int:
         allowed = self.ranges.get(symbol)

@@ -21,15 +21,33 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) 
     return aten.copy(x, result.movedim((0, 1), (dim1, dim2)))
 
 
+def _cells(size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    cells = torch.full((), offset)
+    for length, step in zip(size, stride, strict=True):
+        cells = cells[..., None] + torch.arange(length) * step
+    return cells
+
+
+@lowering(aten.as_strided.default, aten.as_strided_copy.default)
+def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Any:
+    """The strides refer to the storage of ``x``, which the stock exporter takes for contiguous."""
+    start: Any = x.storage_offset()
+    if x.is_contiguous() and (offset is None or statically_known_true(start == 0)):
+        return NotImplemented
+    extent = start + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    # What lies between the elements of a view is not known: NaN, where the type has it.
+    storage = x.new_full((extent,), torch.nan if x.is_floating_point() else 0)
+    storage = storage.scatter(0, _cells(x.shape, x.stride(), start).flatten(), x.flatten())
+    return storage[_cells(size, stride, start if offset is None else offset)]
+
+
 @lowering(aten.as_strided_scatter.default)
 def as_strided_scatter(
     x: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
 ) -> Any:
     if not (x.is_contiguous() and statically_known_true(x.storage_offset() == 0)):
         return NotImplemented  # The strides refer to a storage that ONNX does not have.
-    cells = torch.full((), offset or 0, device=x.device)
-    for length, step in zip(size, stride, strict=True):
-        cells = cells[..., None] + torch.arange(length, device=x.device) * step
+    cells = _cells(size, stride, offset or 0)
     return x.flatten().scatter(0, cells.flatten(), src.flatten().to(x.dtype)).view(x.shape)
 
 
