@@ -55,7 +55,7 @@ lint: .venv/test ## Run ruff and mypy
 	$(python) -m ruff format --check .
 	$(python) -m mypy
 
-extensions: .venv/docs ## Compile torch-scatter and torch-cluster once, and install them
+extensions: .venv/docs ## Install the peers: torch-scatter, torch-cluster (compiled once), PyOp
 	@set -e; tag=$$($(python) -c "import sys, torch; print(torch.__version__, sys.implementation.cache_tag, sep='-')"); \
 	wheels="$(CACHE)/wheels/torch-$$tag"; \
 	$(install) setuptools wheel; \
@@ -66,11 +66,12 @@ extensions: .venv/docs ## Compile torch-scatter and torch-cluster once, and inst
 				--no-deps --no-cache-dir -c constraints.txt -w "$$wheels" $$package; }; \
 		$(install) --no-deps --force-reinstall "$$wheels"/$$package-*.whl; \
 	done
+	@$(install) onnxruntime-extensions
 
 coverage: .venv/test .venv/native ## Sweep PyTorch's operator table and rewrite docs/coverage.csv
 	$(python) benchmarks/coverage.py $(ARGS)
 
-benchmarks: .venv/test .venv/native ## Measure speed and rewrite the tables in docs
+benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the tables in docs
 	$(python) benchmarks/native.py
 	$(python) benchmarks/python_kernels.py
 	$(python) benchmarks/export_cost.py
