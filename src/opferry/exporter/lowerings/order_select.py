@@ -1,11 +1,13 @@
 """Selections whose length follows the data, or is padded to a given one."""
 
+from typing import Any
+
 import onnx_ir as ir
 import torch
 
 from opferry.exporter.lowerings._axes import INT64, comparable, flattened, rank, run_starts
 from opferry.exporter.lowerings._nodes import Traced, constant, op
-from opferry.exporter.lowerings._registry import translation
+from opferry.exporter.lowerings._registry import stand_in, translation
 
 aten = torch.ops.aten
 
@@ -45,4 +47,16 @@ def unique_consecutive(
         op.Gather(items, first, axis=axis),
         inverse if return_inverse or not whole else constant([]),
         counts if return_counts or not whole else constant([]),
+    )
+
+
+@stand_in(torch.unique_consecutive, torch.Tensor.unique_consecutive)
+def with_positive_axis(
+    input: torch.Tensor, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
+) -> Any:
+    """For ``dim=-1``, PyTorch's capture gives the result twice as many axes as it has."""
+    if dim is None or not -input.dim() <= dim < 0:
+        return NotImplemented
+    return torch.unique_consecutive(
+        input, return_inverse=return_inverse, return_counts=return_counts, dim=dim + input.dim()
     )
