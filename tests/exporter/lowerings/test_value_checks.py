@@ -19,7 +19,6 @@ def test_opinfo(name):
     "name, dtype",
     [
         ("cov", torch.float32),
-        ("cov", torch.float64),
         ("corrcoef", torch.int64),
         ("combinations", torch.float32),
         ("nn.functional.gaussian_nll_loss", torch.float32),
@@ -28,6 +27,11 @@ def test_opinfo(name):
 )
 def test_long_opinfo(name, dtype):
     assert_opinfo(name, dtype)
+
+
+@slow
+def test_opinfo_of_float64_covariance():
+    assert_opinfo("cov", torch.float64, rtol=1e-5, atol=1e-9)  # PyTorch sums its float32 weights.
 
 
 def test_dynamic_sizes():
