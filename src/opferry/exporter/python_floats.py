@@ -1,7 +1,7 @@
 """Compute in float64 the Python floats that a model derives from sizes or from ``.item()``.
 
-``torch.onnx`` holds them as float32, so that ``math.floor(90 * 0.7)`` is 63 where Python gives 62. Each
-stays float32 for the translations that expect it, as a ``Cast`` behind which we can look.
+``torch.onnx`` holds them as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
+Each stays float32 for the translations that expect it, as a ``Cast`` behind which we can look.
 """
 
 import math
