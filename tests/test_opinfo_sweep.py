@@ -1,4 +1,4 @@
-"""The sweep behind docs/coverage.rst: that it judges rightly, and that its tables meet the targets."""
+"""The sweep behind docs/coverage.rst: it judges rightly, and its tables meet the targets."""
 
 import importlib.util
 import os

@@ -22,5 +22,6 @@ def replace_node(node: ir.Node, build: Callable[[ir.Node], ir.Value]) -> None:
     ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, [result])
     for new in nodes:
         if new.op_type == "Identity" and new.outputs[0] is not result:
+            assert new.inputs[0] is not None
             new.outputs[0].replace_all_uses_with(new.inputs[0])
             graph.remove(new, safe=True)

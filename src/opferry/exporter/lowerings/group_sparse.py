@@ -88,7 +88,7 @@ def _to_dense(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _from_entries(*entries[:2], x.shape).clone() if entries else NotImplemented
 
 
-@stand_in(Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)
+@stand_in(Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 def _transposed(x: Tensor) -> Any:
     entries = _matrix_entries(x)
     if not entries:

@@ -42,7 +42,7 @@ class _Axis(NamedTuple):
 def _axes(x: Traced, sizes: Sequence[Any] | None, rest: Sequence[Any]) -> list[_Axis]:
     """``rest`` is the tail of either overload: one list of factors, or one factor an axis."""
     count = len(dims(x)) - 2
-    factors = rest[0] if isinstance(rest[0], list | tuple) else [*rest, None, None][:count]
+    factors: Any = rest[0] if isinstance(rest[0], list | tuple) else [*rest, None, None][:count]
     axes = []
     for number in range(-count, 0):
         length, factor = dims(x)[number], factors[number]

@@ -81,7 +81,7 @@ def _axes(node: ir.Node, rank: int) -> Sequence[int] | None:
         return range(2, rank) if rank else None
     if node.op_type in _NORMS:
         return range(attributes.get_int("axis", -1) % rank, rank) if rank else None
-    axes = []
+    axes: list[int] = []
     if len(node.inputs) > 1 and node.inputs[1] is not None:
         given = ir.convenience.get_const_tensor(node.inputs[1])
         if given is None:
