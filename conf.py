@@ -1,6 +1,7 @@
 """The Sphinx configuration. ``make html`` builds ``docs`` with it."""
 
 import importlib.metadata
+import logging
 import sys
 from pathlib import Path
 
@@ -43,6 +44,11 @@ html_theme_options = {
     "footer_end": [],
     "secondary_sidebar_items": {"**": ["page-toc", "sg_download_links"], "index": []},
 }
+
+# Sphinx-Gallery warns of a space anywhere in the checkout's path, though no link holds that path.
+logging.getLogger("sphinx.sphinx-gallery").addFilter(
+    lambda line: "with spaces" not in str(line.msg)
+)
 
 sphinx_gallery_conf = {
     "examples_dirs": [f"../examples_{name}" for name in tutorials.GALLERIES],

@@ -11,8 +11,9 @@ function isPasted(row, query) {
 function filterRows(query) {
   for (const table of document.querySelectorAll("table.messages, table.look-up")) {
     const rows = [...table.tBodies[0].rows];
+    const words = query.replace(/^torch\./, "");
     for (const row of rows) {
-      row.hidden = !squeeze(row.cells[0].textContent).includes(query) && !isPasted(row, query);
+      row.hidden = !squeeze(row.cells[0].textContent).includes(words) && !isPasted(row, query);
     }
     if (table.matches(".messages")) table.closest("section").hidden = rows.every((r) => r.hidden);
   }

@@ -3,15 +3,14 @@
 import contextlib
 import io
 import logging
+import os
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Iterator
 
-import onnxruntime
-
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_WARNINGS, _FATAL_ONLY = 2, 4
 
 
 def hide_stock_noise() -> None:
@@ -21,15 +20,29 @@ def hide_stock_noise() -> None:
 
 
 @contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """PyTorch and ONNX Runtime log and print pages about a failure, from C++ too."""
+    with contextlib.ExitStack() as undo, open(os.devnull, "w") as nowhere:
+        sys.stdout.flush()
+        for stream in (1, 2):
+            saved = os.dup(stream)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, stream)
+            os.dup2(nowhere.fileno(), stream)
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+
+
+@contextlib.contextmanager
 def expect_error(text: str) -> Iterator[None]:
     """Print the line that holds ``text`` in the error that the block raises, or in its causes.
 
     Raises ``AssertionError`` if the block succeeds, or fails in another way.
     """
-    logging.disable(logging.CRITICAL)  # PyTorch logs and prints pages about a failed capture.
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with _silence():
             yield
     except Exception as error:
         chain: list[BaseException] = [error]
@@ -41,7 +54,4 @@ def expect_error(text: str) -> Iterator[None]:
                     print(textwrap.fill(f"{type(cause).__name__}: {line.strip()}", 88))
                     return
         raise AssertionError(f"Expected an error that says {text!r}.") from error
-    finally:
-        logging.disable(logging.NOTSET)
-        onnxruntime.set_default_logger_severity(_WARNINGS)
     raise AssertionError(f"Expected an error that says {text!r}, but there was none.")
