@@ -9,7 +9,7 @@ from opinfo import assert_opinfo
 @pytest.mark.parametrize(
     "name",
     [
-        *("topk", "squeeze", "squeeze.multiple", "squeeze_copy", "all", "any", "nonzero"),
+        *("topk", "squeeze", "squeeze.multiple", "squeeze_copy", "all", "any", "nonzero", "take"),
         "nn.functional.pad.replicate_negative",
         *(f"nn.functional.conv_transpose{axes}d" for axes in (1, 2, 3)),
     ],

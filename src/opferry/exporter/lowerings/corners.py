@@ -116,3 +116,9 @@ def nonzero_of_a_scalar(x: Traced) -> Any:
     return (
         NotImplemented if dims(x) else op.Transpose(op.NonZero(op.Reshape(x, [1])).slice(0, 0, 0))
     )
+
+
+@lowering(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    # ONNX counts a negative index from the end, as take does.
+    return x.flatten().index_select(0, index.flatten()).view(index.shape)
