@@ -5,9 +5,10 @@ import logging
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+DOCS = Path(__file__).parent / "docs"
+sys.path.insert(0, str(DOCS / "_ext"))
 
-import tutorials
+import tutorials  # noqa: E402
 
 project = html_title = "opferry"
 copyright = "the opferry authors, MIT licence"
@@ -21,7 +22,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
     "notebooks",
 ]
-templates_path = ["docs/_templates"]
+templates_path = [str(DOCS / "_templates")]
 exclude_patterns = ["_*.rst", "_templates"]
 
 # A link to one of our own names must resolve. There is no intersphinx, so the build works offline.
@@ -67,5 +68,5 @@ sphinx_gallery_conf = {
     "write_computation_times": False,
     "show_signature": False,
     # For the tutorial that is not run where torch-scatter is absent: its figure from a full build.
-    "default_thumb_file": str(Path(__file__).parent / "docs/_static/torch_scatter.png"),
+    "default_thumb_file": str(DOCS / "_static" / "torch_scatter.png"),
 }
