@@ -17,7 +17,7 @@ import opferry
 from opferry.gallery import time_calls
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from pretrained import LOADERS, PLANTED, load  # noqa: E402
+from pretrained import LOADERS, PLANTED, load
 
 TABLE = Path(__file__).parents[1] / "docs" / "benchmark_export.csv"
 TARGETS = {

@@ -30,7 +30,7 @@ def record(table, *row):
 
 def write_tables(folder):
     for name, rows in TABLES.items():
-        with open(folder / f"_benchmarks_native_{name}.csv", "w", newline="") as file:
+        with open(folder / f"benchmark_native_{name}.csv", "w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(rows)
 
 

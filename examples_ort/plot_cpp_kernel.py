@@ -67,7 +67,7 @@ model.opset_import.append(onnx.helper.make_opsetid("my.kernels", 1))
 for node in model.graph.node:
     if (node.domain, node.op_type) == ("", "Abs"):
         node.domain, node.op_type = "my.kernels", "CountedAbs"
-gallery.draw_graphs({"Before": original, "After": model})
+gallery.draw_graphs({"Before": original, "After": model}, title="Abs, replaced")
 
 with gallery.expect_error("not a registered function/op"):
     onnxruntime.InferenceSession(model.SerializeToString())

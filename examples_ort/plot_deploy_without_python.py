@@ -32,7 +32,7 @@ standard = onnx.parser.parse_model("""
         variance = ReduceMean(square, last)    y = Log(variance)
     }""")
 models = {"standard.onnx": standard, "native.onnx": opferry.use_native_kernels(standard)}
-gallery.draw_graphs(models)
+gallery.draw_graphs(models, title="The two files")
 
 # %%
 # The program

@@ -48,7 +48,9 @@ stock = torch.onnx.export(layer, example, dynamic_shapes=shapes, verbose=False)
 # features is ever built.
 
 native = opferry.export(layer, example, dynamic_shapes=shapes, native=True)
-gallery.draw_graphs({"torch.onnx.export": stock, "opferry.export, native=True": native})
+gallery.draw_graphs(
+    {"torch.onnx.export": stock, "opferry.export, native=True": native}, title="SAGEConv"
+)
 
 # %%
 # The same numbers

@@ -27,7 +27,7 @@ model = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 18]>
     logarithm (float[N] x) => (float[N] y) { y = Log(x) }""")
 native_model = opferry.use_native_kernels(model)
-gallery.draw_graphs({"Standard": model, "Native": native_model})
+gallery.draw_graphs({"Standard": model, "Native": native_model}, title="Log")
 
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1

@@ -86,7 +86,9 @@ ran = {e["name"]: e["args"]["op_name"] for e in events if e["name"].endswith("_k
 print(ran)
 assert list(ran.values()) == ["Add", "PythonKernel", "PythonKernel"]
 
-gallery.draw_graphs({"your model": model, "inside the session": optimised})
+gallery.draw_graphs(
+    {"your model": model, "inside the session": optimised}, title="Two nodes call Python"
+)
 
 # %%
 # The session works on a copy of the model, in which each served node has become a

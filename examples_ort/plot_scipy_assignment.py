@@ -73,7 +73,9 @@ with warnings.catch_warnings(record=True) as caught:
 print(*(textwrap.fill(str(warning.message), 88) for warning in caught), sep="\n")
 
 # sphinx_gallery_thumbnail_number = 2
-gallery.draw_graphs({"the cost matrix is standard ONNX": program})
+gallery.draw_graphs(
+    {"the cost matrix is standard ONNX": program}, title="Matching tracks to detections"
+)
 
 # %%
 # Serve the node with SciPy alone

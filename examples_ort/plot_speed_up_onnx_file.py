@@ -56,7 +56,7 @@ with tempfile.TemporaryDirectory() as folder:
 
     slow = onnxruntime.InferenceSession(slow_file, options)
     fast = opferry.InferenceSession(fast_file, options)
-    gallery.draw_graphs({"model.onnx": slow_file, "fast.onnx": fast_file})
+    gallery.draw_graphs({"model.onnx": slow_file, "fast.onnx": fast_file}, title="Before and after")
 
 # %%
 # Three native nodes do all the arithmetic. The standard nodes that remain only work out the shape

@@ -49,7 +49,9 @@ with warnings.catch_warnings(record=True) as caught:
 print(*(textwrap.fill(str(warning.message), 88) for warning in caught), sep="\n")
 
 # sphinx_gallery_thumbnail_number = 2
-gallery.draw_graphs({"one node is left to PyTorch": program})
+gallery.draw_graphs(
+    {"one node is left to PyTorch": program}, title="Eigenvalues through the fallback"
+)
 
 # %%
 # The node is plain data: the operator's name, and how the inputs map to its arguments. The file

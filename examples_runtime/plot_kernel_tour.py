@@ -79,7 +79,7 @@ np.testing.assert_allclose(residual, readings - expected, atol=1e-6)
 
 gallery.compare(
     expected,
-    {"Detrend with weights": weighted, "Detrend without: the stuck sensor pulls it down": plain},
+    {"with weights": weighted, "without": plain},
     x=t,
     xlabel="time",
     ylabel="trend",

@@ -1,6 +1,7 @@
 """Find nodes in every subgraph, and replace one with several."""
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,17 +12,27 @@ def standard_nodes(model: ir.Model, op_type: str) -> list[ir.Node]:
     return [n for n in model.graph.all_nodes() if n.op_type == op_type and n.domain == ""]
 
 
-def replace_node(node: ir.Node, build: Callable[[ir.Node], ir.Value]) -> None:
-    """Put the nodes that ``build(node)`` records in the place of a node with one output."""
+def replace(
+    node: ir.Node,
+    build: Callable[[], Any],
+    only_if: Callable[[list[ir.Node]], bool] = lambda nodes: True,
+) -> list[ir.Node]:
+    """Put the nodes that ``build`` records in the place of ``node``, and return them."""
     with recording() as nodes:
-        result = build(node)
-    graph = node.graph
-    assert graph is not None
-    for new in nodes:
+        results = build()
+    for index, new in enumerate(nodes):
         new.metadata_props.update(node.metadata_props)
-    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, [result])
+        for position, value in enumerate(new.outputs):
+            value.name = f"{node.outputs[0].name}_{index}_{position}"
+    if not only_if(nodes):
+        for new in nodes:
+            new.resize_inputs(0)
+        return []
+    assert node.graph is not None
+    results = [results] if isinstance(results, ir.Value) else results
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
     for new in nodes:
-        if new.op_type == "Identity" and new.outputs[0] is not result:
-            assert new.inputs[0] is not None
+        if new.op_type == "Identity" and new.outputs[0] not in results:
             new.outputs[0].replace_all_uses_with(new.inputs[0])
-            graph.remove(new, safe=True)
+            new.graph.remove(new, safe=True)  # type: ignore[union-attr]
+    return [new for new in nodes if new.graph is not None]

@@ -1,11 +1,10 @@
-"""Replace a node of a translated model, most often by itself at other types."""
+"""Record a node of a translated model again, at other types."""
 
-from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.lowerings._nodes import Traced, emit, op, recording
+from opferry.exporter.lowerings._nodes import Traced, emit, op
 from opferry.ort.types import formals, schema_of
 
 # For each type parameter in an operator's schema, such as "T", its type at one node.
@@ -44,25 +43,3 @@ def retyped(node: ir.Node, model: ir.Model, types: Types) -> list[Traced]:
     for result, old in zip(results, node.outputs, strict=True):
         result.shape = old.shape
     return [new.to(old.dtype) for new, old in zip(results, node.outputs, strict=True)]
-
-
-def replace(
-    node: ir.Node,
-    build: Callable[[], Any],
-    only_if: Callable[[list[ir.Node]], bool] = lambda nodes: True,
-) -> list[ir.Node]:
-    """Put the nodes that ``build`` records in the place of ``node``, and return them."""
-    with recording() as nodes:
-        results = build()
-    for index, new in enumerate(nodes):
-        new.metadata_props.update(node.metadata_props)
-        for position, value in enumerate(new.outputs):
-            value.name = f"{node.outputs[0].name}_{index}_{position}"
-    if not only_if(nodes):
-        for new in nodes:
-            new.resize_inputs(0)
-        return []
-    assert node.graph is not None
-    results = [results] if isinstance(results, ir.Value) else results
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
-    return nodes

@@ -33,7 +33,6 @@ OPERATORS = {
     "cholesky": (None, None),
     "cholesky_inverse": (None, CONDITIONED),
     "cholesky_solve": (None, CONDITIONED),
-    "corrcoef": (None, None),
     "cov": (None, FACTORS),
     "geqrf": (None, None),
     "logdet": (None, None),

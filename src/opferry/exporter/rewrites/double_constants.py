@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._nodes import Traced, op, trace
-from opferry.exporter.retype import replace
+from opferry.exporter.replacing import replace
 
 ORDER = 95  # After every pass that makes float64 nodes.
 

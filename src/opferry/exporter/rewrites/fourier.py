@@ -8,7 +8,8 @@ import functools
 
 import onnx_ir as ir
 
-from opferry.exporter.retype import replace, retyped, types_of
+from opferry.exporter.replacing import replace
+from opferry.exporter.retype import retyped, types_of
 
 ORDER = 80
 

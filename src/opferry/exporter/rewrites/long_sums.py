@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._nodes import Traced, op, trace
-from opferry.exporter.retype import replace, retyped, types_of
+from opferry.exporter.replacing import replace
+from opferry.exporter.retype import retyped, types_of
 
 ORDER = 80
 

@@ -12,7 +12,8 @@ from typing import Any
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._nodes import Traced, op, trace
-from opferry.exporter.retype import Types, replace, retyped, types_of
+from opferry.exporter.replacing import replace
+from opferry.exporter.retype import Types, retyped, types_of
 from opferry.ort.missing_kernels import lacks_kernel
 from opferry.ort.types import infer_types, schema_of, type_name
 

@@ -4,12 +4,13 @@ ONNX Runtime reduces no 16-bit float, and takes no extreme of booleans. Its maxi
 forget a NaN as soon as a number follows it.
 """
 
+import functools
 import math
 
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._nodes import Traced, branch, op, trace
-from opferry.exporter.replacing import replace_node, standard_nodes
+from opferry.exporter.replacing import replace, standard_nodes
 
 ORDER = 11  # After scatter_nd, which makes such nodes.
 
@@ -21,7 +22,7 @@ def rewrite(model: ir.Model) -> None:
         reduction, dtype = node.attributes.get_string("reduction", "none"), _dtype(node)
         is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
         if is_extreme or (reduction != "none" and dtype in _HALVES):
-            replace_node(node, _reduce)
+            replace(node, functools.partial(_reduce, node))
 
 
 def _dtype(node: ir.Node) -> ir.DataType | None:

@@ -5,11 +5,13 @@ loses updates: the node becomes ``ScatterElements``, which is serial. Without on
 mixture of two rows: every repeat is given the last update, as on one thread.
 """
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._nodes import Traced, op, trace
-from opferry.exporter.replacing import replace_node, standard_nodes
+from opferry.exporter.replacing import replace, standard_nodes
 
 ORDER = 10
 
@@ -19,9 +21,9 @@ _REARRANGING = ("Unsqueeze", "Transpose", "Slice", "Reshape", "Identity")
 def rewrite(model: ir.Model) -> None:
     for node in standard_nodes(model, "ScatterND"):
         if node.attributes.get_string("reduction", "none") != "none":
-            replace_node(node, _accumulate)
+            replace(node, functools.partial(_accumulate, node))
         elif not _is_unique(node.inputs[1]):
-            replace_node(node, _last_wins)
+            replace(node, functools.partial(_last_wins, node))
 
 
 def _is_unique(indices: ir.Value | None) -> bool:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from opferry.exporter.lowerings._formulas import widened
 from opferry.exporter.lowerings._nodes import Traced, op, trace
-from opferry.exporter.retype import replace
+from opferry.exporter.replacing import replace
 
 ORDER = 20  # Before the passes that widen sums and types.
 
