@@ -146,7 +146,7 @@ def _backward(run: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
     tracked = [(result, gradient) for result, gradient in pairs if result.requires_grad]
     if not tracked:
         raise RuntimeError("This custom_op computes outside PyTorch, so it has no gradient.")
-    torch.autograd.backward(*zip(*tracked, strict=True))
+    torch.autograd.backward([result for result, _ in tracked], [given for _, given in tracked])
     found = [leaf.grad if want else None for leaf, want in zip(leaves, wanted, strict=True)]
     by_argument = pytree.tree_unflatten(found, structure)
     # PyTorch wants one gradient for a list of numbers, and drops trailing default arguments.

@@ -73,7 +73,7 @@ def explain_gap(gap: Gap, lowering_error: Exception | None) -> Finding:
     return Finding("translate", *called, message, fix, error or gap.refusal)
 
 
-def _subclasses(parent: type) -> Iterator[Any]:
+def _subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)

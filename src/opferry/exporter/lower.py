@@ -26,7 +26,7 @@ from opferry.exporter.request import Request
 from opferry.exporter.translate import has_complex, stock_registry
 
 # Why an operator was left whole. Translation reports it, or falls back.
-Failures = dict[OpOverload, Exception]
+Failures = dict[Any, Exception]
 
 
 class _DeadEnd(Exception):

@@ -28,11 +28,13 @@ def replace(
         for new in nodes:
             new.resize_inputs(0)
         return []
-    assert node.graph is not None
+    graph = node.graph
+    assert graph is not None
     results = [results] if isinstance(results, ir.Value) else results
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
+    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, results)
     for new in nodes:
-        if new.op_type == "Identity" and new.outputs[0] not in results:
-            new.outputs[0].replace_all_uses_with(new.inputs[0])
-            new.graph.remove(new, safe=True)  # type: ignore[union-attr]
+        source = new.inputs[0] if new.op_type == "Identity" else None
+        if source is not None and new.outputs[0] not in results:
+            new.outputs[0].replace_all_uses_with(source)
+            graph.remove(new, safe=True)
     return [new for new in nodes if new.graph is not None]

@@ -125,7 +125,7 @@ class _Site:
     def _through_onnxscript(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args = (*args, *self._omitted_arguments(function, args, kwargs))
         tracer: Any = _core.current_tracer
-        recorder = _core.current_tracer = ExactRecorder(tracer.opset, self.node)
+        recorder = _core.current_tracer = ExactRecorder(tracer.opset, self.node)  # type: ignore[abstract]
         try:
             with onnxscript.evaluator.default_as(recorder):
                 outputs = function(*args, **kwargs)

@@ -26,7 +26,7 @@ def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: T
     """On the example, and where sizes are dynamic, on other sizes that PyTorch accepts."""
     subject = Subject(program)
     report = check_inputs(request.model, subject, request.inputs, tolerance)
-    resizer = Resizer(subject.program, request)
+    resizer = Resizer(program.exported_program, request)  # type: ignore[arg-type]
     if not report.ok or not resizer.example:
         return report
 

@@ -23,6 +23,13 @@ def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     return tensor.index_select(axis, positions.round().long())
 
 
+def _same_name(declared: dict[Any, Any]) -> dict[Any, Any]:
+    """Tracing gives each axis a symbol of its own, even if the reader gave several one name."""
+    first: dict[str, Any] = {}
+    named = {s: name for s, name in declared.items() if isinstance(name, str) and s and s.is_Symbol}
+    return {s: first[name] for s, name in named.items() if first.setdefault(name, s) != s}
+
+
 def _is_false(assumption: Any, sizes: Sizes) -> bool:
     try:
         return not assumption.xreplace({s: sympy.Integer(size) for s, size in sizes.items()})
@@ -46,6 +53,9 @@ class Resizer:
             self.axes.get((id(each.tensor), each.axis)): each.dim
             for each in declared_sizes(request)
         }
+        self.tied = _same_name(self.declared)
+        self.axes = {axis: size.xreplace(self.tied) for axis, size in self.axes.items()}
+        self.example = {s: size for s, size in self.example.items() if s not in self.tied}
         # These packages do not check an index against a size, and would crash on a smaller one.
         self.may_shrink = not any(
             origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::"))
@@ -78,11 +88,8 @@ class Resizer:
     def against_assumptions(self) -> Iterator[Inputs]:
         """Sizes at which something that tracing assumed is false, such as ``n % 2 == 0``."""
         asserted = itertools.chain(*self.shape_env.deferred_runtime_asserts.values())
-        assumptions = {
-            each.expr: None
-            for each in (*asserted, *self.shape_env.guards)
-            if each.expr.free_symbols <= self.example.keys()
-        }
+        assumed = (each.expr.xreplace(self.tied) for each in (*asserted, *self.shape_env.guards))
+        assumptions = {each: None for each in assumed if each.free_symbols <= self.example.keys()}
         candidates = [
             {**self.example, symbol: self._within_range(symbol, max(other, 2))}
             for symbol, size in self.example.items()

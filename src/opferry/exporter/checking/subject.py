@@ -20,6 +20,7 @@ from opferry.exporter.request import Inputs, flat_inputs
 from opferry.ort.library import library_path
 from opferry.ort.missing_kernels import nodes_without_kernel
 from opferry.ort.session import InferenceSession
+from opferry.ort.weights import hand_over
 from opferry.runtime.models import is_program, load_ir
 
 _FATAL_ONLY = 4
@@ -42,24 +43,26 @@ class Subject:
             self.input_names = [value.name for value in graph.inputs if not value.is_initializer()]
             self.output_count = len(graph.outputs)
 
-    def load(self) -> None:
+    def load(self) -> Any:
         self.session = self.session or self._new_session()
+        return self.session
 
     def _new_session(self) -> onnxruntime.InferenceSession:
         assert self.model is not None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        program = torch.onnx.ONNXProgram(self.model, None)
+        # Packing copies every weight, to speed up runs that never come.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = False
         if needs_python(self.model):
+            program = torch.onnx.ONNXProgram(self.model, None)
             return InferenceSession(program, options, allow_torch=True)
         if has_domain(self.model, "opferry"):
             options.register_custom_ops_library(library_path())
-        program.initialize_inference_session(
-            lambda model: onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        )
-        session: Any = program._inference_session
-        session.program = program  # It owns the files of a model that is too large for bytes.
+        source, weights = hand_over(self.model.clone(), options)
+        session: Any = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        session.weights = weights
         return session
 
     def feeds(self, inputs: Inputs) -> dict[str, Any]:
@@ -86,13 +89,14 @@ class Subject:
         values = {
             name: _to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
         }
-        results = (session or self.session).run_with_ort_values(None, values, options)
+        results = (session or self.load()).run_with_ort_values(None, values, options)
         return [from_ort_value(result) for result in results]
 
     def run_with(self, feeds: dict[str, Any], extra: Sequence[ir.Value]) -> list[Tensor]:
         """The outputs, followed by the ``extra`` values of the graph, from one run."""
         if self.model is None or not extra:
             return self.run(feeds)
+        self.session = None  # Two sessions would hold the weights twice.
         outputs = self.model.graph.outputs
         outputs.extend(extra)
         try:
