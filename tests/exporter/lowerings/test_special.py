@@ -211,6 +211,13 @@ def test_binary_functions_at_every_pair_of_edges(name, dtype):
     assert run(a[:0], b[:0])[0].shape == (0,)
 
 
+@pytest.mark.parametrize("name", ["igamma", "igammac"])
+def test_incomplete_gamma_of_shape_zero(name):
+    x = torch.tensor([1e-9, 0.5, 3.0])
+    got = exported(BINARY[name][0], torch.float32, 2)(torch.zeros(3), x)[0]
+    assert got.tolist() == [float(name == "igamma")] * 3
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float16])
 def test_signs_angles_and_exponents(dtype):
     limits = torch.finfo(dtype)

@@ -10,7 +10,7 @@ from opinfo import assert_opinfo
     "name",
     [
         *("topk", "squeeze", "squeeze.multiple", "squeeze_copy", "all", "any", "nonzero", "take"),
-        "nn.functional.pad.replicate_negative",
+        *("nn.functional.pad.replicate_negative", "arange", "einsum"),
         *(f"nn.functional.conv_transpose{axes}d" for axes in (1, 2, 3)),
     ],
 )
@@ -80,3 +80,26 @@ def test_padding_that_crops():
         return x, torch.randn(3, 2, 2, generator=generator)
 
     assert_exports(model, make_inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_fractional_ranges_keep_their_length_and_do_not_drift(dtype):
+    def model(x):
+        n = x.shape[0]
+        bounds = (0.1, -7.9, -4.0), (0, 1000, 0.1), (0, n, 0.3), (n / 4,), (0.5, n), (3, 2 * n + 3)
+        return [torch.arange(*each, dtype=dtype) + x[0] for each in bounds]
+
+    assert_exports(model, lambda n, g: (torch.zeros(n, dtype=dtype),), rtol=3e-7, atol=0)
+
+
+def test_einsum_broadcasts_its_ellipses():
+    def model(matrices, vector):
+        return (
+            torch.einsum("...ij,...j->...i", matrices, vector),
+            torch.einsum("j..., ...ij", vector, matrices),
+            torch.einsum("...ij, ...j -> i", matrices, matrices[0, :, 0]),
+        )
+
+    assert_exports(
+        model, lambda n, g: (torch.randn(n, 2, 4, 3, generator=g), torch.randn(3, generator=g))
+    )

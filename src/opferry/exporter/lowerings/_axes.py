@@ -2,17 +2,10 @@
 
 import onnx_ir as ir
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import FLOAT, INT32, INT64, Traced, constant, op
 
-INT64 = ir.DataType.INT64
 _NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _NARROW_INTEGERS = (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16)
-
-
-def rank(x: Traced) -> int:
-    """The number of axes of a translation's argument."""
-    assert x.shape is not None
-    return len(x.shape)
 
 
 def is_floating(x: Traced) -> bool:
@@ -22,8 +15,8 @@ def is_floating(x: Traced) -> bool:
 def comparable(x: Traced) -> Traced:
     """The same values, in a type that every runtime can compare."""
     if x.dtype in _NARROW_FLOATS:
-        return x.to(ir.DataType.FLOAT)
-    return x.to(ir.DataType.INT32) if x.dtype in _NARROW_INTEGERS else x
+        return x.to(FLOAT)
+    return x.to(INT32) if x.dtype in _NARROW_INTEGERS else x
 
 
 def flattened(x: Traced) -> Traced:

@@ -11,10 +11,9 @@ import torch
 from numpy.polynomial import chebyshev
 from onnx_ir import tensor_adapters
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, Traced, constant, op
 from opferry.exporter.lowerings._registry import Function, Operator, translation
 
-FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 _FIT_POINTS = 96
 
 

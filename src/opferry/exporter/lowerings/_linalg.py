@@ -9,9 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import DOUBLE, INT64, Traced, constant, op
 
-DOUBLE = ir.DataType.DOUBLE
 EPSILON = 2.0**-52
 
 
@@ -43,18 +42,13 @@ def transposed(matrices: Traced, rank: int = 3) -> Traced:
     return op.Transpose(matrices, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
-def rank_of(argument: Traced) -> int:
-    assert argument.shape is not None
-    return len(argument.shape)
-
-
 def filled(shape: Any, value: float = 0.0, dtype: ir.DataType = DOUBLE) -> Traced:
     return op.ConstantOfShape(shape, value=ir.tensor([value], dtype))
 
 
 def positions(count: Traced) -> Traced:
     """0, 1, ... A ``Range`` would be folded into a constant that grows with the matrix."""
-    return op.CumSum(filled([count], 1, ir.DataType.INT64), 0, exclusive=1)
+    return op.CumSum(filled([count], 1, INT64), 0, exclusive=1)
 
 
 def row_numbers(count: Traced) -> Traced:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
     EPSILON,
     Batch,
     diagonal,
@@ -19,7 +18,7 @@ from opferry.exporter.lowerings._linalg import (
     take_rows,
     transposed,
 )
-from opferry.exporter.lowerings._nodes import Traced, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, loop, op
 
 
 class Factors(NamedTuple):

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
     EPSILON,
     diagonal,
     identities,
@@ -22,7 +21,7 @@ from opferry.exporter.lowerings._linalg import (
     take_rows,
     transposed,
 )
-from opferry.exporter.lowerings._nodes import Traced, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, loop, op
 
 _MAX_SWEEPS = 60
 _NEGLIGIBLE = 1e-60  # Beside a largest entry of 1. It ends the chase after rounded zeros.

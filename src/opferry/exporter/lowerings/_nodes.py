@@ -18,6 +18,9 @@ from onnxscript import evaluator
 # onnxscript annotates its operators for eager arrays, which these values are not.
 op: Any = onnxscript.opset18
 
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+
 _END = np.iinfo(np.int64).max
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
@@ -41,6 +44,12 @@ class Traced(ir.Value):
     __and__, __or__, __invert__ = _operator("And"), _operator("Or"), _operator("Not")
     __neg__, __abs__, __matmul__ = _operator("Neg"), _operator("Abs"), _operator("MatMul")
 
+    @property
+    def rank(self) -> int:
+        """The number of axes of a translation's argument."""
+        assert self.shape is not None
+        return len(self.shape)
+
     def to(self, dtype: ir.DataType | None) -> "Traced":
         return self if dtype == self.dtype else op.Cast(self, to=dtype)
 
@@ -58,7 +67,7 @@ def constant(value: Any, dtype: ir.DataType | None = None) -> Traced:
         pieces = [op.Reshape(i, [-1]) if isinstance(i, ir.Value) else [i] for i in value]
         return op.Concat(*pieces, axis=0)
     if dtype is None and isinstance(value, list | tuple) and not value:
-        dtype = ir.DataType.INT64
+        dtype = INT64
     return op.Constant(value=ir.tensor(np.asarray(value, dtype.numpy() if dtype else None)))
 
 
@@ -171,7 +180,7 @@ def loop(
         return [proceed(*result) if proceed else going, *result]
 
     dtypes = [value.dtype for value in state]
-    inputs = [_traced(dtype) for dtype in (ir.DataType.INT64, ir.DataType.BOOL, *dtypes)]
+    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *dtypes)]
     trips = count if isinstance(count, ir.Value) else constant(count)
     attributes = {"body": _subgraph("body", body, inputs)}
     outputs = emit("Loop", [trips, constant(True), *state], attributes, dtypes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import INT64, Traced, constant, op
 
 
 def dims(x: Traced) -> list[Any]:
@@ -18,7 +18,7 @@ def dims(x: Traced) -> list[Any]:
 
 def scalar(size: Any) -> Traced:
     """A fixed or run-time size as an int64 scalar."""
-    return op.Reshape(size, []) if isinstance(size, ir.Value) else constant(size, ir.DataType.INT64)
+    return op.Reshape(size, []) if isinstance(size, ir.Value) else constant(size, INT64)
 
 
 def column(count: Any) -> Traced:

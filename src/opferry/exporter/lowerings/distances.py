@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.lowerings._nodes import Traced, constant, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, constant, loop, op
 from opferry.exporter.lowerings._registry import stand_in, translation
 
 aten = torch.ops.aten
-DOUBLE = ir.DataType.DOUBLE
 
 _BLOCK = 2**18  # Differences held at one time, unless there are more pairs than this.
 

@@ -4,20 +4,17 @@ import math
 import sys
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.lowerings._formulas import (
-    DOUBLE,
-    FLOAT,
     formula,
     is_negative,
     times_power_of_two,
     widened,
     with_sign,
 )
-from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, INT32, Traced, op
 from opferry.exporter.lowerings._registry import lowering, translation
 
 aten = torch.ops.aten
@@ -144,4 +141,4 @@ def frexp(x: Traced) -> tuple[Traced, Traced]:
     nearest = op.Where(ordinary, op.Round(logarithm), 0)
     scaled = times_power_of_two(wide, -nearest)
     carry = (ordinary & (abs(scaled) >= 1)).to(DOUBLE)
-    return (scaled / (carry + 1)).to(x.dtype), (nearest + carry).to(ir.DataType.INT32)
+    return (scaled / (carry + 1)).to(x.dtype), (nearest + carry).to(INT32)

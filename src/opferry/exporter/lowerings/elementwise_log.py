@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from opferry.exporter.lowerings._axes import rank
-from opferry.exporter.lowerings._formulas import DOUBLE, finite, floating_type, formula, widened
-from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._formulas import finite, floating_type, formula, widened
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, op
 from opferry.exporter.lowerings._registry import translation
 
 aten = torch.ops.aten
@@ -56,9 +55,9 @@ def logaddexp2(a: Traced, b: Traced, tolerance: float) -> Traced:
 def logsumexp(x: Traced, dim: Sequence[int], keepdim: bool) -> Traced:
     # ONNX Runtime's ReduceLogSumExp shifts by zero once it has met -inf, and underflows.
     dtype = floating_type(x)
-    if not rank(x):
+    if not x.rank:
         return x.to(dtype)
-    wide, axes = widened(x.to(dtype)), [axis % rank(x) for axis in dim or range(rank(x))]
+    wide, axes = widened(x.to(dtype)), [axis % x.rank for axis in dim or range(x.rank)]
     peak = op.ReduceMax(wide, axes)
     shift = op.Where(op.IsInf(peak), 0, peak)
     total = op.Log(op.ReduceSum(op.Exp(wide - shift), axes)) + shift

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import FLOAT, INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import translation
 
 aten = torch.ops.aten
@@ -79,15 +79,15 @@ def _scatter(
     result, src = _at_least_1d(x), _updates(x, index, src, is_number)
     index = _at_least_1d(index)
     if reduce == "mean" and x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
-        result, src = result.to(ir.DataType.FLOAT), src.to(ir.DataType.FLOAT)
+        result, src = result.to(FLOAT), src.to(FLOAT)
     if reduce and not include_self:
         start = _filled(src, _neutral(reduce, src.dtype), src.dtype)
         result = op.ScatterElements(result, index, start, axis=dim)
     reduction = _REDUCTIONS[reduce] if reduce else "none"
     result = op.ScatterElements(result, index, src, axis=dim, reduction=reduction)
     if reduce == "mean":
-        count = _filled(result, int(include_self), ir.DataType.INT64)
-        ones = _filled(index, 1, ir.DataType.INT64)
+        count = _filled(result, int(include_self), INT64)
+        ones = _filled(index, 1, INT64)
         count = op.ScatterElements(count, index, ones, axis=dim, reduction="add")
         result = _divided(result, op.Max(count, 1)).to(x.dtype)
     return result if _dims(x) else op.Squeeze(result)

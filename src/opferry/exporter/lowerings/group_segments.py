@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import lowering, translation
 from opferry.exporter.lowerings._segments import (
     inner_groups,
@@ -101,7 +100,7 @@ def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
 @translation(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
     """The stock translation takes no size, and compares each position with each run."""
-    ends = op.CumSum(repeats.to(ir.DataType.INT64), 0)
+    ends = op.CumSum(repeats.to(INT64), 0)
     marks = op.Expand(0, op.ReduceMax(op.Concat(ends, [0], axis=0)) + 1)
     marks = op.ScatterElements(marks, ends, op.Expand(1, op.Shape(ends)), reduction="add")
     return op.CumSum(marks, 0).slice(0, 0, -1).to(repeats.dtype)
@@ -109,11 +108,11 @@ def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
 
 @translation(aten.bincount.default)
 def bincount(x: Traced, weights: Traced | None, minlength: Any) -> Traced:
-    bins = x.to(ir.DataType.INT64)
+    bins = x.to(INT64)
     if weights is None:
         weights = op.Expand(1, op.Shape(bins))
-    elif weights.dtype != ir.DataType.FLOAT:
-        weights = weights.to(ir.DataType.DOUBLE)
+    elif weights.dtype != FLOAT:
+        weights = weights.to(DOUBLE)
     size = op.ReduceMax(op.Concat(bins + 1, [minlength], axis=0))
     bins = op.Where(bins < 0, size, bins)  # Out of range: an error, as in PyTorch.
     return op.ScatterElements(

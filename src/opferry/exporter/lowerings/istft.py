@@ -6,15 +6,12 @@ A complex tensor here is a real one whose last axis has the two parts.
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, op
 from opferry.exporter.lowerings._registry import lowering, primitive, stand_in
 from opferry.exporter.lowerings._windows import dims, scalar
-
-DOUBLE = ir.DataType.DOUBLE
 
 
 def _times(a: Traced, b: Traced) -> Traced:

@@ -1,16 +1,13 @@
 """Cholesky factors and their solves. A matrix that is not positive definite gives NaN."""
 
-import onnx_ir as ir
 import torch
 
 from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
     Batch,
     diagonal,
     first_flag,
     identity,
     positions,
-    rank_of,
     row_numbers,
     spoiled,
     steps,
@@ -22,7 +19,7 @@ from opferry.exporter.lowerings._linalg_elimination import (
     noise_level,
     substitute,
 )
-from opferry.exporter.lowerings._nodes import Traced, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, INT32, Traced, loop, op
 from opferry.exporter.lowerings._registry import lowering, translation
 
 aten = torch.ops.aten
@@ -44,7 +41,7 @@ def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, 
     info = first_flag(~positive | op.IsInf(pivots))
     lower = spoiled(info > 0, op.Trilu(reduced / op.Sqrt(pivots), upper=0))
     result = transposed(lower) if upper else lower
-    return batch.restore(result), batch.restore(info, 0, ir.DataType.INT32)
+    return batch.restore(result), batch.restore(info, 0, INT32)
 
 
 if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
@@ -67,7 +64,7 @@ def _solve(given: Traced, b: Traced, upper: bool, rank: int) -> Traced:
 
 @translation(aten.cholesky_solve.default)
 def cholesky_solve(b: Traced, factor: Traced, upper: bool) -> Traced:
-    return _solve(factor.to(DOUBLE), b.to(DOUBLE), upper, rank_of(factor)).to(b.dtype)
+    return _solve(factor.to(DOUBLE), b.to(DOUBLE), upper, factor.rank).to(b.dtype)
 
 
 @translation(aten.cholesky_inverse.default)

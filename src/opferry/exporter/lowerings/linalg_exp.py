@@ -4,15 +4,8 @@ import math
 
 import torch
 
-from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
-    Batch,
-    identities,
-    not_finite,
-    spoiled,
-    steps,
-)
-from opferry.exporter.lowerings._nodes import Traced, constant, loop, op
+from opferry.exporter.lowerings._linalg import Batch, identities, not_finite, spoiled, steps
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, constant, loop, op
 from opferry.exporter.lowerings._registry import translation
 
 aten = torch.ops.aten

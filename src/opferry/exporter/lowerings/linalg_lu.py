@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
     Batch,
     diagonal,
     identity,
     positions,
-    rank_of,
     row_numbers,
     spoiled,
     stacked,
@@ -25,11 +22,10 @@ from opferry.exporter.lowerings._linalg_elimination import (
     solve_factored,
     solve_transposed,
 )
-from opferry.exporter.lowerings._nodes import Traced, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, INT32, INT64, Traced, loop, op
 from opferry.exporter.lowerings._registry import lowering, primitive, translation
 
 aten = torch.ops.aten
-INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 
 
 def _require_pivoting(pivot: bool) -> None:
@@ -97,10 +93,10 @@ def lu_unpack(packed: Traced, pivots: Traced, data: bool, permutation: bool) -> 
 @translation(aten.linalg_lu_solve.default)
 def lu_solve(packed: Traced, pivots: Traced, b: Traced, *, left: bool, adjoint: bool) -> Traced:
     order = Batch(packed).restore(_row_order(pivots, packed.size(-2)), dtype=INT64)
-    rank = max(rank_of(packed), rank_of(b))
-    wide = (b if left else transposed(b, rank_of(b))).to(DOUBLE)
+    rank = max(packed.rank, b.rank)
+    wide = (b if left else transposed(b, b.rank)).to(DOUBLE)
     if adjoint == left:
-        x = solve_transposed(packed.to(DOUBLE), order, wide, rank_of(packed))
+        x = solve_transposed(packed.to(DOUBLE), order, wide, packed.rank)
     else:
         x = solve_factored(packed.to(DOUBLE), order, wide)
     return (x if left else transposed(x, rank)).to(b.dtype)
@@ -119,7 +115,7 @@ def _sign_and_log(pivots: Traced) -> tuple[Traced, Traced]:
 
 @translation(aten.linalg_det.default, aten.det.default)
 def det(a: Traced) -> Any:
-    if a.dtype == ir.DataType.FLOAT:
+    if a.dtype == FLOAT:
         return NotImplemented  # ORT has a kernel for this type.
     batch = Batch(a)
     pivots = _signed_pivots(batch)

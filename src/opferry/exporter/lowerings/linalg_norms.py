@@ -8,13 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opferry.exporter.lowerings._linalg import DOUBLE, rank_of, spoiled
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._linalg import spoiled
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, Traced, constant, op
 from opferry.exporter.lowerings._registry import lowering, stand_in, translation
 
 aten = torch.ops.aten
@@ -36,14 +35,14 @@ def cast_for_norm(
 def vector_norm(
     x: Traced, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: Any
 ) -> Traced:
-    rank = rank_of(x)
+    rank = x.rank
     # ORT's reductions mistake a negative axis of an empty tensor.
     axes = [axis % rank for axis in dim or range(rank)] if rank else []
 
     def reduce(reduction: Any, terms: Traced) -> Traced:
         return reduction(terms, axes or None, keepdims=int(keepdim))
 
-    is_plain = x.dtype == ir.DataType.FLOAT and order in (1, 2, math.inf, -math.inf)
+    is_plain = x.dtype == FLOAT and order in (1, 2, math.inf, -math.inf)
     wide = x if is_plain else x.to(DOUBLE)
     if order in (1, 2):
         norm = reduce(op.ReduceL1 if order == 1 else op.ReduceL2, wide)

@@ -2,17 +2,9 @@
 
 import math
 
-import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
-    Batch,
-    identity,
-    rank_of,
-    spoiled,
-    transposed,
-)
+from opferry.exporter.lowerings._linalg import Batch, identity, spoiled, transposed
 from opferry.exporter.lowerings._linalg_elimination import (
     broadcast_batch,
     factor,
@@ -20,11 +12,10 @@ from opferry.exporter.lowerings._linalg_elimination import (
     solve_transposed,
     substitute,
 )
-from opferry.exporter.lowerings._nodes import Traced
+from opferry.exporter.lowerings._nodes import DOUBLE, INT32, Traced
 from opferry.exporter.lowerings._registry import lowering, primitive, translation
 
 aten = torch.ops.aten
-INT32 = ir.DataType.INT32
 
 
 @translation(aten.linalg_inv_ex.default)
@@ -70,8 +61,8 @@ def _solve(a: Traced, b: Traced, left: bool) -> tuple[Traced, Traced]:
     if left:
         x = solve_factored(packed, order, b.to(DOUBLE))
     else:
-        x = solve_transposed(packed, order, transposed(b, rank_of(b)).to(DOUBLE), rank_of(a))
-        x = transposed(x, max(rank_of(a), rank_of(b)))
+        x = solve_transposed(packed, order, transposed(b, b.rank).to(DOUBLE), a.rank)
+        x = transposed(x, max(a.rank, b.rank))
     return x.to(b.dtype), batch.restore(info, 0, INT32)
 
 
@@ -99,9 +90,9 @@ def holds_vectors(a: torch.Tensor, b: torch.Tensor) -> bool:
 def solve_triangular(
     t: Traced, b: Traced, *, upper: bool, left: bool, unitriangular: bool
 ) -> Traced:
-    rank = max(rank_of(t), rank_of(b))
+    rank = max(t.rank, b.rank)
     if not left:
-        t, b, upper = transposed(t, rank_of(t)), transposed(b, rank_of(b)), not upper
+        t, b, upper = transposed(t, t.rank), transposed(b, b.rank), not upper
     wide = broadcast_batch(b.to(DOUBLE), t)
     x = substitute(t.to(DOUBLE), wide, upper=upper, unit=unitriangular)
     return (x if left else transposed(x, rank)).to(b.dtype)
@@ -111,7 +102,7 @@ def solve_triangular(
 def triangular_solve(
     b: Traced, a: Traced, upper: bool, transpose: bool, unitriangular: bool
 ) -> tuple[Traced, Traced]:
-    t = transposed(a, rank_of(a)) if transpose else a
+    t = transposed(a, a.rank) if transpose else a
     wide = broadcast_batch(b.to(DOUBLE), t)
     x = substitute(t.to(DOUBLE), wide, upper=upper != transpose, unit=unitriangular)
     return x.to(b.dtype), broadcast_batch(a, b)

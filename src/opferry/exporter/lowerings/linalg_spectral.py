@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.lowerings._linalg import (
-    DOUBLE,
     Batch,
     diagonal,
     filled,
@@ -22,7 +21,7 @@ from opferry.exporter.lowerings._linalg import (
 )
 from opferry.exporter.lowerings._linalg_jacobi import diagonalise, orthogonalise
 from opferry.exporter.lowerings._linalg_reflections import reflect, triangulate
-from opferry.exporter.lowerings._nodes import Traced, branch, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, branch, op
 from opferry.exporter.lowerings._registry import stand_in, translation
 
 aten = torch.ops.aten

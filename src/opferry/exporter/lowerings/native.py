@@ -9,18 +9,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter import scatter  # noqa: F401  (It defines opferry::scatter_extreme.)
-from opferry.exporter.lowerings._nodes import Traced, constant, emit, op
+from opferry.exporter.lowerings._nodes import (
+    DOUBLE,
+    FLOAT,
+    INT32,
+    INT64,
+    Traced,
+    constant,
+    emit,
+    op,
+)
 from opferry.exporter.lowerings._registry import lowering, primitive, translation
 
 aten = torch.ops.aten
 
 _DOMAIN = "opferry"
-_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
+_TYPES = (FLOAT, DOUBLE, INT32, INT64)
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}
 
 
@@ -29,7 +37,7 @@ def scatter_extreme(
     src: Any, index: Any, dim: int, size: Any, largest: bool, out: Traced | None
 ) -> tuple[Traced, Traced]:
     dtype, rank = src.dtype, len(src.shape)
-    nearest = ir.DataType.FLOAT if dtype.is_floating_point() else ir.DataType.INT32
+    nearest = FLOAT if dtype.is_floating_point() else INT32
     wide = dtype if dtype in _TYPES else nearest
     if index.shape != src.shape:
         leading = dim if len(index.shape) == 1 else 0
@@ -43,7 +51,7 @@ def scatter_extreme(
         data, start = out.to(wide), None
     inputs = [data, index, src.to(wide), None, None, None, start]
     attributes = {"axis": dim, "reduction": "max" if largest else "min"}
-    values, arg = emit("ScatterWithArg", inputs, attributes, [wide, ir.DataType.INT64], _DOMAIN)
+    values, arg = emit("ScatterWithArg", inputs, attributes, [wide, INT64], _DOMAIN)
     return values.to(dtype), arg
 
 

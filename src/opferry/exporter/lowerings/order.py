@@ -9,16 +9,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
 
-from opferry.exporter.lowerings._axes import (
-    INT64,
-    comparable,
-    filled,
-    flattened,
-    is_floating,
-    rank,
-    run_starts,
-)
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._axes import comparable, filled, flattened, is_floating, run_starts
+from opferry.exporter.lowerings._nodes import DOUBLE, INT32, INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import translation
 
 aten = torch.ops.aten
@@ -36,10 +28,10 @@ def _stable_order(x: Traced, axis: int, descending: bool = False) -> Traced:
     if not is_floating(x):
         return order_of(keys)
     missing = op.IsNaN(keys)
-    if x.dtype != ir.DataType.DOUBLE:  # Doubles have room above this type's infinity.
-        return order_of(op.Where(missing, math.inf, op.Min(keys.to(ir.DataType.DOUBLE), 1e300)))
+    if x.dtype != DOUBLE:  # Doubles have room above this type's infinity.
+        return order_of(op.Where(missing, math.inf, op.Min(keys.to(DOUBLE), 1e300)))
     order = order_of(op.Where(missing, math.inf, keys))
-    second = order_of(op.GatherElements(missing.to(ir.DataType.INT32), order, axis=axis))
+    second = order_of(op.GatherElements(missing.to(INT32), order, axis=axis))
     return op.GatherElements(order, second, axis=axis)
 
 
@@ -50,7 +42,7 @@ def _is_empty(x: Traced, axis: int) -> bool:
 
 @translation(aten.sort.stable)
 def stable_sort(x: Traced, *, stable: bool | None, dim: int, descending: bool) -> Pair:
-    if not rank(x) or _is_empty(x, dim):
+    if not x.rank or _is_empty(x, dim):
         return x, filled(x, 0)
     order = _stable_order(x, dim, descending)
     return op.GatherElements(x, order, axis=dim), order
@@ -59,16 +51,16 @@ def stable_sort(x: Traced, *, stable: bool | None, dim: int, descending: bool) -
 @translation(aten.sort.default)
 def sort(x: Traced, dim: int, descending: bool) -> Any:
     is_sortable = x.dtype not in (ir.DataType.BOOL, ir.DataType.BFLOAT16)  # By TopK.
-    if is_sortable and rank(x) and not _is_empty(x, dim):
+    if is_sortable and x.rank and not _is_empty(x, dim):
         return NotImplemented
     return stable_sort(x, stable=True, dim=dim, descending=descending)
 
 
 def _select(x: Traced, dim: int, keepdim: bool, choose: Callable[..., Traced]) -> Pair:
     """The element at the sorted position that ``choose(x, order, axis)`` gives, and its index."""
-    if not rank(x):
+    if not x.rank:
         return x, constant(0)
-    axis = dim % rank(x)
+    axis = dim % x.rank
     order = _stable_order(x, axis)
     position = op.Expand(choose(x, order, axis), op.Shape(order.slice(axis, 0, 1)))
     index = op.GatherElements(order, position, axis=axis)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._axes import INT64, comparable, is_floating, rank
-from opferry.exporter.lowerings._formulas import DOUBLE, times_power_of_two
-from opferry.exporter.lowerings._nodes import Traced, constant, loop, op
+from opferry.exporter.lowerings._axes import comparable, is_floating
+from opferry.exporter.lowerings._formulas import times_power_of_two
+from opferry.exporter.lowerings._nodes import DOUBLE, INT64, Traced, constant, loop, op
 from opferry.exporter.lowerings._registry import translation
 from opferry.exporter.lowerings.elementwise_log import logaddexp
 
@@ -28,14 +28,14 @@ def _scan(x: Traced, axis: int, combine: Combine) -> Traced:
 
 
 def _running_extreme(x: Traced, dim: int, better: Combine) -> tuple[Traced, Traced]:
-    if not rank(x):
+    if not x.rank:
         return x, constant(0)
-    axis, keys = dim % rank(x), comparable(x)
+    axis, keys = dim % x.rank, comparable(x)
     # As in PyTorch, a tie takes over, and so does each NaN.
     takes_over = op.Equal(keys, _scan(keys, axis, better))
     if is_floating(x):
         takes_over = takes_over | op.IsNaN(keys)
-    positions = op.Reshape(op.Range(0, x.size(axis), 1), [-1] + [1] * (rank(x) - axis - 1))
+    positions = op.Reshape(op.Range(0, x.size(axis), 1), [-1] + [1] * (x.rank - axis - 1))
     index = _scan(takes_over.to(INT64) * positions, axis, op.Max)
     return op.GatherElements(x, index, axis=axis), index
 
@@ -67,7 +67,7 @@ def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
         factors = x if is_floating(x) else x.to(INT64)
     else:
         factors = x.to(ir.DataType(dtype))
-    if not rank(x):
+    if not x.rank:
         return factors
     if is_floating(factors):
         return _running_product(factors.to(DOUBLE), dim).to(factors.dtype)
@@ -77,4 +77,4 @@ def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
 @translation(aten.logcumsumexp.default)
 def logcumsumexp(x: Traced, dim: int) -> Traced:
     # Stock subtracts the maximum of the whole axis, and loses all that come well before it.
-    return _scan(x.to(DOUBLE), dim, logaddexp).to(x.dtype) if rank(x) else x
+    return _scan(x.to(DOUBLE), dim, logaddexp).to(x.dtype) if x.rank else x

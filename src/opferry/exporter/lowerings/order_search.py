@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.lowerings._axes import INT64, comparable, filled, flattened, rank
-from opferry.exporter.lowerings._nodes import Traced, constant, loop, op
+from opferry.exporter.lowerings._axes import comparable, filled, flattened
+from opferry.exporter.lowerings._nodes import INT32, INT64, Traced, constant, loop, op
 from opferry.exporter.lowerings._registry import lowering, primitive
 
 aten = torch.ops.aten
@@ -39,10 +38,8 @@ def bisect(rows: Traced, values: Traced, right: bool) -> Traced:
     ),
 )
 def _binary_search(rows: Traced, values: Traced, right: bool, narrow: bool) -> Traced:
-    found = bisect(rows, flattened(values) if rank(rows) == 1 else values, right)
-    return op.Reshape(found, op.Shape(values), allowzero=1).to(
-        ir.DataType.INT32 if narrow else INT64
-    )
+    found = bisect(rows, flattened(values) if rows.rank == 1 else values, right)
+    return op.Reshape(found, op.Shape(values), allowzero=1).to(INT32 if narrow else INT64)
 
 
 @lowering(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

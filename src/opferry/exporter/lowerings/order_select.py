@@ -5,8 +5,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._axes import INT64, comparable, flattened, rank, run_starts
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._axes import comparable, flattened, run_starts
+from opferry.exporter.lowerings._nodes import INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import stand_in, translation
 
 aten = torch.ops.aten
@@ -20,8 +20,8 @@ def masked_select(x: Traced, mask: Traced) -> Traced:
 
 @translation(aten.nonzero_static.default)
 def nonzero_static(x: Traced, *, size: int | Traced, fill_value: int) -> Traced:
-    padding = op.Expand(constant(fill_value), [size, rank(x)])
-    if not rank(x):
+    padding = op.Expand(constant(fill_value), [size, x.rank])
+    if not x.rank:
         return padding
     found = op.Transpose(op.NonZero(x.to(ir.DataType.BOOL)), perm=[1, 0])
     return op.Concat(found, padding, axis=0).slice(0, 0, size)
@@ -31,11 +31,11 @@ def nonzero_static(x: Traced, *, size: int | Traced, fill_value: int) -> Traced:
 def unique_consecutive(
     x: Traced, return_inverse: bool, return_counts: bool, dim: int | None
 ) -> tuple[Traced, Traced, Traced]:
-    whole = dim is None or not rank(x)
-    items, axis = (flattened(x), 0) if dim is None or whole else (x, dim % rank(x))
+    whole = dim is None or not x.rank
+    items, axis = (flattened(x), 0) if dim is None or whole else (x, dim % x.rank)
     starts = run_starts(comparable(items), axis)
-    if not whole and rank(x) > 1:
-        others = [other for other in range(rank(x)) if other != axis]
+    if not whole and x.rank > 1:
+        others = [other for other in range(x.rank) if other != axis]
         starts = op.ReduceSum(starts.to(INT64), others, keepdims=0) > 0
     length = items.size(axis)
     first = op.Compress(op.Range(0, length, 1), starts, axis=0)

@@ -4,15 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import lowering, translation
 from opferry.exporter.lowerings._windows import along, column, dims, scalar, windows
 
 aten = torch.ops.aten
-DOUBLE, INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 
 
 def _each_axis(values: Sequence[int], count: int) -> list[int]:
@@ -35,7 +33,7 @@ def _average_pool(
     spelled_out = len(kernel) == count and len(stride) in (0, count)
     if x.dtype not in (DOUBLE, INT64) and spelled_out and not (divisor_override or overhangs):
         return NotImplemented
-    total = x if x.dtype in (DOUBLE, INT64) else x.to(ir.DataType.FLOAT)
+    total = x if x.dtype in (DOUBLE, INT64) else x.to(FLOAT)
     divisor = constant(divisor_override or 1)
     for axis, width, step, pad in zip(range(-count, 0), *settings, strict=True):
         length = x.size(axis)

@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._nodes import FLOAT, INT32, Traced, op
 from opferry.exporter.lowerings._registry import translation
 from opferry.exporter.lowerings._windows import column
 
@@ -24,7 +23,7 @@ def _pool(x: Traced, tables: Sequence[Traced | None]) -> tuple[Traced, Traced]:
     """
     assert x.dtype is not None
     is_float = x.dtype.is_floating_point()
-    values = x.to(ir.DataType.FLOAT) if is_float and x.dtype.itemsize < 4 else x
+    values = x.to(FLOAT) if is_float and x.dtype.itemsize < 4 else x
     plane = op.Shape(x, start=-len(tables))
     places = op.Range(0, op.ReduceProd(plane, keepdims=0), 1)
     places = op.Expand(op.Reshape(places, plane), op.Shape(x))
@@ -38,7 +37,7 @@ def _pool(x: Traced, tables: Sequence[Traced | None]) -> tuple[Traced, Traced]:
         values, winner = op.ReduceMax(cells, [axis]), op.ArgMax(cells, axis=axis)
         if is_float:
             has_nan = op.IsNaN(op.ReduceL1(cells, [axis]))
-            flags = op.IsNaN(cells).to(ir.DataType.INT32)
+            flags = op.IsNaN(cells).to(INT32)
             winner = op.Where(has_nan, op.ArgMax(flags, axis=axis, select_last_index=1), winner)
             values = op.Where(has_nan, math.nan, values)
         values = op.Squeeze(values, [axis])

@@ -13,12 +13,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from opferry.exporter.lowerings._nodes import Traced, constant, op
+from opferry.exporter.lowerings._nodes import DOUBLE, FLOAT, INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import translation
 from opferry.exporter.lowerings._windows import along, column, dims, scalar, windows
 
 aten = torch.ops.aten
-FLOAT, DOUBLE, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 UINT8 = ir.DataType.UINT8
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.lowerings._formulas import DOUBLE, fitted, formula, tolerance_of, with_sign
-from opferry.exporter.lowerings._nodes import Traced, op
+from opferry.exporter.lowerings._formulas import fitted, formula, tolerance_of, with_sign
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, op
 from opferry.exporter.lowerings._registry import translation
 from opferry.exporter.lowerings.elementwise_log import log1p
 

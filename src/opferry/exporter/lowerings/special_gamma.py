@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.lowerings._formulas import (
-    DOUBLE,
     any_of,
     fitted,
     floating_type,
@@ -19,7 +18,7 @@ from opferry.exporter.lowerings._formulas import (
     polynomial,
     tolerance_of,
 )
-from opferry.exporter.lowerings._nodes import Traced, branch, constant, loop, op
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, branch, constant, loop, op
 from opferry.exporter.lowerings._registry import translation
 
 aten = torch.ops.aten
@@ -129,7 +128,7 @@ def _incomplete(a: Traced, x: Traced, tolerance: float, upper: bool) -> Traced:
     """A power series gives the lower part for ``x < a + 1``; else a fraction gives the upper."""
     factor = op.Exp(a * op.Log(x) - x - lgamma(a, tolerance_of(DOUBLE)))
     factor = op.Where(op.IsInf(a) | op.IsInf(x), 0, factor)
-    below, negligible = x < a + 1, ~(factor > 0)
+    below, negligible = (x < a + 1) & (a > 0), ~(factor > 0)
     # Each element gives the expansion that it does not need an argument that ends it at once.
     near, far = op.Where(below & ~negligible, x, 0), op.Where(below | negligible, 1e300, x)
     shape = op.Where(negligible, 1, a)
