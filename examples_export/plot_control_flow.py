@@ -63,8 +63,9 @@ programs = {
 gallery.draw_graphs(programs, title="Two ways to export a branch")
 
 # %%
-# The export checks the side that the example takes. Give :func:`opferry.verify` an input for the
-# other.
+# The chain from ``IsNaN`` to ``Sub`` belongs to ``max``: ONNX Runtime's ``ReduceMax`` alone may
+# skip a NaN. The export checks the side that the example takes. Give :func:`opferry.verify` an
+# input for the other.
 
 quiet = loud / 10
 for program in programs.values():
