@@ -78,7 +78,8 @@ def test_the_base_install_runs_without_torch(folder, sources):
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_the_readme_and_the_plugin_tutorials_run(source, folder, sources):
-    url = f"git+{ROOT.as_uri()}" if source == "git" else sources[source].as_uri()
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost")
+    url = repository if source == "git" else sources[source].as_uri()
     install(folder, f"opferry[docs] @ {url}")
     python = folder / "env/bin/python"
     assert str(folder) in run(folder, python, "-c", "import opferry; print(opferry.library_path())")
