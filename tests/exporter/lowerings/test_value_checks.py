@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exporting import assert_exports, assert_matches, export, plain_runner
-from opinfo import assert_opinfo
+from opinfo import TOLERANCE, assert_opinfo, assert_samples_export, samples
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:cov")
@@ -31,7 +31,11 @@ def test_long_opinfo(name, dtype):
 
 @slow
 def test_opinfo_of_float64_covariance():
-    assert_opinfo("cov", torch.float64, rtol=1e-5, atol=1e-9)  # PyTorch sums its float32 weights.
+    chosen = samples("cov", torch.float64)
+    for sample in chosen:
+        # The samples' weights are float32, and PyTorch would sum them as such.
+        sample.inputs = [x.double() if x.is_floating_point() else x for x in sample.inputs]
+    assert_samples_export(chosen, **TOLERANCE[torch.float64])
 
 
 def test_dynamic_sizes():
