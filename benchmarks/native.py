@@ -203,7 +203,7 @@ def rewrites():
         assert changed != model, name
         original, native = runner(model, arrays), runner(changed, arrays)
         np.testing.assert_allclose(native()[0], original()[0], 1e-5, 1e-6)
-        ours, theirs = best_times(native, original, rounds=3)
+        ours, theirs = best_times(native, original)
         return f"{theirs / ours:.2f}"
 
     for small, large in zip(lone_rules(16), lone_rules(65536), strict=True):

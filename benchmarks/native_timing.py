@@ -34,7 +34,7 @@ def write_tables(folder):
             csv.writer(file, lineterminator="\n").writerows(rows)
 
 
-def best_times(*calls, rounds=5):
+def best_times(*calls, rounds=15):
     """The calls take turns, so that a busy machine slows them alike."""
     best = [math.inf] * len(calls)
     for _ in range(rounds):
@@ -73,7 +73,7 @@ def compare(work, model, arrays, peers, two_threads=False):
     if two_threads:
         two = runner(model, arrays, threads=2)
         np.testing.assert_array_equal(one()[0], two()[0])
-        two_time, one_time = best_times(two, one, rounds=10)
+        two_time, one_time = best_times(two, one, rounds=80)
         show("one thread", two_time, min(one_time, ours), 1.5, f"{work}, two threads")
 
 
