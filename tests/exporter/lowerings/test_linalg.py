@@ -76,6 +76,8 @@ OPERATORS = {
     "linalg.tensorinv": (None, None),
     "linalg.tensorsolve": (None, None),
 }
+if torch.__version__ >= "2.14":  # It has only the linalg forms of these.
+    del OPERATORS["cholesky"], OPERATORS["qr"]
 NORMS = ["linalg.matrix_norm", "linalg.norm", "linalg.vector_norm", "norm", "norm.fro", "norm.inf"]
 # Few samples of these could share a model, since their options differ.
 UNSHARED = ["cov", "linalg.lstsq", "linalg.matrix_power"]
