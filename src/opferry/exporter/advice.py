@@ -35,6 +35,10 @@ NOT_CAPTURED = _see(
     "examples_export/plot_numpy_function",
 )
 BAD_CALL = "Change the model's inputs, its results or the export's options as the message says."
+SIZE_ALGEBRA = (
+    "Divide tensors rather than sizes: torch.arange(n) / n, not torch.arange(0, 1, 1 / n). "
+    "Or leave that size out of dynamic_shapes."
+)
 NO_OUTPUT = "Return a tensor from forward, or a tuple, list or dict of tensors."
 OTHER_OPSET = "Leave opset_version out, or give one from 18 on that your onnx package knows."
 IGNORED_SYMBOLIC = _see(

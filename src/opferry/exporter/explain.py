@@ -53,7 +53,9 @@ def explain_capture(error: Exception) -> Finding:
         message, fix = f"{type(error).__name__}: {one_line(error)}", advice.NOT_CAPTURED
     source = origin.source_of_error(error) or origin.source_of_error(root_cause(error))
     if not source and fix is advice.NOT_CAPTURED:
-        fix = advice.BAD_CALL
+        # After forward has run, only the conditions on sizes are still being traced.
+        is_algebra = isinstance(error, torch.fx.proxy.TraceError)
+        fix = advice.SIZE_ALGEBRA if is_algebra else advice.BAD_CALL
     return Finding("capture", operator, source, message, fix, error)
 
 

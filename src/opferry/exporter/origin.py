@@ -9,12 +9,14 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_FRAMEWORK = (_OURS, _TORCH, "torch/", "<frozen", "<eval_with_key")
+_SYMPY = os.path.dirname(sympy.__file__) + os.sep
+_FRAMEWORK = (_OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
 _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
