@@ -15,3 +15,10 @@ def test_division_and_shifts_are_exact_on_large_integers(dtype):
         return a, torch.randint(1, 20, (n,), generator=generator, dtype=dtype)
 
     assert_exports(function, make_inputs)
+
+
+def test_an_int64_sum_is_exact_and_wraps_around():
+    def model(x):
+        return x.sum(), x.sum(0), x.sum(-1, keepdim=True), x[0, 0].sum(0), x[:0].sum(0)
+
+    assert_exports(model, lambda n, g: (torch.randint(-(2**63), 2**63 - 1, (n, 9), generator=g),))

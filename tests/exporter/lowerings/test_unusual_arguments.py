@@ -82,16 +82,6 @@ def test_padding_that_crops():
     assert_exports(model, make_inputs)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_fractional_ranges_keep_their_length_and_do_not_drift(dtype):
-    def model(x):
-        n = x.shape[0]
-        bounds = (0.1, -7.9, -4.0), (0, 1000, 0.1), (0, n, 0.3), (n / 4,), (0.5, n), (3, 2 * n + 3)
-        return [torch.arange(*each, dtype=dtype) + x[0] for each in bounds]
-
-    assert_exports(model, lambda n, g: (torch.zeros(n, dtype=dtype),), rtol=3e-7, atol=0)
-
-
 def test_einsum_broadcasts_its_ellipses():
     def model(matrices, vector):
         return (

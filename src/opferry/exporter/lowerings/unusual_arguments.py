@@ -1,6 +1,5 @@
 """Ranks and settings of common operators that the stock translation does not cover."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,25 +122,6 @@ def nonzero_of_a_scalar(x: Traced) -> Any:
 def take(x: Tensor, index: Tensor) -> Tensor:
     # ONNX counts a negative index from the end, as take does.
     return x.flatten().index_select(0, index.flatten()).view(index.shape)
-
-
-@lowering(aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any, **options: Any) -> Any:
-    """Stock counts in float32, which can add an element, and adds up the rounding of each step."""
-    whole = all(isinstance(number, int | torch.SymInt) for number in (start, end, step))
-    dtype = options["dtype"] or (torch.int64 if whole else torch.get_default_dtype())
-    if not dtype.is_floating_point or (whole and dtype != torch.float64):
-        return NotImplemented
-    if whole:
-        return torch.arange(start, end, step, device=options["device"]).to(dtype)
-    steps = torch.arange(math.ceil((end - start) / step), device=options["device"])
-    return (steps.double() * step + start).to(dtype)
-
-
-@lowering(aten.arange.default, aten.arange.start)
-def arange_in_steps_of_one(*bounds: Any, **options: Any) -> Any:
-    start, end = (0, *bounds)[-2:]
-    return arange(start, end, 1, **options)
 
 
 @lowering(aten.einsum.default)
