@@ -43,7 +43,7 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
     if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point or "out" in options:
         return NotImplemented
     place = _counter(steps, options.get("device"))
-    gaps = place.new_full((), steps - 1).clamp_min(1)
+    gaps = place[-1:].clamp_min(1)
     step = (end - start) / gaps
     # From the nearer end, so that both ends are exact.
     return torch.where(2 * place < gaps, start + step * place, end - step * (gaps - place)).to(
