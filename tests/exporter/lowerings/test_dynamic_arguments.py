@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,18 @@ CALLS = {
     "remainder": lambda x: [
         (y % x.shape[0], y.fmod(x.shape[0]), y // x.shape[0]) for y in (x * 99, (x * 99).long())
     ],
+    "powers": lambda x: (x.sin() ** x.shape[0], x.shape[0] ** x.abs().long(), x.shape[0] % x.exp()),
+    "bits": lambda x: [
+        function((x * 99).long(), x.shape[0] // 2)
+        for function in (
+            operator.and_,
+            operator.or_,
+            operator.xor,
+            operator.lshift,
+            operator.rshift,
+        )
+    ],
+    "repeat_interleave": lambda x: [x.repeat_interleave(x.shape[0], dim) for dim in (0, -1, None)],
     "one_hot": lambda x: F.one_hot(x.argmax(0), x.shape[0]),
 }
 

@@ -1,7 +1,8 @@
 """Operators that stock handles only when a length, a shift or a count is a fixed number."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,11 +47,32 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     return rolled.view(x.shape)
 
 
-@lowering(aten.remainder.Scalar)
-def remainder(x: Tensor, divisor: Any) -> Any:
-    if not isinstance(divisor, SymInt):
+@lowering(aten.repeat_interleave.self_int)
+def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: Any) -> Any:
+    if not isinstance(repeats, SymInt):
         return NotImplemented
-    return x % aten.scalar_tensor(divisor, dtype=x.dtype, device=x.device)
+    x, axis = (x.flatten(), 0) if dim is None else (x, dim)
+    return x.index_select(axis, aten.arange(x.shape[axis] * repeats, device=x.device) // repeats)
+
+
+def _with_size_as_tensor(function: Callable[..., Tensor], a: Any, b: Any) -> Any:
+    size, x = (a, b) if isinstance(a, SymInt) else (b, a)
+    if not isinstance(size, SymInt):
+        return NotImplemented
+    tensor = aten.scalar_tensor(size, dtype=torch.result_type(x, 1), device=x.device)
+    return function(tensor, b) if size is a else function(a, tensor)
+
+
+for _function, *_overloads in (
+    (torch.remainder, aten.remainder.Scalar, aten.remainder.Scalar_Tensor),
+    (torch.pow, aten.pow.Tensor_Scalar, aten.pow.Scalar),
+    (torch.bitwise_and, aten.bitwise_and.Scalar),
+    (torch.bitwise_or, aten.bitwise_or.Scalar),
+    (torch.bitwise_xor, aten.bitwise_xor.Scalar),
+    (torch.bitwise_left_shift, aten.bitwise_left_shift.Tensor_Scalar, aten.__lshift__.Scalar),
+    (torch.bitwise_right_shift, aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
+):
+    lowering(*_overloads)(functools.partial(_with_size_as_tensor, _function))
 
 
 @stand_in(torch.nn.functional.one_hot)
