@@ -97,7 +97,7 @@ class Tolerance:
             if ours != ours or theirs != theirs
             else f"by up to {errors[worst]:.3g}"
         )
-        digits = ".7g" if expected.is_floating_point() or expected.is_complex() else ""
+        digits = ".7g" if isinstance(theirs, float) else ""
         return (
             f"{int(wrong.sum())} of {wrong.numel()} values differ, {size} "
             f"(ONNX Runtime {ours:{digits}}, PyTorch {theirs:{digits}})"

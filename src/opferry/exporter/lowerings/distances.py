@@ -53,8 +53,7 @@ def _euclidean(a: Traced, b: Traced, rank: int, near: float) -> Traced:
 
 @translation(aten._cdist_forward.default, aten.cdist.default)
 def cdist(x1: Traced, x2: Traced, p: float, compute_mode: int | None) -> Traced:
-    assert x1.shape is not None and x2.shape is not None
-    rank = max(len(x1.shape), len(x2.shape))
+    rank = max(x1.rank, x2.rank)
     a, b = x1.to(DOUBLE), x2.to(DOUBLE)
     if rank > 2:
         a, b = (

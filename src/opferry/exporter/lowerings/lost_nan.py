@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.lowerings._axes import comparable, flattened, is_floating
+from opferry.exporter.lowerings._formulas import formula
 from opferry.exporter.lowerings._nodes import INT64, Traced, constant, op
 from opferry.exporter.lowerings._registry import lowering, translation
 
@@ -74,19 +75,16 @@ def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
     return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
 
 
-@lowering(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
-def xlogy(x: Any, y: Any) -> Tensor:
-    dtype, like = torch.result_type(x, y), x if torch.is_tensor(x) else y
-    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-    x, y = (
-        z.to(dtype) if torch.is_tensor(z) else like.new_full((), z, dtype=dtype) for z in (x, y)
-    )
-    return torch.where((x == 0) & ~y.isnan(), 0, x * y.log())
+@formula(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
+def xlogy(x: Traced, y: Traced) -> Traced:
+    return op.Where(op.Equal(x, 0) & ~op.IsNaN(y), 0, x * op.Log(y))
 
 
 @lowering(aten.logit.default)
 def logit(x: Tensor, eps: float | None) -> Any:
-    if eps is None or eps < 0:
-        return NotImplemented if eps is None else x.logit()
+    if eps is None:
+        return NotImplemented
+    if eps < 0:  # PyTorch then does not clamp.
+        return x.logit()
     x = x.to(torch.result_type(x, 1.0))
     return torch.where(x < eps, eps, x.clamp_max(1 - eps)).logit()

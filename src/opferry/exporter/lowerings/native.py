@@ -36,12 +36,12 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}
 def scatter_extreme(
     src: Any, index: Any, dim: int, size: Any, largest: bool, out: Traced | None
 ) -> tuple[Traced, Traced]:
-    dtype, rank = src.dtype, len(src.shape)
+    dtype, rank = src.dtype, src.rank
     nearest = FLOAT if dtype.is_floating_point() else INT32
     wide = dtype if dtype in _TYPES else nearest
     if index.shape != src.shape:
-        leading = dim if len(index.shape) == 1 else 0
-        axes = [*range(leading), *range(leading + len(index.shape), rank)]
+        leading = dim if index.rank == 1 else 0
+        axes = [*range(leading), *range(leading + index.rank, rank)]
         index = op.Expand(op.Unsqueeze(index, axes) if axes else index, op.Shape(src))
     if out is None:
         shape = constant([size if axis == dim else src.size(axis) for axis in range(rank)])

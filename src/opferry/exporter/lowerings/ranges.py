@@ -46,9 +46,8 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
     gaps = place[-1:].clamp_min(1)
     step = (end - start) / gaps
     # From the nearer end, so that both ends are exact.
-    return torch.where(2 * place < gaps, start + step * place, end - step * (gaps - place)).to(
-        dtype
-    )
+    values = torch.where(2 * place < gaps, start + step * place, end - step * (gaps - place))
+    return values.to(dtype)
 
 
 @stand_in(torch.logspace)

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from opferry.exporter.lowerings._nodes import Traced, op, trace
+from opferry.exporter.lowerings._nodes import DOUBLE, Traced, op, trace
 from opferry.exporter.replacing import replace
 from opferry.exporter.retype import retyped, types_of
 
 ORDER = 80
 
-_DOUBLE = ir.DataType.DOUBLE
 _NARROW = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # The most terms that stay in float32, for an error of at most about 5e-6.
 _SHORT = 512
@@ -39,19 +38,19 @@ def rewrite(model: ir.Model) -> None:
 
 def _rewrite_node(node: ir.Node, model: ir.Model) -> None:
     x = node.inputs[0]
-    if x is None or x.dtype not in (*_NARROW, _DOUBLE):
+    if x is None or x.dtype not in (*_NARROW, DOUBLE):
         return
     terms, limit = _terms(node, x.shape)
-    is_long = x.dtype != _DOUBLE and (terms is None or terms > limit)
+    is_long = x.dtype != DOUBLE and (terms is None or terms > limit)
     if node.op_type == "ReduceMean" and (is_long or not terms):
         replace(node, functools.partial(_mean, node))
     elif node.op_type == "InstanceNormalization":
-        if is_long or x.dtype == _DOUBLE:  # ONNX Runtime has no kernel in float64.
+        if is_long or x.dtype == DOUBLE:  # ONNX Runtime has no kernel in float64.
             replace(node, functools.partial(_instance_norm, node))
     elif is_long:
         # The statistics that LayerNormalization returns, of type U, cannot be float64.
         own = types_of(node, model)
-        wide = {name: _DOUBLE for name in own.keys() - {"U"} if own[name] in _NARROW}
+        wide = {name: DOUBLE for name in own.keys() - {"U"} if own[name] in _NARROW}
         replace(node, functools.partial(retyped, node, model, wide))
 
 
@@ -95,19 +94,19 @@ def _mean(node: ir.Node) -> Traced:
     """A sum and a division, since ``ReduceMean`` of nothing is 0 where PyTorch gives NaN."""
     x, *axes = trace(list(node.inputs))
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    wide = x.to(_DOUBLE)
+    wide = x.to(DOUBLE)
     total = op.ReduceSum(wide, *axes, **attributes)
-    count = op.Size(wide).to(_DOUBLE) / op.Size(total).to(_DOUBLE)
+    count = op.Size(wide).to(DOUBLE) / op.Size(total).to(DOUBLE)
     return (total / count).to(x.dtype)
 
 
 def _instance_norm(node: ir.Node) -> Traced:
     """Only the two means are in float64: the tensors that are normalised are large."""
     x, scale, bias = trace(list(node.inputs))
-    dtype = _DOUBLE if x.dtype == _DOUBLE else ir.DataType.FLOAT
+    dtype = DOUBLE if x.dtype == DOUBLE else ir.DataType.FLOAT
 
     def mean(rows: Traced) -> Traced:
-        return op.ReduceMean(rows.to(_DOUBLE), [2])
+        return op.ReduceMean(rows.to(DOUBLE), [2])
 
     rows = op.Reshape(x.to(dtype), [x.size(0), x.size(1), _plane_size(x)], allowzero=1)
     centred = rows - mean(rows).to(dtype)
