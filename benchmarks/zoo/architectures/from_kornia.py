@@ -1,0 +1,61 @@
+import kornia
+import torch
+from catalogue import Case, entry, images
+
+
+def function(call, example, second):
+    return Case(torch.nn.Identity(), example, second, lambda _, *inputs: call(*inputs))
+
+
+@entry("edge detection")
+def canny():
+    return Case(kornia.filters.Canny(), *images((2, 3, 16, 24), (3, 3, 31, 20)))
+
+
+@entry("geometry")
+def homography():
+    def matches(batch, count):
+        points = torch.rand(batch, count, 2)
+        return points, points * 1.2 + 0.1 + torch.randn_like(points) * 0.01
+
+    return function(kornia.geometry.find_homography_dlt, matches(2, 8), matches(3, 13))
+
+
+@entry("geometry")
+def warp_perspective():
+    def inputs(batch, height, width):
+        matrix = torch.eye(3) + torch.randn(batch, 3, 3) * 0.01
+        return torch.rand(batch, 3, height, width), matrix
+
+    return function(
+        lambda image, matrix: kornia.geometry.warp_perspective(image, matrix, image.shape[2:]),
+        inputs(2, 16, 24),
+        inputs(4, 31, 20),
+    )
+
+
+@entry("local features")
+def sift_descriptor():
+    return Case(kornia.feature.SIFTDescriptor(16), *images((2, 1, 16, 16), (5, 1, 16, 16)))
+
+
+@entry("local features")
+def hardnet():
+    return Case(kornia.feature.HardNet(pretrained=False), *images((2, 1, 32, 32), (5, 1, 32, 32)))
+
+
+@entry("local features")
+def mutual_matching():
+    def descriptors(first, second):
+        return torch.randn(first, 4), torch.randn(second, 4)
+
+    net = kornia.feature.DescriptorMatcher("smnn", 0.95)
+    return Case(net, descriptors(9, 12), descriptors(21, 16))
+
+
+@entry("image quality")
+def ssim():
+    def pair(*shape):
+        return torch.rand(shape), torch.rand(shape)
+
+    return Case(kornia.metrics.SSIM(5), pair(2, 3, 16, 24), pair(4, 3, 31, 20))

@@ -1,0 +1,12 @@
+from catalogue import Case, entry, signals
+from nflows import distributions, flows, transforms
+
+
+@entry("density estimation")
+def spline_flow():
+    spline = transforms.MaskedPiecewiseRationalQuadraticAutoregressiveTransform(
+        3, 8, num_bins=4, tails="linear", tail_bound=1.5
+    )
+    layers = transforms.CompositeTransform([transforms.LULinear(3), spline])
+    net = flows.Flow(layers, distributions.StandardNormal([3]))
+    return Case(net, *signals((6, 3), (11, 3)), lambda net, x: net.log_prob(x))
