@@ -116,6 +116,6 @@ def reason(error):
         while error.__cause__:
             error = error.__cause__
         text = str(error).strip() or type(error).__name__
-    text = re.sub(r"(?<![\w)])(/[\w.+-]+){2,}/| at 0x[0-9a-f]+", "", text.splitlines()[0])
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"(?<![\w):/])(/[\w.+-]+){2,}/| at 0x[0-9a-f]+", "", text.splitlines()[0])
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : | Please feel free.*", "", text)
     return text if len(text) <= 200 else text[:197] + "..."

@@ -10,6 +10,7 @@ import csv
 import gc
 import importlib.metadata
 import multiprocessing.connection
+import os
 import sys
 from pathlib import Path
 
@@ -38,6 +39,9 @@ def sweep(jobs, options):
     """Yields each job with its verdict. No process runs two, so that no export affects another."""
 
     def verdict_of(name, mode):
+        if not options.verbose:  # PyTorch prints whole graphs when it fails, some from C++.
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         return judge(catalogue.ENTRIES[name], mode, options.verbose)
 
     waiting, running = collections.deque(jobs), {}
