@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opferry.evaluator.evaluator import Evaluator
     from opferry.exporter.api import diagnose, export, verify
     from opferry.exporter.custom_op import custom_op
-    from opferry.exporter.report import ExportError, Finding, Report
-    from opferry.exporter.scatter import scatter_max, scatter_min
+    from opferry.exporter.diagnostics.report import ExportError, Finding, Report
+    from opferry.exporter.ops.scatter.extreme import scatter_max, scatter_min
     from opferry.ort.library import get_include, library_path
-    from opferry.ort.native import use_native_kernels
+    from opferry.ort.native.rewrite import use_native_kernels
     from opferry.ort.session import InferenceSession
-    from opferry.runtime.evaluator import Evaluator
 
 __all__ = [
     "Evaluator",
@@ -34,12 +34,12 @@ __all__ = [
 _MODULES = {
     "exporter.api": ("diagnose", "export", "verify"),
     "exporter.custom_op": ("custom_op",),
-    "exporter.report": ("ExportError", "Finding", "Report"),
-    "exporter.scatter": ("scatter_max", "scatter_min"),
+    "exporter.diagnostics.report": ("ExportError", "Finding", "Report"),
+    "exporter.ops.scatter.extreme": ("scatter_max", "scatter_min"),
     "ort.library": ("get_include", "library_path"),
-    "ort.native": ("use_native_kernels",),
+    "ort.native.rewrite": ("use_native_kernels",),
     "ort.session": ("InferenceSession",),
-    "runtime.evaluator": ("Evaluator",),
+    "evaluator.evaluator": ("Evaluator",),
 }
 
 

@@ -12,7 +12,7 @@ from onnxscript import opset18 as op
 from torch.export import Dim
 
 import opferry
-from opferry.exporter import advice
+from opferry.exporter.diagnostics import advice
 
 X = torch.rand(5, 3, generator=torch.Generator().manual_seed(0))
 ROWS = {"dynamic_shapes": (({0: "rows"},),)}

@@ -30,7 +30,7 @@ def test_library_runs_it(simd):
 
 def test_evaluator_runs_it_and_has_no_other_operator():
     opferry = pytest.importorskip("opferry", reason="an old ONNX Runtime gets only the library")
-    from opferry.runtime.native_kernels import KERNELS
+    from opferry.evaluator.native_kernels import KERNELS
 
     assert_gives_saved_outputs(opferry.Evaluator(FOLDER / "model.onnx"))
     assert {(node.domain, node.op_type) for node in MODEL.graph.node} == set(KERNELS)

@@ -1,1 +1,1 @@
-"""From PyTorch to ONNX: capture, lower, translate, rewrite, check. Needs torch."""
+"""From PyTorch to ONNX. ``pipeline`` runs the stages: capture, convert, passes, checking."""

@@ -4,15 +4,15 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from opferry.exporter.checking.check import check_inputs
+from opferry.compat.operators import pytree
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
-from opferry.exporter.pipeline import run_pipeline
+from opferry.exporter.diagnostics.report import Caution, ExportError, Report
+from opferry.exporter.pipeline import LOCK, run_pipeline
 from opferry.exporter.program import require_writable, save
-from opferry.exporter.report import Caution, ExportError, Report
 from opferry.exporter.request import Inputs, Model, as_inputs, read_request, require_model
+from opferry.exporter.verification import check_inputs
 
 
 def export(
@@ -113,7 +113,8 @@ def verify(
         raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
     report = Report()
     for inputs in calls:
-        result = check_inputs(model, subject, inputs, tolerance)
+        with LOCK:
+            result = check_inputs(model, subject, inputs, tolerance)
         report.notes += [note for note in result.notes if note not in report.notes]
         report.findings, report.steps = result.findings, result.steps or report.steps
         if not report.ok:

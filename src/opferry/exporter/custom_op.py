@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
-# Each operator defined here, with its onnx= function.
-DEFINED: dict[Any, Callable[..., Any] | None] = {}
+from opferry.compat.operators import (
+    OpOverload,
+    pytree,
+    schema,
+)
+from opferry.exporter.registry import CUSTOM_OPS
 
 
 def custom_op(
@@ -57,23 +59,28 @@ def custom_op(
 
         run.__signature__ = tensor_signature  # type: ignore[attr-defined]
         defined = torch.library.custom_op(name, run, mutates_args=())
-        overload = defined._opoverload
+
+        def overload() -> OpOverload:
+            # Looked up anew each time, since defining the name again destroys this one.
+            return operator.attrgetter(name.replace("::", "."))(torch.ops).default
 
         @defined.register_fake
         def fake(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return (shape or functools.partial(_like_first, overload))(*bound.args, **bound.kwargs)
+            return (shape or functools.partial(_like_first, overload()))(
+                *bound.args, **bound.kwargs
+            )
 
         defined.register_autograd(functools.partial(_backward, run), setup_context=_save_arguments)
-        DEFINED[overload] = onnx
+        CUSTOM_OPS[name] = onnx
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not pytree.tree_any(torch.is_tensor, (args, kwargs)):
                 return function(*args, **kwargs)
             args, kwargs = pytree.tree_map_only(np.ndarray, torch.tensor, (args, kwargs))
-            return overload(*args, **kwargs)
+            return overload()(*args, **kwargs)
 
         return call
 
@@ -125,7 +132,7 @@ def _fresh_tensors(results: Any) -> Any:
 
 def _like_first(overload: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     first = next(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
-    results = tuple(first.new_empty(first.shape) for _ in overload._schema.returns)
+    results = tuple(first.new_empty(first.shape) for _ in schema(overload).returns)
     return results[0] if len(results) == 1 else results
 
 

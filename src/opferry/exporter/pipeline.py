@@ -1,28 +1,38 @@
-"""capture -> lower -> translate -> rewrite -> check, with a finding for whatever is in the way."""
+"""capture -> convert -> passes -> checking, with a finding for whatever is in the way."""
 
-import warnings
+import sys
+import threading
+import time
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
 import torch
-from torch.onnx._internal.exporter import _dynamic_shapes, _flags, _ir_passes
+from torch.export import ExportedProgram
 
-from opferry.exporter import advice, sizes
-from opferry.exporter.capture import capture
-from opferry.exporter.checking.check import check_export
+from opferry.compat import programs
+from opferry.compat.tracing import as_onnx_export, without_names
+from opferry.exporter.capture import sizes
+from opferry.exporter.capture.failures import explain_capture, watch_symbolic_methods
+from opferry.exporter.capture.trace import capture
 from opferry.exporter.checking.eager import run_eager
 from opferry.exporter.checking.subject import no_kernel
 from opferry.exporter.checking.tolerance import Tolerance
-from opferry.exporter.explain import explain_capture, explain_gap, watch_symbolic_methods
-from opferry.exporter.lower import lower
-from opferry.exporter.lowerings._registry import load_families
-from opferry.exporter.origin import Origin, origin_of
+from opferry.exporter.convert.decompose import decompose
+from opferry.exporter.convert.gaps import RuleError
+from opferry.exporter.convert.translate import translate
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Origin, origin_of
+from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
+from opferry.exporter.passes.optimize import OpsetError
+from opferry.exporter.passes.order import passes_for
 from opferry.exporter.program import FALLBACK_KEY, Program
-from opferry.exporter.report import Finding, Report, Stage, one_line, root_cause
+from opferry.exporter.registry import load_rules
 from opferry.exporter.request import Request
-from opferry.exporter.rewrite import OpsetError, rewrite
-from opferry.exporter.translate import translate
+from opferry.exporter.verification import check_export
 from opferry.ort.missing_kernels import nodes_without_kernel
 
+#: Held while anything of PyTorch's, onnxscript's or the model's is patched.
+LOCK = threading.RLock()
 MORE_MAY_FOLLOW = "Capture stops at the first fault, so more may follow once it is fixed."
 
 
@@ -36,95 +46,102 @@ class Outcome:
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
     """Export, and check too unless there is no ``tolerance``."""
-    outcome = Outcome()
-    load_families()
-    with torch.random.fork_rng(devices=[]):
-        _build(request, outcome)
-    if outcome.program is not None and tolerance is not None:
-        checked = check_export(request, outcome.program, tolerance)
-        outcome.report.findings += checked.findings
-        outcome.report.notes += checked.notes
-        outcome.report.steps = checked.steps
-    outcome.report.findings = list(dict.fromkeys(outcome.report.findings))
+    outcome, started = Outcome(), time.monotonic()
+    report = outcome.report
+
+    def begin(stage: str) -> None:
+        if request.options["verbose"]:
+            print(f"[opferry {time.monotonic() - started:5.1f} s] {stage}", file=sys.stdout)
+
+    with LOCK:
+        load_rules()
+        with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
+            begin("Capturing the model with torch.export.")
+            captured = _capture(request, outcome)
+            try:
+                if captured is not None:
+                    begin("Converting PyTorch operators to ONNX nodes.")
+                    outcome.program = _convert(captured, request, outcome, places)
+                if outcome.program is not None:
+                    begin("Running the graph passes.")
+                    _finish(outcome.program, request, report)
+            except Exception as error:
+                outcome.program = None
+                report.findings.append(_unexpected(error))
+        if outcome.program is not None and tolerance is not None:
+            begin("Checking the result in ONNX Runtime against PyTorch.")
+            checked = check_export(request, outcome.program, tolerance)
+            report.findings += checked.findings
+            report.notes += checked.notes
+            report.steps = checked.steps
+    report.findings = list(dict.fromkeys(report.findings))
+    begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
 
 
-def _build(request: Request, outcome: Outcome) -> None:
-    report, captured = outcome.report, request.model
-    with sizes.watch_freezing() as places:
-        if isinstance(captured, torch.nn.Module):
-            try:
-                with watch_symbolic_methods() as outcome.ignored_symbolics:
-                    captured = _capture(captured, request)
-            except Exception as error:
-                eager = run_eager(request.model, request.inputs)
-                cause = eager.failure("capture") if eager.error else explain_capture(error)
-                report.findings += eager.wrong_shapes or [cause]
-                report.notes.append(MORE_MAY_FOLLOW)
-                return
-        try:
-            _convert(captured, request, outcome, places)
-        except OpsetError as error:
-            message = one_line(error)
-            report.findings.append(Finding("translate", "", "", message, advice.OTHER_OPSET, error))
-        except Exception as error:
-            report.findings.append(_unexpected("translate", error))
-
-
-def _capture(model: torch.nn.Module, request: Request) -> torch.export.ExportedProgram:
-    shapes = request.dynamic_shapes
+def _capture(request: Request, outcome: Outcome) -> ExportedProgram | None:
+    if isinstance(request.model, ExportedProgram):
+        return request.model
     try:
-        return capture(model, request.inputs, shapes, request.translations)
-    except ValueError as error:
-        if "inferred a static shape" not in str(error):
-            raise
-    return capture(model, request.inputs, sizes.relaxed(shapes), request.translations)
+        with watch_symbolic_methods() as outcome.ignored_symbolics:
+            return capture(
+                request.model, request.inputs, request.dynamic_shapes, request.translations
+            )
+    except Exception as error:
+        eager = run_eager(request.model, request.inputs)
+        cause = eager.failure("capture") if eager.error else explain_capture(error)
+        outcome.report.findings += eager.wrong_shapes or [cause]
+        outcome.report.notes.append(MORE_MAY_FOLLOW)
+        return None
 
 
-@_flags.set_onnx_exporting_flag
+@as_onnx_export
 def _convert(
-    captured: torch.export.ExportedProgram,
-    request: Request,
-    outcome: Outcome,
-    places: dict[int, Origin],
-) -> None:
-    findings = outcome.report.findings
-    lowered, failures = lower(captured, request)
-    findings += sizes.frozen_sizes(lowered, request, places)
-    model, gaps = translate(lowered, request)
+    captured: ExportedProgram, request: Request, outcome: Outcome, places: dict[int, Origin]
+) -> Program | None:
+    report = outcome.report
+    decomposed, failures = decompose(captured, request)
+    report.findings += sizes.frozen_sizes(decomposed, request, places)
+    model, gaps = translate(decomposed, request, failures)
     for gap in gaps:
         if gap.refusal or not request.fallback:
-            findings.append(explain_gap(gap, failures.get(gap.node.target)))
+            report.findings.append(gap.finding())
         else:
             outcome.fell_back.append(origin_of(gap.node))
+    # Where the stock translation or the fallback took over, the reader still hears of our bug.
+    for error in dict.fromkeys((*failures.values(), *(gap.error for gap in gaps))):
+        if isinstance(error, RuleError) and error.finding() not in report.findings:
+            report.notes.append(Caution(error.finding()))
     if not model.graph.outputs:
-        findings.append(
-            Finding("capture", "", "", "The model returns no tensor.", advice.NO_OUTPUT)
-        )
+        message = "The model returns no tensor."
+        report.findings.append(Finding("capture", "", "", message, advice.NO_OUTPUT))
     if any(gap.refusal for gap in gaps) or not model.graph.outputs:
-        return
+        return None
     sizes.pin_frozen_sizes(model)
-    rewrite(model, request)
+    return Program(model, decomposed)
+
+
+def _finish(program: Program, request: Request, report: Report) -> None:
+    model: ir.Model = program.model
+    for each in passes_for(request):
+        each(model)
     if request.fallback:
         model.metadata_props[FALLBACK_KEY] = "1"
-    elif gaps:
+    elif report.findings:
         # The check runs fallback nodes in our session, which would hide these.
-        findings += map(no_kernel, nodes_without_kernel(model))
-    program = Program(model, lowered)
-    _ir_passes.rename_inputs(model, request.options["input_names"] or ())
-    _ir_passes.rename_outputs(model, request.options["output_names"] or ())
-    if _dynamic_shapes.convert_str_to_export_dim(request.dynamic_shapes)[1]:
-        with warnings.catch_warnings():
-            # PyTorch warns of two names for one size even when they are the same name.
-            warnings.filterwarnings("ignore", r".*axis name: (.+) will not .* axis: \1\.$")
-            program._rename_dynamic_axes(request.dynamic_shapes)
-    outcome.program = program
+        report.findings += map(no_kernel, nodes_without_kernel(model))
+    programs.rename_inputs(model, request.options["input_names"] or ())
+    programs.rename_outputs(model, request.options["output_names"] or ())
+    if without_names(request.dynamic_shapes)[1]:
+        programs.name_axes(program, request.dynamic_shapes)
 
 
-def _unexpected(stage: Stage, error: Exception) -> Finding:
+def _unexpected(error: Exception) -> Finding:
     cause = root_cause(error)
-    if isinstance(cause, KeyError) and cause.args and isinstance(cause.args[0], torch.dtype):
-        message = f"ONNX has no type for {cause.args[0]}."
-        return Finding(stage, "", "", message, "Compute in another type.", error)
-    message = f"{type(cause).__name__}: {one_line(cause)}"
-    return Finding(stage, "", "", message, advice.BAD_NODE, error)
+    if isinstance(error, OpsetError):
+        message, fix = one_line(error), advice.OTHER_OPSET
+    elif isinstance(cause, KeyError) and cause.args and isinstance(cause.args[0], torch.dtype):
+        message, fix = f"ONNX has no type for {cause.args[0]}.", "Compute in another type."
+    else:
+        message, fix = f"{type(cause).__name__}: {one_line(cause)}", advice.BAD_NODE
+    return Finding("translate", "", "", message, fix, error)

@@ -2,17 +2,17 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 import torch
-from torch.onnx._internal.exporter import _onnx_program
 
-from opferry.ort import fallback_format
+from opferry.compat.programs import OpenProgram
 from opferry.ort.session import InferenceSession
+from opferry.ort.torch_fallback import node_format
 
 # In a model's metadata: it was exported for opferry.InferenceSession, not for plain ORT.
 FALLBACK_KEY = "opferry.fallback"
@@ -23,36 +23,23 @@ def has_domain(model: ir.Model, domain: str) -> bool:
 
 
 def needs_python(model: ir.Model) -> bool:
-    return FALLBACK_KEY in model.metadata_props or has_domain(model, fallback_format.DOMAIN)
+    return FALLBACK_KEY in model.metadata_props or has_domain(model, node_format.DOMAIN)
 
 
-def from_ort_value(value: onnxruntime.OrtValue) -> torch.Tensor:
-    if value.element_type() == ir.DataType.UINT64:
-        # ORT spells this type as NumPy's ulonglong, which PyTorch refuses.
-        return torch.from_numpy(value.numpy().view("uint64"))
-    return _onnx_program._from_ort_value(value)
+def call_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
-class Program(torch.onnx.ONNXProgram):
+class Program(OpenProgram):
     """An ``ONNXProgram`` that can be called even if it holds native or fallback nodes."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        if self._inference_session is None:
-            self.initialize_inference_session()
-        session: Any = self._inference_session
-        given = zip(
-            self.model.graph.inputs, _onnx_program._process_args(args, kwargs), strict=False
-        )
-        feeds = {value.name: _onnx_program._to_ort_value(x) for value, x in given}
-        options = onnxruntime.RunOptions()
-        options.log_severity_level = 3
-        return tuple(map(from_ort_value, session.run_with_ort_values(None, feeds, options)))
 
     def initialize_inference_session(self, initializer: Any = None) -> None:
         if initializer is not None:
             super().initialize_inference_session(initializer)
         elif needs_python(self.model) or has_domain(self.model, "opferry"):
-            self._inference_session = InferenceSession(self, allow_torch=True)
+            self.use_session(InferenceSession(self, allow_torch=True))
         else:
             super().initialize_inference_session()
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.onnx._constants import ONNX_DEFAULT_OPSET
-from torch.onnx._internal.exporter import _dynamic_shapes
-from torch.utils import _pytree as pytree
 
-from opferry.exporter.lowerings._registry import overloads
+from opferry.compat.operators import DropoutLayer, pytree
+from opferry.compat.tracing import shapes_from_axes
+from opferry.compat.translation import DEFAULT_OPSET
+from opferry.exporter.registry import overloads
 
 Model = torch.nn.Module | torch.export.ExportedProgram
 
@@ -21,6 +21,10 @@ _STOCK_DIAGNOSTICS = ("report", "profile", "verify", "dump_exported_program")
 class Inputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def sizes(self) -> str:
+        tensors = filter(torch.is_tensor, pytree.tree_leaves(tuple(self)))
+        return ", ".join([str(list(tensor.shape)) for tensor in tensors][:4])
 
 
 def as_inputs(args: Any, kwargs: dict[str, Any] | None = None) -> Inputs:
@@ -50,6 +54,10 @@ class Request:
     opset: int
     options: dict[str, Any]  # All of torch.onnx.export's, defaults filled in.
 
+    def translation_of(self, target: Any) -> Any:
+        """The reader's own. By name, as a redefined operator is a new object."""
+        return next((f for key, f in self.translations.items() if str(key) == str(target)), None)
+
 
 def read_request(
     model: Model, args: Any, fallback: bool, native: bool, given: dict[str, Any]
@@ -75,7 +83,7 @@ def read_request(
 
     dynamic_shapes = options["dynamic_shapes"]
     if dynamic_shapes is None and options["dynamic_axes"] and isinstance(model, torch.nn.Module):
-        dynamic_shapes, new_args, new_kwargs = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes(
+        dynamic_shapes, new_args, new_kwargs = shapes_from_axes(
             model,
             *inputs,
             dynamic_axes=options["dynamic_axes"],
@@ -89,7 +97,7 @@ def read_request(
         for operator, function in (options["custom_translation_table"] or {}).items()
         for overload in overloads(operator)
     }
-    opset = options["opset_version"] or ONNX_DEFAULT_OPSET
+    opset = options["opset_version"] or DEFAULT_OPSET
     return Request(model, inputs, fallback, native, dynamic_shapes, translations, opset, options)
 
 
@@ -109,7 +117,7 @@ def _all_distinct(inputs: Inputs, model: torch.nn.Module) -> Inputs:
 def _differs_in_training(module: torch.nn.Module) -> bool:
     """Every new module is in training mode; only dropout and running statistics care."""
     return (
-        isinstance(module, torch.nn.modules.dropout._DropoutNd | torch.nn.RReLU)
+        isinstance(module, DropoutLayer | torch.nn.RReLU)
         or bool(getattr(module, "track_running_stats", False))
         or bool(getattr(module, "dropout", 0))
     )

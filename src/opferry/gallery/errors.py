@@ -10,13 +10,14 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 
+from opferry.compat.logs import hide_missing_torchvision
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def hide_stock_noise() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    logger.addFilter(lambda record: "torchvision" not in record.getMessage())
+    hide_missing_torchvision()
 
 
 @contextlib.contextmanager

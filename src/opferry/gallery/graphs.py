@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 from matplotlib.path import Path
 
-from opferry.runtime.models import load_model
+from opferry.graph.loading import load_model
 
 _COLOURS = {"input or output": "#e4e4e4", "standard node": "#cfe3f7", "custom node": "#ffd9a8"}
 _POINTS = 72  # An inch, in the units of a layout.

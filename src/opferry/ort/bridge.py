@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from opferry.evaluator.kernels import BoundKernel, Expected, Kernel
 from opferry.ort import _bridge  # type: ignore[attr-defined]
-from opferry.runtime.kernels import BoundKernel, Expected, Kernel
 
 __all__ = [
     "DOMAIN",

@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from opferry.evaluator.kernels import Kernel, KernelError, Key, checked_kernels, describe
+from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
+from opferry.graph.loading import ModelLike, load_ir
 from opferry.ort import bridge, options, weights
-from opferry.ort.hosting import host_kernels
 from opferry.ort.library import library_path
+from opferry.ort.python_kernels.hosting import host_kernels
 from opferry.ort.types import schemas
-from opferry.runtime.kernels import Kernel, KernelError, Key, checked_kernels, describe
-from opferry.runtime.models import ModelLike, load_ir
-from opferry.runtime.native_kernels import KERNELS as NATIVE_KERNELS
 
 __all__ = ["InferenceSession"]
 

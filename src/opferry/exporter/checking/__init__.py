@@ -1,1 +1,1 @@
-"""Hold an exported model against eager PyTorch, and find where the two part."""
+"""The last stage: hold an exported model against eager PyTorch, and find where the two part."""

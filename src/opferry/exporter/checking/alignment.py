@@ -11,7 +11,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.fx import Node
-from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
+
+from opferry.compat.translation import onnx_dtype
 
 
 def _call_of(node: Node) -> tuple[str, str]:
@@ -68,6 +69,6 @@ def align(
     for node, counterpart in _pairs(captured, lowered):
         dtype, value = node.meta["val"].dtype, values.get(counterpart.name)
         dtype = dtype.to_real() if dtype.is_complex else dtype
-        if value is not None and value.dtype == torch_dtype_to_onnx_dtype(dtype):
+        if value is not None and value.dtype == onnx_dtype(dtype):
             aligned[node] = value
     return aligned

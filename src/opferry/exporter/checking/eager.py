@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._library.simple_registry import singleton as kernel_registry
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from opferry.exporter import advice, origin
-from opferry.exporter.report import Finding, Stage, one_line
+from opferry.compat import messages
+from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
+from opferry.compat.tracing import FakeTensorMode
+from opferry.exporter.diagnostics import advice, origin
+from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request import Inputs, Model
 from opferry.exporter.state import preserved
 
@@ -44,7 +43,7 @@ class _ShapeFunctionCheck(TorchFunctionMode):
         if not isinstance(func, OpOverload | OpOverloadPacket):
             return result
         name = origin.name_of(func)
-        if name.startswith("aten::") or kernel_registry.find(name).fake_impl.kernel is None:
+        if name.startswith("aten::") or not has_fake_kernel(name):
             return result
         source = origin.source_of_frame(sys._getframe())
         if any((found.operator, found.source) == (name, source) for found in self.findings):
@@ -58,7 +57,7 @@ class _ShapeFunctionCheck(TorchFunctionMode):
                 )
                 promised = _tensors(func(*fake_args, **fake_kwargs))
         except Exception as error:
-            if "no fake impl" not in str(error):
+            if not messages.says(error, messages.NO_FAKE_KERNEL):
                 message = f"Its shape function fails: {one_line(error)}"
                 self.findings.append(
                     Finding("capture", name, source, message, advice.WRONG_SHAPE, error)

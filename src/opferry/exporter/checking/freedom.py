@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opferry.compat.operators import schema, short_name
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.tolerance import DEFAULT
-from opferry.exporter.lowerings._registry import with_defaults
+from opferry.exporter.registry import with_defaults
 
 _FACTORISATIONS = {
     "linalg_svd",
@@ -35,7 +36,7 @@ _ELIMINATIONS = {
 
 def _call(node: Node) -> tuple[Any, str]:
     call: Any = node.args[0] if node.target is operator.getitem else node
-    return call, getattr(call.target, "_opname", "")
+    return call, short_name(call.target)
 
 
 def is_factor(node: Node) -> bool:
@@ -54,7 +55,7 @@ def is_another_right_answer(node: Node, expected: Tensor, replay: Replay, known:
         return False
     source = replay.value(call.args[0], known)
     positional, named = with_defaults(call.target, call.args, call.kwargs)
-    names = (argument.name for argument in call.target._schema.arguments)
+    names = (argument.name for argument in schema(call.target).arguments)
     arguments = dict(zip(names, positional, strict=False)) | named
     if is_factor(node):
         factors = {user.args[1]: known[user] for user in call.users if user in known}
@@ -71,7 +72,7 @@ def excuse_singular(node: Node, expected: Tensor, replay: Replay, known: Values)
     """The node's value, with PyTorch's in place of each that comes from a singular matrix."""
     got = known[node]
     for call in replay.segment([node], known):
-        name = getattr(call.target, "_opname", "").removeprefix("linalg_").removesuffix("_ex")
+        name = short_name(call.target).removeprefix("linalg_").removesuffix("_ex")
         if name in _ELIMINATIONS:
             singular = _is_singular(replay.value(call.all_input_nodes[0], known))
             if got.shape[: singular.dim()] != singular.shape:

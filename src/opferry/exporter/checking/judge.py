@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opferry.compat.operators import OpOverload, short_name
 from opferry.exporter.checking.freedom import excuse_singular, is_another_right_answer, is_factor
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.tolerance import (
@@ -47,7 +48,7 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
         return Judgement(Verdict.UNKNOWN, 0.0, None)
     segment, error = replay.segment([node], known), relative_error(got, expected)
     is_pointwise = len(segment) == 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
-    saturates = getattr(node.target, "_opname", "") in _SATURATING and got.dtype != torch.float64
+    saturates = short_name(node.target) in _SATURATING and got.dtype != torch.float64
     if DEFAULT.accepts(got, expected, SATURATION_ERROR if saturates else 0.0):
         is_fine = got.dtype in (torch.float32, torch.float64)
         if (is_pointwise or saturates) and is_fine and not ELEMENTWISE.accepts(got, expected):
@@ -58,7 +59,7 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     if any(map(is_factor, segment[:-1])):
         return Judgement(Verdict.UNKNOWN, 0.0, expected)
     # A lone step function had exact inputs, and noise would excuse any error at its steps.
-    lone = sum(isinstance(each.target, torch._ops.OpOverload) for each in segment) == 1
+    lone = sum(isinstance(each.target, OpOverload) for each in segment) == 1
     is_exact = (is_pointwise and got.element_size() > 2) or (lone and _is_discrete(got))
     got = excuse_singular(node, expected, replay, known)
     if DEFAULT.accepts(got, expected):

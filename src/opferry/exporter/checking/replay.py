@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opferry.exporter.capture import capture, symbolic_sizes
+from opferry.compat.operators import short_name
+from opferry.compat.tracing import placeholder_values, symbolic_sizes
 from opferry.exporter.checking.eager import copied
-from opferry.exporter.request import Inputs, Model
+from opferry.exporter.request import Inputs
 
 Values = Mapping[Node, Any]
 
@@ -17,13 +18,12 @@ Values = Mapping[Node, Any]
 class Replay:
     """The model as the reader wrote it, without decompositions and without writes in place."""
 
-    def __init__(self, model: Model, inputs: Inputs) -> None:
-        captured = capture(model, inputs) if isinstance(model, torch.nn.Module) else model
+    def __init__(self, captured: torch.export.ExportedProgram, inputs: Inputs) -> None:
         with symbolic_sizes(None):
             self.program = captured.run_decompositions({})
         graph = self.program.graph
         self.position = {node: place for place, node in enumerate(graph.nodes)}
-        arguments = self.program._graph_module_flat_inputs(*copied(tuple(inputs)))
+        arguments = placeholder_values(self.program, copied(tuple(inputs)))
         self.given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.find_nodes(op="get_attr"):
             self.given[node] = getattr(self.program.graph_module, node.target)
@@ -36,7 +36,7 @@ class Replay:
         """The values whose storage ``as_strided`` reads. One from ONNX has lost its strides."""
         found = set()
         for node in self.position:
-            if "as_strided" in getattr(node.target, "_opname", ""):
+            if "as_strided" in short_name(node.target):
                 source = node.all_input_nodes[0]
                 found.add(source)
                 while getattr(source.target, "is_view", False) or source.target is operator.getitem:

@@ -6,12 +6,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils import _pytree as pytree
 
-from opferry.exporter.origin import origin_of
+from opferry.compat.operators import pytree
+from opferry.exporter.declared import declared_sizes, is_frozen, traced_inputs
+from opferry.exporter.diagnostics.origin import origin_of
+from opferry.exporter.program import call_nodes
 from opferry.exporter.request import Inputs, Request
-from opferry.exporter.sizes import declared_sizes, is_frozen, traced_inputs
-from opferry.exporter.translate import call_nodes
 
 Sizes = dict[Any, int]  # By symbol.
 _MOST_ASSUMPTIONS = 4

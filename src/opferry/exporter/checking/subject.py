@@ -9,19 +9,19 @@ import onnxruntime
 import torch
 from torch import Tensor
 from torch.export.graph_signature import ConstantArgument
-from torch.onnx._internal.exporter._onnx_program import _to_ort_value
 
-from opferry.exporter import advice
+from opferry.compat.programs import from_ort_value, to_ort_value
 from opferry.exporter.checking.tolerance import as_real
-from opferry.exporter.origin import Origin, origin_of_onnx
-from opferry.exporter.program import from_ort_value, has_domain, needs_python
-from opferry.exporter.report import Finding, Stage, one_line
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
+from opferry.exporter.diagnostics.report import Finding, Stage, one_line
+from opferry.exporter.program import has_domain, needs_python
 from opferry.exporter.request import Inputs, flat_inputs
+from opferry.graph.loading import is_program, load_ir
 from opferry.ort.library import library_path
 from opferry.ort.missing_kernels import nodes_without_kernel
 from opferry.ort.session import InferenceSession
 from opferry.ort.weights import hand_over
-from opferry.runtime.models import is_program, load_ir
 
 _FATAL_ONLY = 4
 _STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |.*Status Message: ", re.S)
@@ -87,7 +87,7 @@ class Subject:
         options = onnxruntime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         values = {
-            name: _to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
+            name: to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
         }
         results = (session or self.load()).run_with_ort_values(None, values, options)
         return [from_ort_value(result) for result in results]

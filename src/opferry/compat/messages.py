@@ -1,0 +1,10 @@
+"""Recognise PyTorch's errors that have no type of their own, by their text."""
+
+NO_FAKE_KERNEL = ("no fake impl",)
+NO_DATA = (*NO_FAKE_KERNEL, "Cannot access data pointer", "its data is not allocated")
+SIZES_REFINED = ("Suggested fixes",)
+SIZE_FROZEN = ("inferred a static shape",)
+
+
+def says(error: BaseException, texts: tuple[str, ...]) -> bool:
+    return any(text in str(error) for text in texts)

@@ -1,0 +1,62 @@
+"""PyTorch's operators, their schemas and their registrations."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library import custom_ops, effects, simple_registry
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import _pytree as pytree
+
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
+
+#: Tell capture that a condition on sizes holds.
+assume: Callable[..., None] = torch._check
+native_batch_norm_legit = torch._native_batch_norm_legit
+sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
+DropoutLayer = torch.nn.modules.dropout._DropoutNd
+
+
+def schema(operator: OpOverload) -> Any:
+    return operator._schema
+
+
+def qualified_name(operator: OpOverload | OpOverloadPacket) -> str:
+    """Such as ``aten::add``."""
+    return (
+        schema(operator).name if isinstance(operator, OpOverload) else operator._qualified_op_name
+    )
+
+
+def short_name(target: Any) -> str:
+    """Such as ``add``, or nothing if the target is no operator."""
+    return target._opname if isinstance(target, OpOverload) else ""
+
+
+def overload_name(operator: OpOverload) -> str:
+    return operator._overloadname
+
+
+def is_dispatched(name: str) -> bool:
+    return torch._C._dispatch_has_kernel(name)
+
+
+def has_fake_kernel(name: str) -> bool:
+    return simple_registry.singleton.find(name).fake_impl.kernel is not None
+
+
+def has_effect(operator: OpOverload) -> bool:
+    entry = simple_registry.singleton.find(operator._name)
+    return isinstance(entry.effect.effect, effects.EffectType)
+
+
+def defining_module(operator: OpOverload) -> str | None:
+    """The module of the function, if ``torch.library.custom_op`` made the operator of one."""
+    definition = custom_ops.OPDEFS.get(operator._name)
+    return definition and (getattr(definition._init_fn, "__module__", None) or "")
+
+
+def defining_file(name: str) -> str:
+    found = re.search(r"^debug: registered at (.*)", torch._C._dispatch_dump(name), re.MULTILINE)
+    return found[1] if found else ""

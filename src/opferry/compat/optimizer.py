@@ -1,0 +1,44 @@
+"""onnxscript's optimiser and opset converter."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import optimizer, rewriter, version_converter
+from onnxscript.rewriter import onnx_fusions
+from onnxscript.rewriter.rules.common import (
+    _basic_rules,
+    _fuse_relus_clips,
+    _min_max_to_clip,
+    _no_op,
+    _redundant_scatter_nd,
+)
+
+from opferry.compat.patching import patched
+
+# These rules change results. The first kind drops x + 1e-9 and x * 1.000001, as it compares
+# constants with a tolerance; the second drops a ScatterND without a look at its reduction.
+_UNSOUND = {*_no_op.rules, *_redundant_scatter_nd.rules} - {
+    _no_op.dropout_zero_rule,
+    _no_op.dropout_inference_rule,
+}
+# These name their bounds after the input, so that a second clamp of it breaks the graph.
+_UNSOUND |= {*_min_max_to_clip.rules, *_fuse_relus_clips.rules}
+# This one saves next to nothing, and walks the whole graph once for each node.
+_UNSOUND |= {_basic_rules.slice_split_rule}
+
+
+def optimize_soundly(model: ir.Model) -> None:
+    sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
+    with patched(rewriter, "_DEFAULT_REWRITE_RULES", sound):
+        optimizer.optimize_ir(model)
+    onnx_fusions.fuse(model)
+
+
+def convert_opset(model: ir.Model, opset: int) -> str:
+    """Return why it failed, if it did: the converter only logs that, and leaves the model alone."""
+    errors: list[Any] = []
+    log = SimpleNamespace(warning=lambda *_, exc_info=None: errors.append(exc_info))
+    with patched(version_converter, "logger", log):
+        version_converter.convert_version(model, opset, fallback=True)
+    return str(next(filter(None, errors), "")).rpartition("failed: ")[2]

@@ -1,0 +1,1 @@
+"""The first stage: from a module to a graph of PyTorch operators."""

@@ -1,0 +1,1 @@
+"""The second stage: from PyTorch operators to ONNX nodes."""

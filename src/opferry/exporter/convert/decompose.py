@@ -1,0 +1,117 @@
+"""Decompose a captured program, in one pass, into operators that have a translation."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import traceback as fx_traceback
+
+from opferry.compat.decomposing import decomposed, decompositions_down_to, translated_by
+from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
+from opferry.compat.tracing import symbolic_sizes
+from opferry.compat.translation import stock_registry
+from opferry.exporter.convert.gaps import RuleError
+from opferry.exporter.diagnostics import origin
+from opferry.exporter.registry import (
+    DECOMPOSITIONS,
+    TRANSLATIONS,
+    Rule,
+    Unsupported,
+    overloads,
+    rules_for,
+    with_defaults,
+)
+from opferry.exporter.request import Request
+
+# Why an operator was left whole. Translation reports it, or falls back.
+Failures = dict[Any, Exception]
+
+
+def has_complex(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
+
+
+class _DeadEnd(Exception):
+    """A decomposition reached one of PyTorch's primitives that has no translation."""
+
+
+@dataclass
+class _Decomposer:
+    """Tries our rules on a call, then PyTorch's. An operator that both fail on stays whole."""
+
+    request: Request
+    stock: dict[Any, Callable[..., Any]]
+    failures: Failures = field(default_factory=dict)
+    depth: int = 0
+
+    def decompose(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        self.depth += 1
+        try:
+            for rule in self._rules(operator):
+                if rule.takes_complex or not has_complex(pytree.tree_leaves((args, kwargs))):
+                    result = _apply(rule, operator, args, kwargs)
+                    if result is not NotImplemented:
+                        return result
+            if operator in self.stock:
+                return self.stock[operator](*args, **kwargs)
+        except _DeadEnd:
+            pass  # The public operator makes a better report, and a better fallback node.
+        except Exception as error:
+            self.failures[operator] = error
+        finally:
+            self.depth -= 1
+        return NotImplemented
+
+    def dead_end(self, *args: Any, **kwargs: Any) -> Any:
+        if self.depth:
+            raise _DeadEnd
+        return NotImplemented
+
+    def check_errors(self, *args: Any, **kwargs: Any) -> None:
+        """A graph cannot raise. An operator that would stays whole, so that its fallback does."""
+        self.dead_end()
+
+    def _rules(self, operator: OpOverload) -> list[Rule]:
+        native = self.request.native
+        if any(rule.native for rule in rules_for(TRANSLATIONS, operator, native)):
+            return []
+        return rules_for(DECOMPOSITIONS, operator, native)
+
+
+def _apply(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
+    positional, named = with_defaults(operator, args, kwargs)
+    try:
+        return rule.function(*positional, **named)
+    except (_DeadEnd, Unsupported):
+        raise
+    except Exception as error:
+        called = origin.tagged(fx_traceback.get_current_meta()) or origin.Origin()
+        raise RuleError(operator, error, called) from error
+
+
+@functools.cache
+def _primitives() -> set[OpOverload]:
+    packets = (getattr(torch.ops.prims, name) for name in torch.ops.prims)
+    return {o for p in packets if isinstance(p, OpOverloadPacket) for o in overloads(p)}
+
+
+def decompose(
+    captured: torch.export.ExportedProgram, request: Request
+) -> tuple[torch.export.ExportedProgram, Failures]:
+    translated = {
+        *translated_by(stock_registry(request.opset)),
+        *request.translations,
+        *(operator for operator, native in TRANSLATIONS if request.native or not native),
+    }
+    decomposer = _Decomposer(request, decompositions_down_to(translated))
+    table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
+    for operator in {
+        *decomposer.stock,
+        *(key[0] for key in DECOMPOSITIONS),
+    } - request.translations.keys():
+        table[operator] = functools.partial(decomposer.decompose, operator)
+    table[torch.ops.aten._linalg_check_errors.default] = decomposer.check_errors
+    with symbolic_sizes(request.dynamic_shapes):
+        return decomposed(captured, table), decomposer.failures

@@ -1,0 +1,180 @@
+"""Translate a decomposed program with ``torch.onnx``, going on past each node that fails."""
+
+import functools
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from opferry.compat.operators import OpOverload, pytree, qualified_name
+from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
+from opferry.exporter.convert import python_floats
+from opferry.exporter.convert.decompose import Failures, has_complex
+from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
+from opferry.exporter.convert.gaps import Gap, RuleError
+from opferry.exporter.diagnostics import origin
+from opferry.exporter.program import call_nodes
+from opferry.exporter.registry import (
+    CUSTOM_OPS,
+    TRANSLATIONS,
+    Unsupported,
+    rules_for,
+    with_defaults,
+)
+from opferry.exporter.request import Request
+from opferry.graph import builder
+
+
+@dataclass(eq=False)
+class _Site:
+    """Stands in for the target of one node, so that its translation can see that node."""
+
+    node: torch.fx.Node
+    target: Any
+    request: Request
+    failure: Exception | None = field(repr=False)  # Why its decomposition failed.
+    gaps: list[Gap] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        # torch.onnx writes the target's name into the metadata of the ONNX nodes.
+        self.__name__, self.__module__ = self.target.__name__, self.target.__module__
+
+    def __str__(self) -> str:
+        return str(self.target)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.node.target = self.target
+        with builder.recording() as nodes:
+            outputs = self._translate(nodes, args, kwargs)
+            made = set(nodes)
+
+            def own(value: ir.Value) -> ir.Value:
+                # torch.onnx names an output after its node, which must not rename an input.
+                return value if value.producer() in made else builder.untyped_copy(value)
+
+            outputs = own(outputs) if isinstance(outputs, ir.Value) else [own(v) for v in outputs]
+        called = origin.origin_of(self.node)
+        for node in nodes:
+            origin.stamp(node, called)
+        hand_in(nodes)
+        return outputs
+
+    def _translate(self, nodes: list[ir.Node], args: Any, kwargs: Any) -> Any:
+        if python_floats.is_arithmetic(self.node):
+            return python_floats.arithmetic(self.node, args)
+        args = tuple(python_floats.exact_arguments(self.node, args))
+        gap = Gap(self.node, self._is_complex(), self.failure)
+        try:
+            for attempt in self._attempts():
+                made, outputs = attempt(args, kwargs)
+                if outputs is not NotImplemented:
+                    nodes += made
+                    return outputs
+        except Exception as error:
+            gap.error = error
+        self.gaps.append(gap)
+        try:
+            return fallback_node(self.node, args, kwargs)
+        except Exception as refusal:
+            gap.refusal = refusal
+            return self._placeholder()
+
+    def _is_complex(self) -> bool:
+        return has_complex(node.meta.get("val") for node in self.node.all_input_nodes)
+
+    def _attempts(self) -> Iterator[Callable[..., Any]]:
+        target, is_complex = self.target, self._is_complex()
+        if theirs := self.request.translation_of(target):
+            yield functools.partial(self._through_onnxscript, theirs)
+        if onnx_function := isinstance(target, OpOverload) and CUSTOM_OPS.get(
+            qualified_name(target)
+        ):
+            yield lambda args, kwargs: self._through_onnxscript(
+                onnx_function, *with_defaults(target, args, kwargs)
+            )
+        for rule in rules_for(TRANSLATIONS, target, self.request.native):
+            if rule.takes_complex or not is_complex:
+                yield functools.partial(self._through_rule, rule.function)
+        for meta in stock_registry(self.request.opset).get_decomps(target):
+            if meta.is_complex == is_complex:
+                yield functools.partial(self._through_onnxscript, meta.onnx_function)
+
+    def _through_rule(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = with_defaults(self.target, args, kwargs)
+        with builder.recording() as nodes:
+            named = {name: builder.trace(value) for name, value in kwargs.items()}
+            try:
+                return nodes, function(*builder.trace(args), **named)
+            except Unsupported:
+                raise
+            except Exception as error:
+                raise RuleError(self.target, error, origin.origin_of(self.node)) from error
+
+    def _through_onnxscript(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args = (*args, *self._omitted_arguments(function, args, kwargs))
+        nodes, outputs = call_onnxscript(self.node, lambda: function(*args, **kwargs))
+        leaves, expected = pytree.tree_leaves(outputs), self.node.meta.get("val")
+        if not leaves or not all(isinstance(leaf, ir.Value) for leaf in leaves):
+            raise TypeError(f"it returned {type(outputs).__name__}, not the result of an ONNX node")
+        if isinstance(expected, torch.Tensor) and len(leaves) > 1:
+            raise TypeError(f"it returned {len(leaves)} values for one result")
+        return nodes, outputs
+
+    def _omitted_arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+        """A captured call leaves out its defaults, even those that a translation requires."""
+        if not isinstance(self.target, OpOverload):
+            return []
+        defaults = with_defaults(self.target, args, kwargs)[0][len(args) :]
+        parameters = list(inspect.signature(function).parameters.values())[len(args) :]
+        required = itertools.takewhile(
+            lambda p: (
+                p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name not in kwargs
+            ),
+            parameters,
+        )
+        return defaults[: len(list(required))]
+
+    def _placeholder(self) -> Any:
+        """Lets translation go on, to find the next gap. Such a model is never handed out."""
+        expected = self.node.meta.get("val")
+        several = isinstance(expected, list | tuple)
+        count = len(expected) if isinstance(expected, list | tuple) else 1
+        outputs = builder.emit("Missing", [], {}, [None] * count, "opferry.missing")
+        return outputs if several else outputs[0]
+
+
+class _SiteRegistry:
+    """Answers torch.onnx's look-ups: a site translates itself."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock, self.opset_version = stock, stock.opset_version
+
+    def get_decomps(self, target: Any) -> list[Any]:
+        if not isinstance(target, _Site):
+            return self.stock.get_decomps(target)
+        return [SimpleNamespace(onnx_function=target, is_complex=kind) for kind in (False, True)]
+
+
+def translate(
+    program: torch.export.ExportedProgram, request: Request, failures: Failures
+) -> tuple[ir.Model, list[Gap]]:
+    """The ONNX model, in which each gap is a fallback node or a placeholder."""
+    gaps: list[Gap] = []
+    # A Python number among the results is no ONNX output, and torch.onnx skips only None.
+    output = program.graph.output_node()
+    output.args = (
+        tuple(x if isinstance(x, torch.fx.Node) else None for x in pytree.tree_leaves(output.args)),
+    )
+    for node in call_nodes(program):
+        set_operator_aside(node)
+        is_onnx = isinstance(node.target, OpOverload) and node.target.namespace == "onnx"
+        if node.target is not operator.getitem and not is_onnx:
+            node.target = _Site(node, node.target, request, failures.get(node.target), gaps)
+    registry = _SiteRegistry(stock_registry(request.opset))
+    return to_onnx(program, registry), gaps

@@ -1,0 +1,102 @@
+"""What to do about each kind of finding: the call to make, and the tutorial to read."""
+
+
+def _see(action: str, tutorial: str) -> str:
+    return f"{action} See {tutorial}.py."
+
+
+OPAQUE_CALL = _see(
+    'Move the call into a function decorated with @opferry.custom_op("mylib::name"), and give '
+    "that onnx= or export with fallback=True.",
+    "examples_export/plot_numpy_function",
+)
+NO_FAKE_KERNEL = _see(
+    'Call it from a function decorated with @opferry.custom_op("mylib::name", shape=...), and '
+    "give that onnx= or export with fallback=True.",
+    "examples_export/plot_numpy_function",
+)
+VALUE_IN_PYTHON = _see(
+    "Write a branch with torch.where or torch.cond, and a loop with torch.while_loop.",
+    "examples_export/plot_control_flow",
+)
+FROZEN_SIZE = _see(
+    "Use x.shape[i] as it is, not len(x), int(), range() or a fixed number; or drop the axis from "
+    "dynamic_shapes.",
+    "examples_export/plot_control_flow",
+)
+SIZE_IN_PYTHON = _see(
+    "Replace a Python if on this size by torch.cond, and int() by math.floor(); or declare the "
+    "sizes you need with Dim(name, min=, max=).",
+    "examples_export/plot_control_flow",
+)
+FAILS_IN_PYTORCH = "Make the model run on these inputs in PyTorch first."
+NOT_CAPTURED = _see(
+    "Rewrite the line with plain tensor operations, or move it into an @opferry.custom_op.",
+    "examples_export/plot_numpy_function",
+)
+BAD_CALL = "Change the model's inputs, its results or the export's options as the message says."
+SIZE_ALGEBRA = (
+    "Divide tensors rather than sizes: torch.arange(n) / n, not torch.arange(0, 1, 1 / n). "
+    "Or leave that size out of dynamic_shapes."
+)
+NO_OUTPUT = "Return a tensor from forward, or a tuple, list or dict of tensors."
+OTHER_OPSET = "Leave opset_version out, or give one from 18 on that your onnx package knows."
+IGNORED_SYMBOLIC = _see(
+    "Replace the class by @opferry.custom_op(name, onnx=...), or delete its symbolic method.",
+    "examples_export/plot_from_symbolic",
+)
+WRONG_SHAPE = _see(
+    "Give it a shape= function (or register_fake) that returns empty tensors like its results.",
+    "examples_export/plot_numpy_function",
+)
+CUSTOM_OP_WITHOUT_ONNX = _see(
+    "Give its opferry.custom_op a working onnx= function, or export with fallback=True.",
+    "examples_export/plot_numpy_function",
+)
+NO_KERNEL = _see(
+    "Use a type that ONNX Runtime has, or export with fallback=True and run the model in "
+    "opferry.InferenceSession.",
+    "examples_ort/plot_float64_kernels",
+)
+UNKNOWN_NODE = _see(
+    "Export with check=False, run it in opferry.InferenceSession(model, kernels=...), and pass "
+    "that session to opferry.verify.",
+    "examples_ort/plot_python_kernel",
+)
+BAD_NODE = _see(
+    "Correct its translation (onnx= or custom_translation_table), or write the line with other "
+    "operators.",
+    "examples_export/plot_own_lowering",
+)
+WRONG_NUMBERS = _see(
+    "Correct its translation (onnx= or custom_translation_table); with plain torch.onnx.export, "
+    "try opferry.export.",
+    "examples_export/plot_wrong_numbers",
+)
+NOT_LOCATED = _see(
+    "Export the model as it is now, and give opferry.verify the ONNXProgram, so that it can "
+    "name the operator.",
+    "examples_export/plot_wrong_numbers",
+)
+CAPTURED_DIFFERS = _see(
+    "Look in forward for Python state, writes through .data or NumPy, and code that asks whether "
+    "it is being exported.",
+    "examples_export/plot_wrong_numbers",
+)
+ORT_OPTIMISER = _see(
+    "Lower SessionOptions.graph_optimization_level, and pass that session to opferry.verify.",
+    "examples_export/plot_wrong_numbers",
+)
+TOO_STRICT = "Raise rtol and atol, or compute in a wider type."
+OUR_BUG = _see(
+    "This is a bug in opferry, not in your model: please report it. Until it is mended, give the "
+    "operator an entry in custom_translation_table, or export with fallback=True.",
+    "examples_export/plot_own_lowering",
+)
+
+
+def no_translation(key: str, can_fall_back: bool) -> str:
+    table = f"custom_translation_table={{{key}: function}}"
+    if can_fall_back:
+        return _see(f"Export with fallback=True, or {table}.", "examples_ort/plot_torch_fallback")
+    return _see(f"Export with {table}.", "examples_export/plot_own_lowering")

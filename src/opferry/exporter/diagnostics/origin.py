@@ -1,0 +1,121 @@
+"""Which call, on which of the reader's lines, a node comes from."""
+
+import itertools
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import sympy
+import torch
+
+from opferry.compat.operators import (
+    OpOverload,
+    OpOverloadPacket,
+    qualified_name,
+)
+
+_EXPORTER = os.path.dirname(os.path.dirname(__file__))
+_OURS = os.path.dirname(_EXPORTER) + os.sep
+_RULES = tuple(os.path.join(_EXPORTER, name, "") for name in ("ops", "integrations"))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_SYMPY = os.path.dirname(sympy.__file__) + os.sep
+_FRAMEWORK = (_OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
+_GENERATED = ("<string>", 1)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_TRACE_LINE = re.compile(r'File "(.+)", line (\d+)')
+_OPERATOR, _SOURCE = "opferry.operator", "opferry.source"
+
+
+class Origin(NamedTuple):
+    operator: str = ""
+    source: str = ""
+
+
+def source_among(frames: Iterable[tuple[str, int | None]]) -> str:
+    """The reader's own line among frames, innermost first; failing that, an installed package's."""
+    installed = ""
+    for path, line in frames:
+        if path.startswith(_FRAMEWORK) or (path, line) == _GENERATED:
+            continue
+        source = f"{os.path.basename(path)}:{line}"
+        if _PACKAGES.search(path):
+            installed = installed or source
+        elif not path.startswith(_STANDARD_LIBRARY):
+            return source
+    return installed
+
+
+def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Mark the stack: no frame outside this call belongs to the model."""
+    return model(*args, **kwargs)
+
+
+def source_of_frame(frame: FrameType | None) -> str:
+    frames = []
+    while frame is not None and frame.f_code is not call_model.__code__:
+        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return source_among(frames)
+
+
+def source_of_error(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    return source_among((frame.filename, frame.lineno) for frame in reversed(frames))
+
+
+def is_from_a_rule(error: BaseException) -> bool:
+    """Whether one of our rules raised it, or called PyTorch in a way that did."""
+    paths = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    inner = itertools.takewhile(lambda path: path.startswith(_FRAMEWORK), reversed(paths))
+    return any(path.startswith(_RULES) for path in inner)
+
+
+def source_of_trace(stack_trace: str | None) -> str:
+    found = _TRACE_LINE.findall(stack_trace or "")
+    return source_among((path, int(line)) for path, line in reversed(found))
+
+
+def name_of(function: Any) -> str:
+    """A function or operator, spelled as a reader would call it."""
+    if isinstance(function, OpOverload | OpOverloadPacket):
+        return qualified_name(function)
+    name = torch.overrides.resolve_name(function) or getattr(function, "__name__", str(function))
+    return name.removesuffix(".__get__").replace("torch.functional.", "torch.")
+
+
+def tag(node: torch.fx.Node, origin: Origin) -> None:
+    # PyTorch hands "custom" on to every node that this one is decomposed into.
+    node.meta["custom"] = {
+        **node.meta.get("custom", {}),
+        _OPERATOR: origin.operator,
+        _SOURCE: origin.source,
+    }
+
+
+def tagged(meta: dict[str, Any]) -> Origin | None:
+    custom = meta.get("custom", {})
+    return Origin(custom[_OPERATOR], custom[_SOURCE]) if _OPERATOR in custom else None
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    untagged = Origin(name_of(node.target), source_of_trace(node.meta.get("stack_trace")))
+    return tagged(node.meta) or untagged
+
+
+def stamp(node: ir.Node, origin: Origin) -> None:
+    node.metadata_props.update({_OPERATOR: origin.operator, _SOURCE: origin.source})
+
+
+def origin_of_onnx(node: ir.Node) -> Origin:
+    """From our own stamp, or else from what plain ``torch.onnx.export`` leaves on a node."""
+    props = node.metadata_props
+    if _OPERATOR in props:
+        return Origin(props[_OPERATOR], props[_SOURCE])
+    operator = props.get("namespace", "").rpartition(": ")[2] or node.op_type
+    return Origin(operator, source_of_trace(props.get("pkg.torch.onnx.stack_trace")))

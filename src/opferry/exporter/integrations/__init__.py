@@ -1,0 +1,1 @@
+"""Rules for other packages, one file for each. Every module here registers itself."""

@@ -1,0 +1,47 @@
+"""Take the general path wherever PyTorch Geometric looks at its data to pick a quicker one."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.compat.patching import patched
+from opferry.exporter.integrations.group_sizes import caller
+from opferry.exporter.ops.scatter.extreme import group_count
+from opferry.exporter.ops.scatter.groups import with_trailing_axes
+from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+
+
+@capture_patch(WHOLE_CAPTURE)
+@contextlib.contextmanager
+def _one_product_for_each_relation(model: torch.nn.Module) -> Iterator[None]:
+    backend = sys.modules.get("torch_geometric.backend")
+    with contextlib.ExitStack() as stack:
+        if backend:
+            stack.enter_context(patched(backend, "use_segment_matmul", False))
+        yield
+
+
+@capture_patch(Tensor.all)
+def _edges_may_repeat(*args: Any, **kwargs: Any) -> Any:
+    return False if caller() == "torch_geometric.utils._coalesce.coalesce" else NotImplemented
+
+
+@capture_patch("torch_geometric.utils.to_dense_batch")
+def _to_dense_batch(
+    x: Tensor, batch: Tensor | None, fill_value: Any, max_num_nodes: Any, batch_size: Any
+) -> tuple[Tensor, Tensor]:
+    """Each cell reads its node: the original writes to slices whose bounds capture cannot prove."""
+    if batch is None:
+        batch = x.new_zeros(x.shape[0], dtype=torch.int64)
+    graphs = group_count(batch) if batch_size is None else batch_size
+    counts = batch.new_zeros(graphs).index_add(0, batch, torch.ones_like(batch))
+    width = group_count(counts - 1) if max_num_nodes is None else max_num_nodes
+    places = torch.arange(width, device=x.device)
+    mask = places < counts[:, None]
+    nodes = torch.where(mask, (counts.cumsum(0) - counts)[:, None] + places, 0)
+    fill = torch.as_tensor(fill_value, dtype=x.dtype, device=x.device)
+    return torch.where(with_trailing_axes(mask, x.dim() + 1), x[nodes], fill), mask

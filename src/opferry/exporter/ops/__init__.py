@@ -1,0 +1,1 @@
+"""Rules for PyTorch's operators, by family. Every module here registers itself."""

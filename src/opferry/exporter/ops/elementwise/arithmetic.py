@@ -1,0 +1,98 @@
+"""Division, remainders, powers, bit operators and fused products."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+
+from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.registry import decomposition
+
+aten = torch.ops.aten
+
+
+def _divide(a: Any, b: Any, quotient: bool) -> Any:
+    """From the exact ``fmod``. Stock floors the rounded quotient, so ``1 // 0.1`` is 10, not 9."""
+    dtype, like = torch.result_type(a, b), a if isinstance(a, Tensor) else b
+    if not dtype.is_floating_point:
+        return NotImplemented
+    wide = torch.promote_types(dtype, torch.float32)
+    a, b = (x.to(wide) if torch.is_tensor(x) else like.new_full((), x, dtype=wide) for x in (a, b))
+    rest = torch.fmod(a, b)
+    wraps = (rest != 0) & ((rest < 0) != (b < 0))
+    if not quotient:
+        return torch.where(wraps, rest + b, rest).to(dtype)
+    return torch.where(b == 0, a / b, ((a - rest) / b - wraps.to(wide)).round()).to(dtype)
+
+
+@decomposition(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(a: Any, b: Any) -> Any:
+    with_size = _with_size_as_tensor(torch.remainder, a, b)
+    return _divide(a, b, quotient=False) if with_size is NotImplemented else with_size
+
+
+@decomposition(aten.floor_divide.default, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def rounded_divide(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
+    if rounding_mode == "trunc" and not torch.result_type(a, b).is_floating_point:
+        return (a - a.fmod(b)) // b  # Stock rounds the integers to float32.
+    return _divide(a, b, quotient=True) if rounding_mode == "floor" else NotImplemented
+
+
+@decomposition(aten.__lshift__.Tensor)
+def shift_left(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bitwise_left_shift(a, b)
+
+
+@decomposition(aten.__rshift__.Tensor)
+def shift_right(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bitwise_right_shift(a, b)
+
+
+def _with_size_as_tensor(function: Callable[..., Tensor], a: Any, b: Any) -> Any:
+    size, x = (a, b) if isinstance(a, SymInt) else (b, a)
+    if not isinstance(size, SymInt):
+        return NotImplemented
+    tensor = aten.scalar_tensor(size, dtype=torch.result_type(x, 1), device=x.device)
+    return function(tensor, b) if size is a else function(a, tensor)
+
+
+for _function, *_overloads in (
+    (torch.pow, aten.pow.Tensor_Scalar, aten.pow.Scalar),
+    (torch.bitwise_and, aten.bitwise_and.Scalar),
+    (torch.bitwise_or, aten.bitwise_or.Scalar),
+    (torch.bitwise_xor, aten.bitwise_xor.Scalar),
+    (torch.bitwise_left_shift, aten.bitwise_left_shift.Tensor_Scalar, aten.__lshift__.Scalar),
+    (torch.bitwise_right_shift, aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
+):
+    decomposition(*_overloads)(functools.partial(_with_size_as_tensor, _function))
+
+
+@for_float64(aten.addcmul.default)
+def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
+    return x + value * a * b
+
+
+@for_float64(aten.addcdiv.default)
+def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
+    return x + value * a / b
+
+
+# The stock exporter promotes mixed types only under an operator's usual name.
+_USUAL_NAMES = {
+    aten.divide: aten.div,
+    aten.true_divide: aten.div,
+    aten.multiply: aten.mul,
+    aten.subtract: aten.sub,
+    aten.greater: aten.gt,
+    aten.greater_equal: aten.ge,
+    aten.less: aten.lt,
+    aten.less_equal: aten.le,
+    aten.not_equal: aten.ne,
+}
+
+
+for _alias, _usual in _USUAL_NAMES.items():
+    decomposition(_alias.Tensor)(_usual.Tensor)
+    decomposition(_alias.Scalar)(_usual.Scalar)

@@ -1,0 +1,20 @@
+"""For operators that stock gives float32 constants, or a node with no float64 kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.exporter.registry import Function, Operator, decomposition
+
+
+def for_float64(operator: Operator) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        @decomposition(operator)
+        def lower(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return function(x, *args, **kwargs) if x.dtype == torch.float64 else NotImplemented
+
+        return function
+
+    return decorate

@@ -1,0 +1,1 @@
+"""``torch.linalg``, products and distances."""

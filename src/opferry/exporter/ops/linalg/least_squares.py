@@ -1,0 +1,88 @@
+"""Pseudo-inverse, rank and least squares: an SVD in float64 with its small values dropped."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from opferry.exporter.ops.linalg.solve import holds_vectors
+from opferry.exporter.registry import capture_patch, decomposition
+
+aten = torch.ops.aten
+
+Tolerance = Tensor | float | None
+
+
+def _significant(values: Tensor, a: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
+    """Which singular values or eigenvalues of ``a`` exceed the tolerances, as PyTorch has them."""
+
+    def per_matrix(tolerance: Tensor | float) -> Tensor:
+        if isinstance(tolerance, Tensor):
+            return tolerance.double().unsqueeze(-1)
+        return values.new_full((), tolerance)
+
+    if rtol is None:
+        rtol = values.new_full((), torch.finfo(a.dtype).eps) * torch.sym_max(*a.shape[-2:])
+        if atol is not None:
+            rtol = rtol * (atol <= 0)
+    # The zero gives an empty matrix a largest value.
+    padded = torch.nn.functional.pad(values, (0, 1))
+    cutoff = torch.linalg.vector_norm(padded, torch.inf, -1, keepdim=True) * per_matrix(rtol)
+    return values.abs() > (cutoff if atol is None else cutoff.maximum(per_matrix(atol)))
+
+
+def _count(significant: Tensor, values: Tensor) -> Tensor:
+    """An integer cannot be NaN, so a matrix that is not finite has rank -1."""
+    return torch.where(values.sum(-1).isnan(), -1, significant.sum(-1))
+
+
+@decomposition(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
+def pinv(a: Tensor, *, atol: Tolerance, rtol: Tolerance, hermitian: bool) -> Tensor:
+    if hermitian:
+        values, u = torch.linalg.eigh(a.double())
+        v = u
+    else:
+        u, values, vh = torch.linalg.svd(a.double(), full_matrices=False)
+        v = vh.mT
+    weights = torch.where(_significant(values, a, atol, rtol), values.reciprocal(), 0)
+    return ((v * weights.unsqueeze(-2)) @ u.mT).to(a.dtype)
+
+
+@decomposition(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
+def matrix_rank(a: Tensor, *, atol: Tolerance, rtol: Tolerance, hermitian: bool) -> Tensor:
+    values = (torch.linalg.eigvalsh if hermitian else torch.linalg.svdvals)(a.double())
+    return _count(_significant(values, a, atol, rtol), values)
+
+
+@capture_patch(torch.linalg.lstsq)
+def lstsq(
+    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: Any = None, out: Any = None
+) -> Any:
+    """The shape of PyTorch's residuals depends on the data, which capture cannot follow."""
+    a, driver = input, (driver or "gelsy").lower()
+    if out is not None or not a.is_floating_point() or a.dtype != b.dtype:
+        return NotImplemented
+    if driver not in ("gels", "gelsy", "gelsd", "gelss"):
+        raise ValueError(f"lstsq has the drivers gels, gelsy, gelsd and gelss, not {driver!r}")
+    vectors = holds_vectors(a, b)
+    target = b.double().unsqueeze(-1) if vectors else b.double()
+    u, values, vh = torch.linalg.svd(a.double(), full_matrices=False)
+    if driver == "gels":
+        rcond = torch.finfo(torch.float64).eps
+    elif rcond is not None and rcond < 0:
+        rcond = torch.finfo(a.dtype).eps / 2  # LAPACK's meaning.
+    significant = _significant(values, a, None, rcond)
+    # gels requires full rank.
+    weights = torch.where(significant, values.reciprocal(), torch.nan if driver == "gels" else 0.0)
+    x = vh.mT @ (weights.unsqueeze(-1) * (u.mT @ target))
+
+    residuals, rank, singular = a.new_empty(0), a.new_empty(0, dtype=torch.int64), a.new_empty(0)
+    if driver != "gelsy" and optimization_hint(a.shape[-2]) > optimization_hint(a.shape[-1]):
+        residuals = (a.double() @ x - target).square().sum(-2).to(a.dtype)
+    if driver != "gels":
+        rank = _count(significant, values).expand(x.shape[:-2])
+    if driver in ("gelsd", "gelss"):
+        singular = values.to(a.dtype).expand(*x.shape[:-2], -1)
+    solution = (x.squeeze(-1) if vectors else x).to(a.dtype)
+    return torch.return_types.linalg_lstsq((solution, residuals, rank, singular))  # type: ignore[attr-defined]

@@ -1,0 +1,130 @@
+"""Vector and matrix norms, and condition numbers.
+
+The stock vector norm ignores ``keepdim`` when it has no ``dim``, and drops NaN from the largest
+and the smallest magnitude.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opferry.exporter.ops.linalg.stacks import spoiled
+from opferry.exporter.registry import capture_patch, decomposition, translation
+from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, op
+
+aten = torch.ops.aten
+
+_EXTREMES = (1, -1, 2, -2, math.inf, -math.inf)  # The matrix norms that have no name.
+
+
+@decomposition(aten.linalg_vector_norm.default, takes_complex=True)
+def cast_for_norm(
+    x: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: torch.dtype | None
+) -> Any:
+    if dtype is None and not x.is_complex():
+        return NotImplemented
+    x = x.to(dtype or x.dtype)
+    return torch.linalg.vector_norm(x.abs() if x.is_complex() else x, order, dim, keepdim)
+
+
+@translation(aten.linalg_vector_norm.default)
+def vector_norm(
+    x: Traced, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: Any
+) -> Traced:
+    rank = x.rank
+    # ORT's reductions mistake a negative axis of an empty tensor.
+    axes = [axis % rank for axis in dim or range(rank)] if rank else []
+
+    def reduce(reduction: Any, terms: Traced) -> Traced:
+        return reduction(terms, axes or None, keepdims=int(keepdim))
+
+    is_plain = x.dtype == FLOAT and order in (1, 2, math.inf, -math.inf)
+    wide = x if is_plain else x.to(DOUBLE)
+    if order in (1, 2):
+        norm = reduce(op.ReduceL1 if order == 1 else op.ReduceL2, wide)
+    elif order == 0:
+        norm = reduce(op.ReduceSum, (~op.Equal(wide, 0.0)).to(DOUBLE))
+    elif math.isinf(order):
+        extreme = op.Max(reduce(op.ReduceMax if order > 0 else op.ReduceMin, abs(wide)), 0.0)
+        norm = spoiled(op.IsNaN(reduce(op.ReduceL1, wide)), extreme)
+    else:
+        total = reduce(op.ReduceSum, op.Pow(abs(wide), constant(float(order))))
+        norm = op.Pow(total, constant(1 / order))
+    return norm.to(x.dtype)
+
+
+@decomposition(aten.linalg_matrix_norm.default)
+def matrix_norm(
+    a: Tensor, order: float, dim: Sequence[int], keepdim: bool, *, dtype: torch.dtype | None
+) -> Any:
+    """The largest or smallest singular value, column sum or row sum. Unlike ``amax``, keeps NaN."""
+    if any(statically_known_true(a.shape[axis] == 0) for axis in dim):
+        return NotImplemented
+    a, extreme = a.to(dtype or a.dtype), math.copysign(math.inf, order)
+    if abs(order) == 2:
+        values = torch.linalg.svdvals(a.movedim(tuple(dim), (-2, -1))).unsqueeze(-1)
+        values = values.movedim((-2, -1), tuple(dim))
+    else:
+        values = torch.linalg.vector_norm(a, 1, dim[0 if abs(order) == 1 else 1], keepdim=True)
+    return torch.linalg.vector_norm(values, extreme, dim, keepdim)
+
+
+def _any_norm(a: Tensor, order: Any) -> Tensor:
+    if isinstance(order, str):
+        return torch.linalg.matrix_norm(a, order)
+    return matrix_norm(a, order, (-2, -1), False, dtype=None)
+
+
+@decomposition(aten.linalg_cond.default, aten.linalg_cond.p_str)
+def cond(a: Tensor, order: float | str | None) -> Tensor:
+    if statically_known_true(a.numel() == 0):
+        return a.new_zeros(a.shape[:-2])
+    wide = a.double()
+    if order in (None, 2, -2):
+        values = torch.linalg.svdvals(wide)
+        most, least = (torch.linalg.vector_norm(values, p, -1) for p in (math.inf, -math.inf))
+        ratio = most / least
+        # Only an empty matrix has the ratio 0.
+        return (ratio if order != -2 else torch.where(ratio == 0, 0, 1 / ratio)).to(a.dtype)
+    inverse, info = torch.linalg.inv_ex(wide)
+    own, other = (_any_norm(each, order) for each in (wide, inverse))
+    return torch.where(info > 0, torch.inf, own * other).to(a.dtype)
+
+
+# PyTorch's own versions of the next three freeze dynamic sizes during capture.
+
+
+@capture_patch(torch.linalg.matrix_norm)
+def capture_matrix_norm(
+    input: Tensor,
+    ord: Any = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Any = None,
+) -> Any:
+    if out is not None or ord not in _EXTREMES or len(dim) != 2 or not input.is_floating_point():
+        return NotImplemented
+    return matrix_norm(input, ord, dim, keepdim, dtype=dtype)
+
+
+@capture_patch(torch.linalg.norm)
+def capture_norm(
+    input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Any:
+    axes = range(input.dim()) if dim is None else dim
+    if isinstance(axes, int):
+        return NotImplemented
+    return capture_matrix_norm(input, ord, tuple(axes), keepdim, **options)
+
+
+@capture_patch(torch.linalg.cond)
+def capture_cond(input: Tensor, p: Any = None, *, out: Any = None) -> Any:
+    if out is not None or p in (None, 2, -2) or not input.is_floating_point():
+        return NotImplemented
+    return cond(input, p)

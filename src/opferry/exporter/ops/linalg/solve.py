@@ -1,0 +1,108 @@
+"""Inverses, and square and triangular systems. A singular matrix gives NaN."""
+
+import math
+
+import torch
+
+from opferry.exporter.ops.linalg.elimination import (
+    broadcast_batch,
+    factor,
+    solve_factored,
+    solve_transposed,
+    substitute,
+)
+from opferry.exporter.ops.linalg.stacks import Batch, identity, spoiled, transposed
+from opferry.exporter.registry import decomposition, primitive, translation
+from opferry.graph.builder import DOUBLE, INT32, Traced
+
+aten = torch.ops.aten
+
+
+@translation(aten.linalg_inv_ex.default)
+def inv_ex(a: Traced, *, check_errors: bool) -> tuple[Traced, Traced]:
+    batch = Batch(a)
+    packed, _, order, info = factor(batch)
+    size = a.size(-1)
+    inverse = solve_factored(spoiled(info > 0, packed), order, identity(size, size))
+    return batch.restore(inverse), batch.restore(info, 0, INT32)
+
+
+@decomposition(aten.linalg_inv.default)
+def inv(a: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.inv_ex(a)[0]
+
+
+@decomposition(aten.linalg_tensorinv.default)
+def tensorinv(a: torch.Tensor, ind: int) -> torch.Tensor:
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return inv(a.reshape(math.prod(rows), math.prod(columns))).reshape(*columns, *rows)
+
+
+@decomposition(aten.linalg_matrix_power.default)
+def matrix_power(a: torch.Tensor, exponent: int) -> torch.Tensor:
+    if exponent < 0:
+        return torch.linalg.matrix_power(inv(a.double()), -exponent).to(a.dtype)
+    if exponent == 0:
+        return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).expand(a.shape).clone()
+    return NotImplemented
+
+
+def _like_solution(a: torch.Tensor, b: torch.Tensor, left: bool) -> tuple[torch.Tensor, ...]:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return b.new_empty(*batch, *b.shape[-2:]), a.new_empty(a.shape[:-2], dtype=torch.int32)
+
+
+@primitive("(Tensor a, Tensor b, bool left) -> (Tensor, Tensor)", _like_solution)
+def _solve(a: Traced, b: Traced, left: bool) -> tuple[Traced, Traced]:
+    batch = Batch(a)
+    packed, _, order, info = factor(batch)
+    packed = batch.restore(spoiled(info > 0, packed), dtype=DOUBLE)
+    order = batch.restore(order, dtype=order.dtype)
+    if left:
+        x = solve_factored(packed, order, b.to(DOUBLE))
+    else:
+        x = solve_transposed(packed, order, transposed(b, b.rank).to(DOUBLE), a.rank)
+        x = transposed(x, max(a.rank, b.rank))
+    return x.to(b.dtype), batch.restore(info, 0, INT32)
+
+
+@decomposition(aten.linalg_solve_ex.default)
+def solve_ex(
+    a: torch.Tensor, b: torch.Tensor, *, left: bool, check_errors: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if not holds_vectors(a, b):
+        return _solve(a, b, left)
+    x, info = _solve(a, b.unsqueeze(-1), left)
+    return x.squeeze(-1), info
+
+
+@decomposition(aten.linalg_solve.default)
+def solve(a: torch.Tensor, b: torch.Tensor, *, left: bool) -> torch.Tensor:
+    return solve_ex(a, b, left=left, check_errors=True)[0]
+
+
+def holds_vectors(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """PyTorch's rule for a right-hand side. The example's sizes decide, as they did in capture."""
+    return b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+
+
+@translation(aten.linalg_solve_triangular.default)
+def solve_triangular(
+    t: Traced, b: Traced, *, upper: bool, left: bool, unitriangular: bool
+) -> Traced:
+    rank = max(t.rank, b.rank)
+    if not left:
+        t, b, upper = transposed(t, t.rank), transposed(b, b.rank), not upper
+    wide = broadcast_batch(b.to(DOUBLE), t)
+    x = substitute(t.to(DOUBLE), wide, upper=upper, unit=unitriangular)
+    return (x if left else transposed(x, rank)).to(b.dtype)
+
+
+@translation(aten.triangular_solve.default)
+def triangular_solve(
+    b: Traced, a: Traced, upper: bool, transpose: bool, unitriangular: bool
+) -> tuple[Traced, Traced]:
+    t = transposed(a, a.rank) if transpose else a
+    wide = broadcast_batch(b.to(DOUBLE), t)
+    x = substitute(t.to(DOUBLE), wide, upper=upper != transpose, unit=unitriangular)
+    return x.to(b.dtype), broadcast_batch(a, b)

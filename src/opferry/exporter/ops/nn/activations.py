@@ -1,0 +1,94 @@
+"""Activation functions. Most need a rule only in float64."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.exporter.ops.elementwise.formulas import formula
+from opferry.exporter.ops.elementwise.logarithms import log1p
+from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.registry import decomposition, translation
+from opferry.graph.builder import DOUBLE, Traced, op
+
+aten = torch.ops.aten
+
+
+@for_float64(aten.elu.default)
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@for_float64(aten.selu.default)
+def selu(x: Tensor) -> Tensor:
+    return elu(x, 1.6732632423543772, 1.0507009873554805, 1.0)
+
+
+@for_float64(aten.celu.default)
+def celu(x: Tensor, alpha: float) -> Tensor:
+    return elu(x, alpha, 1.0, 1 / alpha)
+
+
+@for_float64(aten.leaky_relu.default)
+def leaky_relu(x: Tensor, slope: float) -> Tensor:
+    return torch.where(x > 0, x, x * slope)
+
+
+@for_float64(aten.hardsigmoid.default)
+def hardsigmoid(x: Tensor) -> Tensor:
+    return (x + 3).clamp(0.0, 6.0) / 6
+
+
+@for_float64(aten.hardswish.default)
+def hardswish(x: Tensor) -> Tensor:
+    return x * (x + 3).clamp(0.0, 6.0) / 6
+
+
+@for_float64(aten.mish.default)
+def mish(x: Tensor) -> Tensor:
+    return x * torch.nn.functional.softplus(x, threshold=1000).tanh()
+
+
+@for_float64(aten.hardtanh.default)
+def hardtanh(x: Tensor, low: float, high: float) -> Tensor:
+    return x.clamp(float(low), float(high))
+
+
+@for_float64(aten.gelu.default)
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
+    return x * torch.special.ndtr(x)
+
+
+@for_float64(aten.prelu.default)
+def prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    along_channels = slopes.reshape(-1, *[1] * (x.dim() - 2)) if x.dim() else slopes.reshape(())
+    return torch.where(x > 0, x, x * along_channels)
+
+
+@decomposition(aten.rrelu_with_noise_functional.default)
+def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: Any) -> Any:
+    if training:
+        return NotImplemented
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+
+
+def _log1p_exp(x: Traced) -> Traced:
+    # ONNX Runtime's float32 Softplus is accurate. For float64 it takes log(1 + exp(x)) literally.
+    return log1p(op.Exp(x)) if x.dtype == DOUBLE else op.Softplus(x)
+
+
+@formula(aten.log_sigmoid.default)
+def log_sigmoid(x: Traced) -> Traced:
+    return op.Min(x, 0) - _log1p_exp(-abs(x))
+
+
+@translation(aten.softplus.default)
+def softplus(x: Traced, beta: float, threshold: float) -> Any:
+    if x.dtype != DOUBLE:
+        return NotImplemented
+    scaled = x * beta
+    smooth = (op.Max(scaled, 0) + _log1p_exp(-abs(scaled))) / beta
+    return op.Where(scaled > threshold, x, smooth)

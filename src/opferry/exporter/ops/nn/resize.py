@@ -1,0 +1,217 @@
+"""``interpolate`` where ONNX's ``Resize`` places its samples otherwise, and 3-D grid sampling.
+
+Each axis is resampled in turn, with PyTorch's own coordinates in PyTorch's own precision: a last
+bit decides which neighbour is the nearest.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
+from opferry.exporter.registry import translation
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op
+
+aten = torch.ops.aten
+UINT8 = ir.DataType.UINT8
+
+
+class _Axis(NamedTuple):
+    number: int  # Counted from the end.
+    length: Any  # Of the input, and
+    size: Any  # of the result: each an int if it is fixed.
+    factor: float | None
+
+    def scale(self, dtype: ir.DataType, align_corners: bool = False) -> Traced:
+        """The distance between two results, in input samples."""
+        length, size = scalar(self.length).to(dtype), scalar(self.size).to(dtype)
+        if align_corners:
+            return op.Where(size > 1, (length - 1) / op.Max(size - 1, 1), 0)
+        return constant(1 / self.factor, dtype) if self.factor else length / size
+
+    def is_times(self, multiple: int) -> Traced:
+        return op.Equal(scalar(self.length) * multiple, scalar(self.size))
+
+
+def _axes(x: Traced, sizes: Sequence[Any] | None, rest: Sequence[Any]) -> list[_Axis]:
+    """``rest`` is the tail of either overload: one list of factors, or one factor an axis."""
+    count = len(dims(x)) - 2
+    factors: Any = rest[0] if isinstance(rest[0], list | tuple) else [*rest, None, None][:count]
+    axes = []
+    for number in range(-count, 0):
+        length, factor = dims(x)[number], factors[number]
+        length = length if isinstance(length, int) else x.size(number)
+        if sizes:
+            size = sizes[number]
+        elif isinstance(length, int):
+            size = int(length * factor)
+        else:
+            size = (length.to(DOUBLE) * factor).to(INT64)
+        axes.append(_Axis(number, length, size, factor))
+    return axes
+
+
+def _resize_picks_alike(axis: _Axis) -> bool:
+    """Whether ``Resize``, which divides where PyTorch multiplies, finds the same neighbours."""
+    if axis.factor is not None and (axis.factor % 1 == 0 or math.log2(axis.factor) % 1 == 0):
+        ratio, scale, count = np.float32(axis.factor), np.float32(1 / axis.factor), 2**16
+    elif axis.factor is None and isinstance(axis.length, int) and isinstance(axis.size, int):
+        length, size = np.float32(axis.length), np.float32(axis.size)
+        ratio, scale, count = size / length, length / size, axis.size
+    else:
+        return False
+    results = np.arange(count, dtype=np.float32)
+    return np.array_equal(np.floor(results / ratio), np.floor(results * scale))
+
+
+def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: Any) -> Any:
+    axes = _axes(x, sizes, rest)
+    is_plain = not exact and x.dtype != DOUBLE and not (sizes and any(a.factor for a in axes))
+    if is_plain and all(map(_resize_picks_alike, axes)):
+        return NotImplemented
+    # PyTorch has a kernel of its own for small images, in float32 and with two short cuts.
+    is_small = constant(False)
+    if len(axes) == 2:
+        is_small = scalar(axes[0].size) + scalar(axes[1].size) <= 128
+    for axis in reversed(axes):
+        results = op.Range(0, scalar(axis.size), 1)
+        single, wide = (
+            ((results.to(dtype) + 0.5 * exact) * axis.scale(dtype)).to(FLOAT).to(INT64)
+            for dtype in (FLOAT, DOUBLE)
+        )
+        source = op.Where(is_small, single, wide) if x.dtype == DOUBLE else single
+        for multiple in (1, 2) if axis.factor and not exact else ():
+            source = op.Where(is_small & axis.is_times(multiple), results / multiple, source)
+        x = op.Gather(x, op.Min(source, scalar(axis.length) - 1), axis=axis.number)
+    return x
+
+
+def _triangle(distance: Traced) -> Traced:
+    return op.Max(1 - distance, 0)
+
+
+def _cubic(distance: Traced, a: float) -> Traced:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return op.Where(distance < 1, near, op.Where(distance < 2, far, 0))
+
+
+def _lanczos(distance: Traced) -> Traced:
+    angle = distance * math.pi
+    wave = op.Where(distance > 0, op.Sin(angle) * op.Sin(angle / 3) * 3 / (angle * angle), 1)
+    return op.Where(distance < 3, wave, 0)
+
+
+class _Filter(NamedTuple):
+    weight: Callable[[Traced], Traced]
+    radius: int
+    antialias: bool
+
+
+def _taps(x: Traced, axis: _Axis, kernel: _Filter, align_corners: bool) -> tuple[Traced, Traced]:
+    """The samples that each result reads, and their weights."""
+    assert x.dtype is not None
+    length, results = scalar(axis.length), column(axis.size).to(x.dtype)
+    scale = axis.scale(x.dtype, align_corners)
+    if kernel.antialias or kernel.radius == 1:  # These copy an axis that keeps its length.
+        scale = op.Where(axis.is_times(1), 1, scale)
+    if kernel.antialias:
+        stretch, centre = op.Max(scale, 1), scale * (results + 0.5)
+        reach = stretch * kernel.radius
+        start = op.Max((centre - reach + 0.5).to(INT64), 0)
+        stop = op.Min((centre + reach + 0.5).to(INT64), length)
+        width = op.ReduceMax(stop - start, keepdims=0)
+        cells, positions = windows(x, axis.number, start, stop, width)
+        weights = kernel.weight(abs((positions.to(x.dtype) - centre + 0.5) / stretch))
+        weights = op.Where(positions < stop, weights, 0)
+        return cells, weights / op.ReduceSum(weights, [1])
+    centre = scale * results if align_corners else scale * (results + 0.5) - 0.5
+    if kernel.radius == 1:
+        centre = op.Max(centre, 0)
+    positions = op.Floor(centre) + list(range(1 - kernel.radius, 1 + kernel.radius))
+    inside = op.Min(op.Max(positions.to(INT64), 0), length - 1)
+    return op.Gather(x, inside, axis=axis.number), kernel.weight(abs(positions - centre))
+
+
+def _weighted_bytes(cells: Traced, weights: Traced, axis: int) -> Traced:
+    """PyTorch rounds the weights of a uint8 image to 16 bits, and each pass to bytes."""
+    units = constant(2.0 ** np.arange(23))
+    fits = op.ReduceMax(weights, keepdims=0) * units + 0.5 < 2**15
+    unit = op.ReduceMax(op.Where(fits, units, 1), keepdims=0)
+    weights = op.Sign(weights) * op.Floor(abs(weights) * unit + 0.5)
+    total = op.ReduceSum(cells * along(weights, axis), [axis], keepdims=0)
+    return op.Min(op.Max(op.Floor(total / unit + 0.5), 0), 255)
+
+
+def _resize(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) -> Traced:
+    if axes[0].factor:
+        target: list[Any] = [constant([1, 1, *(axis.factor for axis in axes)], FLOAT)]
+    else:
+        target = [None, op.Concat(op.Shape(x, end=2), [axis.size for axis in axes], axis=0)]
+    return op.Resize(
+        x.to(FLOAT),
+        None,
+        *target,
+        mode="linear" if kernel.radius == 1 else "cubic",
+        coordinate_transformation_mode="align_corners" if align_corners else "half_pixel",
+        antialias=int(kernel.antialias),
+        exclude_outside=int(kernel.antialias),
+        cubic_coeff_a=-0.5 if kernel.antialias else -0.75,
+    ).to(x.dtype)
+
+
+def _filtered(
+    kernel: _Filter, x: Traced, sizes: Sequence[Any] | None, align_corners: bool, *rest: Any
+) -> Any:
+    axes = _axes(x, sizes, rest)
+    factors = [axis.factor for axis in axes if axis.factor]
+    if x.dtype not in (DOUBLE, UINT8):
+        # Resize holds its factors in float32, and does not copy an axis that keeps its length.
+        is_round = not sizes and all(f * 8 % 1 == 0 and not 1 < f < 1.5 for f in factors)
+        smooths_alike = kernel.radius < 3 and not (factors or align_corners)
+        if smooths_alike if kernel.antialias else (not factors or is_round):
+            return _resize(x, axes, kernel, align_corners)
+    result = x.to(DOUBLE if x.dtype in (DOUBLE, UINT8) else FLOAT)
+    for axis in reversed(axes):
+        cells, weights = _taps(result, axis, kernel, align_corners)
+        if x.dtype == UINT8:
+            result = _weighted_bytes(cells, weights, axis.number)
+        else:
+            result = op.ReduceSum(cells * along(weights, axis.number), [axis.number], keepdims=0)
+    return result.to(x.dtype)
+
+
+_FILTERS = {
+    "upsample_linear1d": _Filter(_triangle, 1, False),
+    "upsample_bilinear2d": _Filter(_triangle, 1, False),
+    "upsample_trilinear3d": _Filter(_triangle, 1, False),
+    "upsample_bicubic2d": _Filter(functools.partial(_cubic, a=-0.75), 2, False),
+    "_upsample_bilinear2d_aa": _Filter(_triangle, 1, True),
+    "_upsample_bicubic2d_aa": _Filter(functools.partial(_cubic, a=-0.5), 2, True),
+    "_upsample_lanczos2d_aa": _Filter(_lanczos, 3, True),
+}
+for _name, _kernel in _FILTERS.items():
+    translation(getattr(aten, _name))(functools.partial(_filtered, _kernel))
+for _count in (1, 2, 3):
+    translation(getattr(aten, f"upsample_nearest{_count}d"))(functools.partial(_nearest, False))
+    translation(getattr(aten, f"_upsample_nearest_exact{_count}d"))(
+        functools.partial(_nearest, True)
+    )
+
+
+@translation(aten.grid_sampler_3d.default)
+def grid_sampler_3d(
+    x: Traced, grid: Traced, mode: int, padding: int, align_corners: bool
+) -> Traced:
+    return op.GridSample(
+        x,
+        grid,
+        align_corners=int(align_corners),
+        mode=("bilinear", "nearest")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+    )

@@ -1,0 +1,39 @@
+"""Windows along one axis, of which pooling and resizing are made, an axis at a time.
+
+A window is a row of positions. Gathering them puts the window's own axis after the pooled one.
+"""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from opferry.graph.builder import INT64, Traced, constant, op
+
+
+def dims(x: Traced) -> list[Any]:
+    """The sizes of a translation's argument; those that are fixed are ``int``."""
+    assert x.shape is not None
+    return list(x.shape)
+
+
+def scalar(size: Any) -> Traced:
+    """A fixed or run-time size as an int64 scalar."""
+    return op.Reshape(size, []) if isinstance(size, ir.Value) else constant(size, INT64)
+
+
+def column(count: Any) -> Traced:
+    """The numbers of ``count`` windows, one to a row."""
+    return op.Unsqueeze(op.Range(0, scalar(count), 1), [1])
+
+
+def along(table: Traced, axis: int) -> Traced:
+    """A table with axes appended, so that its last lies on ``axis``, counted from the end."""
+    return table if axis == -1 else op.Unsqueeze(table, list(range(axis + 1, 0)))
+
+
+def windows(x: Traced, axis: int, start: Traced, stop: Traced, width: Any) -> tuple[Traced, Traced]:
+    """The windows ``[start, stop)`` of ``x``, filled with zeros to one width; their positions."""
+    positions = start + op.Range(0, scalar(width), 1)
+    inside = (positions >= 0) & (positions < stop)
+    gathered = op.Gather(x, op.Where(inside, positions, 0), axis=axis)
+    return op.Where(along(inside, axis), gathered, 0), positions

@@ -1,0 +1,1 @@
+"""Sorting, searching, selecting and scanning along an axis."""

@@ -1,0 +1,80 @@
+"""Running products, extremes and log-sums, in ``log2(n)`` passes over the whole tensor."""
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+import torch
+
+from opferry.exporter.ops.elementwise.formulas import times_power_of_two
+from opferry.exporter.ops.elementwise.logarithms import logaddexp
+from opferry.exporter.ops.order.axes import comparable, is_floating
+from opferry.exporter.registry import translation
+from opferry.graph.builder import DOUBLE, INT64, Traced, constant, loop, op
+
+aten = torch.ops.aten
+Combine = Callable[[Traced, Traced], Traced]
+
+
+def _scan(x: Traced, axis: int, combine: Combine) -> Traced:
+    """After each pass, an element has combined twice as many of those before it."""
+    length = x.size(axis)
+
+    def double(_: Traced, partial: Traced, reach: Traced) -> list[Traced]:
+        combined = combine(partial.slice(axis, 0, -reach), partial.slice(axis, reach))
+        return [op.Concat(partial.slice(axis, 0, reach), combined, axis=axis), reach * 2]
+
+    return loop(64, double, x, constant(1), proceed=lambda _, reach: reach < length)[0]
+
+
+def _running_extreme(x: Traced, dim: int, better: Combine) -> tuple[Traced, Traced]:
+    if not x.rank:
+        return x, constant(0)
+    axis, keys = dim % x.rank, comparable(x)
+    # As in PyTorch, a tie takes over, and so does each NaN.
+    takes_over = op.Equal(keys, _scan(keys, axis, better))
+    if is_floating(x):
+        takes_over = takes_over | op.IsNaN(keys)
+    positions = op.Reshape(op.Range(0, x.size(axis), 1), [-1] + [1] * (x.rank - axis - 1))
+    index = _scan(takes_over.to(INT64) * positions, axis, op.Max)
+    return op.GatherElements(x, index, axis=axis), index
+
+
+@translation(aten.cummax.default)
+def cummax(x: Traced, dim: int) -> tuple[Traced, Traced]:
+    return _running_extreme(x, dim, op.Max)
+
+
+@translation(aten.cummin.default)
+def cummin(x: Traced, dim: int) -> tuple[Traced, Traced]:
+    return _running_extreme(x, dim, op.Min)
+
+
+def _running_product(x: Traced, axis: int) -> Traced:
+    # A stretch in the middle can overflow where no running product does, and then meet a zero.
+    # So powers of two are summed apart, chosen to keep the product of every stretch near one.
+    logarithm = op.Log(abs(x)) / math.log(2)
+    logarithm = op.Where(abs(logarithm) < math.inf, logarithm, 0)
+    exponent = op.Round(op.CumSum(logarithm, axis))
+    previous = op.Round(op.CumSum(logarithm, axis, exclusive=1))
+    scaled = times_power_of_two(x, previous - exponent)
+    return times_power_of_two(_scan(scaled, axis, op.Mul), exponent)
+
+
+@translation(aten.cumprod.default)
+def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
+    if dtype is None or dtype == -1:  # torch.onnx passes -1 for None.
+        factors = x if is_floating(x) else x.to(INT64)
+    else:
+        factors = x.to(ir.DataType(dtype))
+    if not x.rank:
+        return factors
+    if is_floating(factors):
+        return _running_product(factors.to(DOUBLE), dim).to(factors.dtype)
+    return _scan(factors.to(INT64), dim, op.Mul).to(factors.dtype)
+
+
+@translation(aten.logcumsumexp.default)
+def logcumsumexp(x: Traced, dim: int) -> Traced:
+    # Stock subtracts the maximum of the whole axis, and loses all that come well before it.
+    return _scan(x.to(DOUBLE), dim, logaddexp).to(x.dtype) if x.rank else x

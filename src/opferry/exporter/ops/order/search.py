@@ -1,0 +1,65 @@
+"""``searchsorted`` and ``bucketize``: all values take each step of a binary search together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.exporter.ops.order.axes import comparable, filled, flattened
+from opferry.exporter.registry import decomposition, primitive
+from opferry.graph.builder import INT32, INT64, Traced, constant, loop, op
+
+aten = torch.ops.aten
+
+
+def bisect(rows: Traced, values: Traced, right: bool) -> Traced:
+    """Where ``values`` belong in the last axis of ``rows``, which has the same rank."""
+    rows, values = comparable(rows), comparable(values)
+    # A finished search may point just past its row.
+    spare = op.Concat(op.Shape(rows, end=-1), [1], axis=0)
+    padded = op.Concat(rows, op.Expand(constant(0, rows.dtype), spare), axis=-1)
+
+    def halve(_: Traced, start: Traced, width: Traced, widest: Traced) -> list[Traced]:
+        half = width / 2
+        probe = op.GatherElements(padded, start + half, axis=-1)
+        # Negated, so that NaN goes to the end.
+        beyond = (~(probe > values if right else probe >= values) & (width > 0)).to(INT64)
+        return [start + beyond * (half + 1), (width - beyond) / 2, widest / 2]
+
+    length = rows.size(-1)
+    start, width = filled(values, 0), op.Expand(length, op.Shape(values))
+    return loop(64, halve, start, width, length, proceed=lambda *state: state[-1] > 0)[0]
+
+
+@primitive(
+    "(Tensor rows, Tensor values, bool right, bool narrow) -> Tensor",
+    lambda rows, values, right, narrow: values.new_empty(
+        values.shape, dtype=torch.int32 if narrow else torch.int64
+    ),
+)
+def _binary_search(rows: Traced, values: Traced, right: bool, narrow: bool) -> Traced:
+    found = bisect(rows, flattened(values) if rows.rank == 1 else values, right)
+    return op.Reshape(found, op.Shape(values), allowzero=1).to(INT32 if narrow else INT64)
+
+
+@decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    rows: Tensor,
+    values: Any,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    dtype = torch.result_type(rows, values)
+    if not isinstance(values, Tensor):
+        values = rows.new_full((), values, dtype=dtype)
+    if sorter is not None:
+        rows = rows.gather(-1, sorter)
+    return _binary_search(rows.to(dtype), values.to(dtype), right or side == "right", out_int32)
+
+
+@decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, values, out_int32=out_int32, right=right)

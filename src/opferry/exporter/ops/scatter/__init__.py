@@ -1,0 +1,1 @@
+"""Scatters, gathers, segments and sparse products."""

@@ -1,0 +1,119 @@
+"""``gather``, ``scatter`` and their reductions, which the other group operators come down to.
+
+The stock translations take no mean, start an extreme from the largest finite number, and need an
+index of the source's shape. What ONNX Runtime itself gets wrong is mended in ``passes``.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from opferry.exporter.ops.nn.windows import dims
+from opferry.exporter.registry import translation
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
+
+aten = torch.ops.aten
+
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+_OLD_NAMES = {"add": "sum", "multiply": "prod"}
+
+
+def _at_least_1d(x: Traced) -> Traced:
+    return x if dims(x) else op.Reshape(x, [1])
+
+
+def _filled(like: Traced, value: Any, dtype: ir.DataType | None) -> Traced:
+    assert dtype is not None
+    if isinstance(value, ir.Value):
+        return op.Expand(op.Cast(value, to=dtype), op.Shape(like))
+    fill = ir.tensor(np.array([value]).astype(dtype.numpy()))
+    return op.ConstantOfShape(op.Shape(like), value=fill)
+
+
+def _neutral(reduce: str, dtype: ir.DataType | None) -> Any:
+    assert dtype is not None
+    if reduce not in ("amax", "amin"):
+        return int(reduce == "prod")
+    if dtype == ir.DataType.BOOL:
+        return reduce == "amin"
+    if dtype.is_floating_point():
+        return -math.inf if reduce == "amax" else math.inf
+    return dtype.min if reduce == "amax" else dtype.max
+
+
+def _updates(x: Traced, index: Traced, src: Any, is_number: bool) -> Traced:
+    """The corner of ``src`` that the index covers, or a number in the index's shape."""
+    if is_number:
+        return _filled(_at_least_1d(index), src, x.dtype)
+    if dims(index) == dims(src) or not dims(src):
+        return _at_least_1d(src)
+    return op.Slice(src, [0] * len(dims(src)), op.Shape(_at_least_1d(index)))
+
+
+def _divided(total: Traced, count: Traced) -> Traced:
+    count = count.to(total.dtype)
+    assert total.dtype is not None
+    if total.dtype.is_floating_point():
+        return total / count
+    return (total - op.Mod(total, count)) / count  # An integer mean rounds down.
+
+
+def _scatter(
+    x: Traced,
+    dim: int,
+    index: Traced,
+    src: Any,
+    reduce: str | None = None,
+    include_self: bool = True,
+    is_number: bool = False,
+) -> Traced:
+    if 0 in dims(index):  # An empty index may have any rank.
+        return x
+    result, src = _at_least_1d(x), _updates(x, index, src, is_number)
+    index = _at_least_1d(index)
+    if reduce == "mean" and x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        result, src = result.to(FLOAT), src.to(FLOAT)
+    if reduce and not include_self:
+        start = _filled(src, _neutral(reduce, src.dtype), src.dtype)
+        result = op.ScatterElements(result, index, start, axis=dim)
+    reduction = _REDUCTIONS[reduce] if reduce else "none"
+    result = op.ScatterElements(result, index, src, axis=dim, reduction=reduction)
+    if reduce == "mean":
+        count = _filled(result, int(include_self), INT64)
+        ones = _filled(index, 1, INT64)
+        count = op.ScatterElements(count, index, ones, axis=dim, reduction="add")
+        result = _divided(result, op.Max(count, 1)).to(x.dtype)
+    return result if dims(x) else op.Squeeze(result)
+
+
+@translation(aten.scatter.src, aten.scatter.reduce)
+def scatter(x: Traced, dim: int, index: Traced, src: Traced, *, reduce: str = "") -> Traced:
+    return _scatter(x, dim, index, src, _OLD_NAMES.get(reduce))
+
+
+@translation(aten.scatter.value, aten.scatter.value_reduce)
+def scatter_number(x: Traced, dim: int, index: Traced, value: Any, *, reduce: str = "") -> Traced:
+    return _scatter(x, dim, index, value, _OLD_NAMES.get(reduce), is_number=True)
+
+
+@translation(aten.scatter_add.default)
+def scatter_add(x: Traced, dim: int, index: Traced, src: Traced) -> Traced:
+    return _scatter(x, dim, index, src, "sum")
+
+
+@translation(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Traced, dim: int, index: Traced, src: Traced, reduce: str, *, include_self: bool
+) -> Traced:
+    reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    return _scatter(x, dim, index, src, reduce, include_self)
+
+
+@translation(aten.gather.default)
+def gather(x: Traced, dim: int, index: Traced, *, sparse_grad: bool) -> Any:
+    if 0 in dims(index):  # An empty index may have any rank.
+        return op.Expand(constant(0, x.dtype), op.Shape(index))
+    return NotImplemented

@@ -1,0 +1,54 @@
+"""Splitting, rolling and repeating, by a count that may be a dynamic size."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+
+from opferry.exporter.registry import capture_patch, decomposition
+
+aten = torch.ops.aten
+
+
+def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:
+    return [aten.slice(x, dim, *ends) for ends in itertools.pairwise([*starts, None])]
+
+
+@decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(x: Tensor, size: Any, dim: int) -> Any:
+    """As from ``chunk`` along a dynamic axis, on which onnxscript's optimiser fails."""
+    if not isinstance(size, SymInt):
+        return NotImplemented
+    count = int((x.shape[dim] + size - 1) // size)
+    return _pieces(x, dim, [place * size for place in range(count)])
+
+
+@capture_patch(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: Any) -> Any:
+    """PyTorch's own decomposition keeps the remainder that the example had."""
+    length = input.shape[dim]
+    if not (isinstance(length, SymInt) and isinstance(sections, int) and sections > 0):
+        return NotImplemented
+    sizes = [(length + later) // sections for later in reversed(range(1, sections))]
+    return tuple(_pieces(input, dim, [0, *itertools.accumulate(sizes)]))
+
+
+@decomposition(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
+    if not any(isinstance(shift, SymInt) for shift in shifts):
+        return NotImplemented
+    rolled = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        length = rolled.shape[dim]
+        rolled = rolled.index_select(dim, (torch.arange(length, device=x.device) - shift) % length)
+    return rolled.view(x.shape)
+
+
+@decomposition(aten.repeat_interleave.self_int)
+def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: Any) -> Any:
+    if not isinstance(repeats, SymInt):
+        return NotImplemented
+    x, axis = (x.flatten(), 0) if dim is None else (x, dim)
+    return x.index_select(axis, aten.arange(x.shape[axis] * repeats, device=x.device) // repeats)

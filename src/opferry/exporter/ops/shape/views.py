@@ -1,0 +1,86 @@
+"""Views, and writes through them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opferry.compat.operators import assume
+from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.ops.nn.windows import dims
+from opferry.exporter.registry import capture_patch, decomposition, translation
+from opferry.graph.builder import Traced, op
+
+aten = torch.ops.aten
+
+
+@decomposition(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    steps = torch.arange(src.shape[-1], device=x.device)
+    cells = steps + max(-offset, 0), steps + max(offset, 0)
+    result = x.movedim((dim1, dim2), (0, 1)).index_put(cells, src.movedim(-1, 0).to(x.dtype))
+    # A later view of the result counts on the strides of x, which a copy keeps.
+    return aten.copy(x, result.movedim((0, 1), (dim1, dim2)))
+
+
+def _cells(size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    cells = torch.full((), offset)
+    for length, step in zip(size, stride, strict=True):
+        cells = cells[..., None] + torch.arange(length) * step
+    return cells
+
+
+@decomposition(aten.as_strided.default, aten.as_strided_copy.default)
+def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Any:
+    """The strides refer to the storage of ``x``, which the stock exporter takes for contiguous."""
+    start: Any = x.storage_offset()
+    if x.is_contiguous() and (offset is None or statically_known_true(start == 0)):
+        return NotImplemented
+    extent = start + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    # What lies between the elements of a view is not known: NaN, where the type has it.
+    storage = x.new_full((extent,), torch.nan if x.is_floating_point() else 0)
+    storage = storage.scatter(0, _cells(x.shape, x.stride(), start).flatten(), x.flatten())
+    return storage[_cells(size, stride, start if offset is None else offset)]
+
+
+@decomposition(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> Any:
+    if not (x.is_contiguous() and statically_known_true(x.storage_offset() == 0)):
+        return NotImplemented  # The strides refer to a storage that ONNX does not have.
+    cells = _cells(size, stride, offset or 0)
+    return x.flatten().scatter(0, cells.flatten(), src.flatten().to(x.dtype)).view(x.shape)
+
+
+@capture_patch(torch.narrow, Tensor.narrow)
+def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
+    if not isinstance(start, Tensor) or start.dim() or start.is_floating_point():
+        return NotImplemented
+    first: Any = torch.where(start < 0, start + input.shape[dim], start).item()
+    assume(first >= 0)
+    assume(first + length <= input.shape[dim])
+    return input.narrow(dim, first, length)
+
+
+@translation(aten.copy.default)
+def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
+    """The stock translation does not broadcast the source."""
+    if not isinstance(src, Traced) or src.shape == x.shape:
+        return NotImplemented
+    return op.Expand(src.to(x.dtype), op.Shape(x))
+
+
+@translation(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims)
+def squeeze(x: Traced, axes: Any) -> Any:
+    """PyTorch passes over an axis that is longer than 1, where ONNX fails."""
+    sizes, axes = dims(x), [axes] if isinstance(axes, int) else axes
+    axes = [axis for axis in axes if sizes and (sizes[axis] == 1 or type(sizes[axis]) is not int)]
+    return op.Squeeze(x, axes) if axes else x
+
+
+@for_float64(aten.fill.Scalar)
+def fill(x: Tensor, value: Any) -> Tensor:
+    return torch.full_like(x, value)

@@ -1,0 +1,126 @@
+"""Types for which ONNX Runtime has no kernel."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from opferry.exporter.passes.retype import Types, retyped, types_of
+from opferry.graph.builder import Traced, op, trace
+from opferry.graph.editing import ModelPass, replace
+from opferry.ort.missing_kernels import lacks_kernel
+from opferry.ort.types import infer_types, schema_of, type_name
+
+_T = ir.DataType
+_WIDER = {
+    _T.BFLOAT16: [_T.FLOAT],
+    _T.FLOAT16: [_T.FLOAT],
+    _T.BOOL: [_T.UINT8, _T.INT32, _T.INT64],
+    _T.INT8: [_T.INT32, _T.INT64],
+    _T.UINT8: [_T.INT32, _T.INT64],
+    _T.INT16: [_T.INT32, _T.INT64],
+    _T.UINT16: [_T.INT32, _T.INT64],
+    _T.INT32: [_T.INT64],
+    _T.UINT32: [_T.INT64],
+}
+# These only pick or move their inputs, so any float that holds an integer will do for it.
+_PICKING = {"MaxPool", "SpaceToDepth"}
+# These give the same bits whether or not the top one is read as a sign.
+_SIGNLESS = {"Where", "Trilu", "NonZero", "CumSum", "Einsum", "Neg"}
+
+
+class WidenMissingTypes(ModelPass):
+    """Compute a node in a wider type where ONNX or ONNX Runtime lacks its own, if nothing is lost.
+
+    Half floats go through float32, as they do in PyTorch. Booleans and small integers go through a
+    larger integer, and wrap around on the way back as they would have done. Nothing is ever
+    narrowed: a float64 ``Conv`` stays as it is.
+    """
+
+    def rewrite(self, model: ir.Model) -> None:
+        infer_types(model, is_served=lambda node: False)
+        for node in list(model.graph.all_nodes()):
+            if node.domain == "" and not _runs(node, model):
+                _repair(node, model)
+
+
+def _runs(node: ir.Node, model: ir.Model) -> bool:
+    schema = schema_of(node, model)
+    if schema is None or node.op_type == "Constant":
+        return True
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    types = types_of(node, model)
+    is_valid = all(type_name(types[name]) in allowed[name] for name in types.keys() & allowed)
+    return is_valid and not lacks_kernel(node, model)
+
+
+def _repair(node: ir.Node, model: ir.Model) -> None:
+    first = node.inputs[0] if node.inputs else None
+    identity = _IDENTITIES.get(node.op_type)
+    if identity and first is not None and first.dtype and _is_whole(first.dtype):
+        for new in replace(node, lambda: identity(node, *trace(list(node.inputs)))):
+            if not _runs(new, model):
+                _repair(new, model)
+    elif node.op_type == "NonZero":
+        replace(node, lambda: op.NonZero(trace(first).to(_T.BOOL)))
+    elif node.op_type == "DepthToSpace":
+        replace(node, lambda: _depth_to_space(node, trace(first)))
+    else:
+        for types in _candidates(node, model):
+            if replace(
+                node,
+                lambda types=types: retyped(node, model, types),  # type: ignore[misc]
+                only_if=lambda nodes: all(_runs(new, model) for new in nodes),
+            ):
+                break
+
+
+def _candidates(node: ir.Node, model: ir.Model) -> Iterator[Types]:
+    """Each way to widen the node's types, the narrowest first."""
+    own = types_of(node, model)
+    choices = [[dtype, *_wider(dtype, node.op_type)] for dtype in own.values()]
+    for choice in itertools.islice(itertools.product(*choices), 1, None):
+        yield dict(zip(own, choice, strict=True))
+
+
+def _wider(dtype: ir.DataType, op_type: str) -> list[ir.DataType]:
+    if op_type in _PICKING and _is_whole(dtype) and dtype.bitwidth <= 32:
+        return [_T.FLOAT if dtype.bitwidth <= 16 else _T.DOUBLE]
+    if dtype == _T.UINT64 and op_type in _SIGNLESS:
+        return [_T.INT64]
+    if dtype == _T.BOOL and op_type == "BitwiseNot":
+        return []
+    return _WIDER.get(dtype, [])
+
+
+def _is_whole(dtype: ir.DataType) -> bool:
+    return dtype == _T.BOOL or dtype.is_integer()
+
+
+def _depth_to_space(node: ir.Node, x: Traced) -> Traced:
+    block = node.attributes["blocksize"].as_int()
+    depth, plane = x.size(1) / (block * block), op.Shape(x, start=2)
+    if node.attributes.get_string("mode") == "CRD":
+        split, order = [depth, block, block], [0, 1, 4, 2, 5, 3]
+    else:
+        split, order = [block, block, depth], [0, 3, 4, 1, 5, 2]
+    blocks = op.Transpose(op.Reshape(x, [x.size(0), *split, plane], allowzero=1), perm=order)
+    return op.Reshape(blocks, [x.size(0), depth, plane * block], allowzero=1)
+
+
+def _gemm(node: ir.Node, a: Traced, b: Traced, c: Traced | None = None) -> Traced:
+    attributes = node.attributes
+    a = op.Transpose(a) if attributes.get_int("transA") else a
+    b = op.Transpose(b) if attributes.get_int("transB") else b
+    product = a @ b * attributes.get_float("alpha", 1.0)
+    return product if c is None else product + c * attributes.get_float("beta", 1.0)
+
+
+# What these operators come to on integers and booleans.
+_IDENTITIES: dict[str, Callable[..., Any]] = {
+    "Relu": lambda node, x: op.Where(x > 0, x, 0),
+    "Gemm": _gemm,
+    **dict.fromkeys(("Floor", "Ceil", "Round"), lambda node, x: x),
+    **dict.fromkeys(("IsNaN", "IsInf"), lambda node, x: ~op.Equal(x, x)),
+}

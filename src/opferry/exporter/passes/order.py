@@ -1,0 +1,42 @@
+"""Which passes run, and in which order."""
+
+from onnx_ir import passes
+from onnx_ir.passes import common
+
+from opferry.exporter.passes.double_constants import HideDoubleConstants
+from opferry.exporter.passes.empty_results import FoldEmptyResults
+from opferry.exporter.passes.fourier import WidenFourierTransforms
+from opferry.exporter.passes.long_sums import WidenLongSums
+from opferry.exporter.passes.missing_types import WidenMissingTypes
+from opferry.exporter.passes.optimize import ConvertOpset, NameSubgraphsApart, Optimize, UseNative
+from opferry.exporter.passes.scalar_axes import DropScalarAxes
+from opferry.exporter.passes.scatter_elements import MendScatterElements
+from opferry.exporter.passes.scatter_nd import SerialiseScatterND
+from opferry.exporter.passes.small_sigmoid import SpellOutSmallSigmoids
+from opferry.exporter.request import Request
+from opferry.graph.builder import OPSET
+
+
+def passes_for(request: Request) -> list[passes.PassBase]:
+    inference = common.ShapeInferencePass(strict_mode=False, data_prop=False)
+    return [
+        common.InlinePass(),
+        common.NameFixPass(),
+        ConvertOpset(max(request.opset, OPSET)),
+        Optimize() if request.options["optimize"] else inference,
+        FoldEmptyResults(),
+        DropScalarAxes(),
+        SerialiseScatterND(),
+        MendScatterElements(),  # The pass before it makes such nodes.
+        SpellOutSmallSigmoids(),  # Before the casts of the next passes lengthen its search.
+        WidenFourierTransforms(),
+        WidenLongSums(),
+        WidenMissingTypes(),  # Late, so that the other passes may use any type.
+        HideDoubleConstants(),  # After every pass that makes float64 nodes.
+        common.RemoveUnusedNodesPass(),
+        # Last, since it keeps what a graph computes in ORT, with any fault not yet mended.
+        *([common.NameFixPass(), UseNative()] if request.native else []),
+        common.NameFixPass(),
+        NameSubgraphsApart(),
+        *([ConvertOpset(request.opset)] if request.opset < OPSET else []),
+    ]

@@ -1,0 +1,55 @@
+"""``ScatterElements`` with a reduction."""
+
+import math
+
+import onnx_ir as ir
+
+from opferry.graph.builder import Traced, branch, op, trace
+from opferry.graph.editing import NodePass, replace
+
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+class MendScatterElements(NodePass):
+    """A ``ScatterElements`` with a reduction runs on every type, and its extremes keep NaN.
+
+    ONNX Runtime reduces no 16-bit float, and takes no extreme of booleans. Its maximum and minimum
+    forget a NaN as soon as a number follows it.
+    """
+
+    op_types = ("ScatterElements",)
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        reduction, dtype = node.attributes.get_string("reduction", "none"), _dtype(node)
+        is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
+        if is_extreme or (reduction != "none" and dtype in _HALVES):
+            replace(node, lambda: _reduce(node))
+
+
+def _dtype(node: ir.Node) -> ir.DataType | None:
+    values = (node.outputs[0], *node.inputs[::2])
+    return next((value.dtype for value in values if value and value.dtype), None)
+
+
+def _reduce(node: ir.Node) -> Traced:
+    data, index, updates = trace(list(node.inputs))
+    dtype, axis = _dtype(node), node.attributes.get_int("axis", 0)
+    reduction = node.attributes.get_string("reduction")
+    data.dtype = updates.dtype = dtype
+    if dtype == ir.DataType.BOOL:
+        reduction = "add" if reduction == "max" else "mul"
+    elif dtype in _HALVES:
+        data, updates = data.to(ir.DataType.FLOAT), updates.to(ir.DataType.FLOAT)
+    result = op.ScatterElements(data, index, updates, axis=axis, reduction=reduction)
+    if reduction in ("add", "mul"):
+        return result.to(dtype)
+
+    def with_nan() -> Traced:
+        hit = op.ScatterElements(
+            op.IsNaN(data), index, op.IsNaN(updates), axis=axis, reduction="add"
+        )
+        return op.Where(hit, math.nan, result)
+
+    # A sum finds out at a small part of the cost of a second scatter.
+    total = op.ReduceSum(data, keepdims=0) + op.ReduceSum(updates, keepdims=0)
+    return branch(op.IsNaN(total), with_nan, lambda: result).to(dtype)

@@ -1,0 +1,112 @@
+"""The precision of a sigmoid far below zero."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from opferry.graph.builder import Traced, op, trace, widened
+from opferry.graph.editing import ModelPass, replace, subgraphs
+
+_MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
+_NORMS = {"LpNormalization", "ReduceL2"}
+_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv"}
+_COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_KEEPING = {
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Mean", "Max", "Min", "Clip", "Relu"),
+    *("Identity", "Dropout", "Cast", "CastLike", "Where", "Reshape", "Flatten", "Squeeze"),
+    *("Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Concat", "Pad", "Trilu"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Compress", "TopK"),
+    *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL1", "CumSum"),
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Resize", "GridSample"),
+    *("DepthToSpace", "SpaceToDepth", "SplitToSequence", "SequenceAt", "SequenceConstruct"),
+    *("ConcatFromSequence", "If", "Loop", "Scan"),
+}
+_LARGE = 1e3  # A factor that makes the error visible, and the inverse of a threshold that feels it.
+
+
+class SpellOutSmallSigmoids(ModelPass):
+    """Write ``1 / (1 + exp(-x))`` for a ``Sigmoid`` whose small results are magnified later.
+
+    ONNX Runtime's ``Sigmoid`` is right to about 1e-7 absolutely: at -17 it is off by a factor, and
+    soon after it is zero. A logarithm, a power or a division turns that into a large error. The
+    pass follows each sigmoid through the nodes that can keep a number small, and looks for such a
+    use.
+
+    A sigmoid that gates another tensor, as in SiLU, is no longer followed into a square or a matrix
+    product: those belong to the next normalisation or layer of an ordinary network.
+    """
+
+    def rewrite(self, model: ir.Model) -> None:
+        nodes = list(model.graph.all_nodes())
+        owners = {graph: node for node in nodes for graph in subgraphs(node)}
+        harmless: set[tuple[ir.Value, bool]] = set()
+        sigmoids = [node for node in nodes if (node.domain, node.op_type) == ("", "Sigmoid")]
+        for node in [each for each in sigmoids if _is_magnified(each.outputs[0], owners, harmless)]:
+            replace(node, functools.partial(_exact, node))
+
+
+def _exact(node: ir.Node) -> Traced:
+    x = trace(node.inputs[0])
+    return op.Reciprocal(1 + op.Exp(-widened(x))).to(x.dtype)
+
+
+def _is_magnified(
+    start: ir.Value, owners: dict[ir.Graph, ir.Node], harmless: set[tuple[ir.Value, bool]]
+) -> bool:
+    """A search over values, each with whether the sigmoid has become a gate on the way there."""
+    pending, seen = [(start, False)], set()
+    while pending:
+        state = value, gated = pending.pop()
+        if state in seen or state in harmless:
+            continue
+        seen.add(state)
+        if value.is_graph_output() and value.graph in owners:
+            pending += ((each, gated) for each in _results(owners[value.graph]))
+        for node, position in value.uses():
+            if _magnifies(node, position, gated):
+                return True
+            pending += _onward(node, position, gated)
+    harmless |= seen
+    return False
+
+
+def _results(node: ir.Node) -> list[ir.Value]:
+    results = [*node.outputs, *(value for graph in subgraphs(node) for value in graph.inputs)]
+    return [value for value in results if value.dtype is None or value.dtype.is_floating_point()]
+
+
+def _other_operand(node: ir.Node, position: int) -> np.ndarray | None:
+    """The magnitudes of a binary node's other input, if that is a constant."""
+    other = node.inputs[1 - position]
+    tensor = None if other is None else ir.convenience.get_const_tensor(other)
+    return None if tensor is None else np.abs(tensor.numpy().astype(np.float64))
+
+
+def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:
+    if node.domain != "":  # What another domain's node does is not known, bar our own Log.
+        return node.op_type == "Log" or not gated
+    if node.op_type not in ("Pow", "Div", "Mul", *_COMPARISONS):
+        return node.op_type in _MAGNIFYING and not (gated and node.op_type in _NORMS)
+    other = _other_operand(node, position)
+    if node.op_type == "Pow":
+        return not gated or other is None or bool((other < 1).any())
+    if node.op_type == "Div" and position == 1:
+        return True
+    if gated or other is None:
+        return node.op_type == "Div" and not gated
+    return bool((other > _LARGE if node.op_type == "Mul" else other < 1 / _LARGE).any())
+
+
+def _onward(node: ir.Node, position: int, gated: bool) -> Iterator[tuple[ir.Value, bool]]:
+    is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+    if is_square or node.op_type in _PRODUCTS:
+        if gated:
+            return
+        gated = not is_square
+    elif node.op_type not in _KEEPING and node.domain == "":
+        return
+    elif node.op_type == "Mul" and _other_operand(node, position) is None:
+        gated = True
+    yield from ((value, gated) for value in _results(node))

@@ -1,0 +1,149 @@
+"""The decorators that add a rule to the exporter. ``passes`` holds the fourth mechanism.
+
+- ``capture_patch`` replaces a call that capture itself cannot get through.
+- ``decomposition`` writes an operator in terms of other PyTorch operators. Prefer it.
+- ``translation`` builds ONNX nodes, for what PyTorch cannot express: see ``graph.builder``.
+
+An overload has at most one rule of each kind, and one more for ``native=True``. They are tried in
+this order, and a rule passes a call on by returning ``NotImplemented``:
+
+1. the reader's ``custom_translation_table``, then the ``onnx=`` of a ``custom_op``;
+2. a native translation, or else a native decomposition;
+3. our decomposition, then PyTorch's if the operator has no translation at all;
+4. our translation, then the stock exporter's.
+
+Decompositions and translations get every argument of the operator's schema, defaults filled in.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Operator = OpOverload | OpOverloadPacket
+
+
+class Unsupported(Exception):
+    """A rule's way to refuse a call, with the reason. Any other exception in it is our bug."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    native: bool
+    takes_complex: bool  # Otherwise it never sees a complex tensor.
+
+
+Rules = dict[tuple[Any, bool], Rule]  # By the overload, and whether the rule is native.
+DECOMPOSITIONS: Rules = {}
+TRANSLATIONS: Rules = {}
+CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
+#: The target of a capture patch that is a context manager, entered with the model.
+WHOLE_CAPTURE = "the whole capture"
+CAPTURE_CONTEXTS: list[Callable[..., Any]] = []
+#: The ``onnx=`` of each ``custom_op``. By name, as PyTorch makes a new object of a redefined
+#: operator whenever it collects the old definition.
+CUSTOM_OPS: dict[str, Callable[..., Any] | None] = {}
+#: For an operator that exists only during export, the one that its fallback node is to name.
+REAL_NAMES: dict[OpOverload, str] = {}
+
+
+def overloads(operator: Operator) -> list[OpOverload]:
+    """The operator itself, or all overloads of a packet that write to no argument."""
+    if not isinstance(operator, OpOverloadPacket):
+        return [operator]
+    every = (getattr(operator, name) for name in operator.overloads())
+    return [overload for overload in every if not schema(overload).is_mutable]
+
+
+def _add(table: dict[Any, Any], key: Any, rule: Any) -> None:
+    if key in table:
+        raise ValueError(f"There are two rules for {key}: {table[key]} and {rule}. Merge them.")
+    table[key] = rule
+
+
+def _register(
+    table: Rules, *operators: Operator, native: bool = False, takes_complex: bool = False
+) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for operator in operators:
+            for overload in overloads(operator):
+                _add(table, (overload, native), Rule(function, native, takes_complex))
+        return function
+
+    return decorate
+
+
+decomposition = functools.partial(_register, DECOMPOSITIONS)
+translation = functools.partial(_register, TRANSLATIONS)
+
+
+def primitive(signature: str, shape: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """The translation of a new operator, ``opferry::<function name>``, for other rules to call.
+
+    ``shape`` returns empty tensors like its results.
+    """
+
+    def decorate(function: Callable[..., Any]) -> OpOverload:
+        name = function.__name__.lstrip("_")
+        torch.library.define(f"opferry::{name}", signature)
+        torch.library.register_fake(f"opferry::{name}", shape)
+        operator = getattr(torch.ops.opferry, name).default
+        translation(operator)(function)
+        return operator
+
+    return decorate
+
+
+def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Function]:
+    """Call the function instead of ``targets`` during capture.
+
+    A target is a PyTorch function or an operator's name (``"package::name"``), whose patch gets
+    the caller's arguments; or a Python function's name (``"package.name"``), whose patch gets
+    every argument by name. A package that is named need not be installed.
+    """
+
+    def decorate(function: Function) -> Function:
+        for target in targets:
+            if target is WHOLE_CAPTURE:
+                CAPTURE_CONTEXTS.append(function)
+            else:
+                _add(CAPTURE_PATCHES, target, function)
+        return function
+
+    return decorate
+
+
+@functools.cache
+def load_rules() -> None:
+    for name in ("ops", "integrations"):
+        package = importlib.import_module(f"opferry.exporter.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
+def rules_for(table: Rules, operator: Any, native: bool) -> list[Rule]:
+    """The rules to try on an operator, in order."""
+    keys = [(operator, True), (operator, False)] if native else [(operator, False)]
+    return [table[key] for key in keys if key in table]
+
+
+def with_defaults(
+    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Every argument of the schema: by position, except those that are keyword-only."""
+    positional, named = list(args), {}
+    for argument in schema(operator).arguments[len(args) :]:
+        value = kwargs.get(argument.name, argument.default_value)
+        if argument.kwarg_only:
+            named[argument.name] = value
+        else:
+            positional.append(value)
+    return positional, named

@@ -1,1 +1,0 @@
-"""Passes over the translated ONNX graph, one a file."""

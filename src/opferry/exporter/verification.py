@@ -1,0 +1,64 @@
+"""Run the checking stage on sets of inputs. A mismatch is captured again, to be located."""
+
+import torch
+
+from opferry.exporter.capture.trace import capture
+from opferry.exporter.checking.compare import Mismatch, compare
+from opferry.exporter.checking.eager import EagerRun, run_eager
+from opferry.exporter.checking.locate import locate, unlocated
+from opferry.exporter.checking.resize import Resizer
+from opferry.exporter.checking.subject import Subject
+from opferry.exporter.checking.tolerance import Tolerance
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.report import Caution, Report, one_line
+from opferry.exporter.request import Inputs, Model, Request
+
+
+def check_inputs(
+    model: Model,
+    subject: Subject,
+    inputs: Inputs,
+    tolerance: Tolerance,
+    eager: EagerRun | None = None,
+) -> Report:
+    eager = eager or run_eager(model, inputs)
+    if eager.error:
+        return Report(eager.wrong_shapes or [eager.failure("run")])
+    outcome = compare(subject, inputs, eager, tolerance)
+    if not isinstance(outcome, Mismatch):
+        return outcome
+    try:
+        with torch.random.fork_rng(devices=[]):
+            captured = capture(model, inputs) if isinstance(model, torch.nn.Module) else model
+            return locate(outcome, captured)
+    except Exception as error:
+        note = f"The search for the operator failed: {one_line(error)}"
+        return Report([unlocated(outcome.got, outcome.expected, tolerance)], [note])
+
+
+def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance) -> Report:
+    """On the example, and where sizes are dynamic, on other sizes that PyTorch accepts."""
+    subject = Subject(program)
+    report = check_inputs(request.model, subject, request.inputs, tolerance)
+    resizer = Resizer(program.exported_program, request)  # type: ignore[arg-type]
+    if not report.ok or not resizer.example:
+        return report
+
+    def try_size(inputs: Inputs, fix: str | None = None) -> bool:
+        eager = run_eager(request.model, inputs)
+        if eager.error:
+            return False
+        other = check_inputs(request.model, subject, inputs, tolerance, eager)
+        prefix = f"With input sizes {inputs.sizes()}: "
+        report.findings += [finding.prefixed(prefix, fix) for finding in other.findings]
+        report.steps = other.steps if other.findings else report.steps
+        return True
+
+    if not any(map(try_size, resizer.others())):
+        report.notes.append(
+            Caution("No other size was checked, as PyTorch refused each. Give opferry.verify one.")
+        )
+    for inputs in (*resizer.beyond_traced_ranges(), *resizer.against_assumptions()):
+        if report.ok:
+            try_size(inputs, advice.SIZE_IN_PYTHON)
+    return report

@@ -1,0 +1,1 @@
+"""ONNX graphs, with onnx_ir alone: load them, build nodes, edit them."""

@@ -1,0 +1,217 @@
+"""Write ONNX nodes as ordinary Python: operators on values, ``loop`` and ``branch``.
+
+Inside ``recording()``, ``op.Name(...)`` appends a node and returns a ``Traced``.
+Every ``Traced`` knows its ``dtype``, so a Python number, list or array takes the type of the
+value beside it, exactly. Only the arguments of a translation know their ``shape``.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+OPSET = 18
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+
+_END = np.iinfo(np.int64).max
+_TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
+
+
+def _operator(op_type: str, reflected: bool = False) -> Callable[..., "Traced"]:
+    def apply(*operands: Any) -> "Traced":
+        return getattr(op, op_type)(*(reversed(operands) if reflected else operands))
+
+    return apply
+
+
+class Traced(ir.Value):
+    """A value with NumPy's operators. ``==`` stays identity: use ``op.Equal``."""
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__, __invert__ = _operator("And"), _operator("Or"), _operator("Not")
+    __neg__, __abs__, __matmul__ = _operator("Neg"), _operator("Abs"), _operator("MatMul")
+
+    @property
+    def rank(self) -> int:
+        """The number of axes of a translation's argument."""
+        assert self.shape is not None
+        return len(self.shape)
+
+    def to(self, dtype: ir.DataType | None) -> "Traced":
+        return self if dtype == self.dtype else op.Cast(self, to=dtype)
+
+    def size(self, axis: int) -> "Traced":
+        """The length of one axis, as an int64 scalar."""
+        return op.Gather(op.Shape(self), axis)
+
+    def slice(self, axis: int, start: Any = 0, stop: Any = _END, step: int = 1) -> "Traced":
+        return op.Slice(self, [start], [stop], [axis], [step])
+
+
+def constant(value: Any, dtype: ir.DataType | None = None) -> Traced:
+    """A constant; a list may also hold scalar values, as a shape often does."""
+    if isinstance(value, list | tuple) and any(isinstance(item, ir.Value) for item in value):
+        pieces = [op.Reshape(i, [-1]) if isinstance(i, ir.Value) else [i] for i in value]
+        return op.Concat(*pieces, axis=0)
+    if dtype is None and isinstance(value, list | tuple) and not value:
+        dtype = INT64
+    return op.Constant(value=ir.tensor(np.asarray(value, dtype.numpy() if dtype else None)))
+
+
+def widened(x: Traced) -> Traced:
+    """In float32, unless it is float64."""
+    return x if x.dtype == DOUBLE else x.to(FLOAT)
+
+
+def _traced(dtype: ir.DataType | None) -> Traced:
+    return Traced(type=ir.TensorType(dtype) if dtype else None)
+
+
+@functools.cache
+def _signature(op_type: str) -> tuple[list[str], list[str], dict[str, Any], dict[str, Any]]:
+    """The type names of the inputs and outputs, those that leave no choice, and the defaults."""
+    schema = onnx.defs.get_schema(op_type, OPSET)
+    fixed: dict[str, Any] = dict(_TYPE_NAMES)
+    for constraint in schema.type_constraints:
+        if len(constraint.allowed_type_strs) == 1:
+            fixed[constraint.type_param_str] = _TYPE_NAMES.get(constraint.allowed_type_strs[0])
+    defaults = {
+        name: ir.serde.deserialize_attribute(attribute.default_value).value
+        for name, attribute in schema.attributes.items()
+        if attribute.default_value.type
+    }
+    inputs, outputs = ([each.type_str for each in side] for side in (schema.inputs, schema.outputs))
+    return inputs, outputs, fixed, defaults
+
+
+def _standard(op_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    formal, results, fixed, defaults = _signature(op_type)
+    pairs = list(zip([*formal, *formal[-1:] * len(args)], args, strict=False))
+    bound = dict(fixed)
+    for name, value in pairs:
+        if isinstance(value, ir.Value):
+            bound.setdefault(name, value.dtype)
+    inputs = []
+    for name, value in pairs:
+        if value is not None and not isinstance(value, ir.Value):
+            value = constant(value, bound.get(name))
+            bound.setdefault(name, value.dtype)
+        inputs.append(value)
+    attributes = {name: value for name, value in (defaults | kwargs).items() if value is not None}
+    declared = attributes["value"].dtype if "value" in attributes else attributes.get("to")
+    dtypes = [declared or bound.get(name) for name in results] * attributes.get("num_outputs", 1)
+    outputs = emit(op_type, inputs, attributes, dtypes)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+class _Operators:
+    def __getattr__(self, op_type: str) -> Any:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        setattr(self, op_type, functools.partial(_standard, op_type))
+        return getattr(self, op_type)
+
+
+op = _Operators()
+_RECORDED: contextvars.ContextVar[list[ir.Node]] = contextvars.ContextVar("recorded")
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[ir.Node]]:
+    """Collect the nodes that the block builds."""
+    token = _RECORDED.set([])
+    try:
+        yield _RECORDED.get()
+    finally:
+        _RECORDED.reset(token)
+
+
+def emit(
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    attributes: dict[str, Any],
+    dtypes: Sequence[ir.DataType | None],
+    domain: str = "",
+) -> list[Traced]:
+    """Append any node, with one output for each of ``dtypes``."""
+    inputs, outputs = list(inputs), [_traced(dtype) for dtype in dtypes]
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    version = 1 if domain else None
+    node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, version=version)
+    _RECORDED.get().append(node)
+    return outputs
+
+
+def trace(value: Any) -> Any:
+    """A graph's value, or each in a list, as a ``Traced`` of the same type and shape."""
+    if isinstance(value, list | tuple):
+        return [trace(item) for item in value]
+    if not isinstance(value, ir.Value):
+        return value
+    traced = op.Identity(value)
+    traced.shape = value.shape
+    return traced
+
+
+def untyped_copy(value: ir.Value) -> Traced:
+    """An ``Identity`` whose type is left for ``torch.onnx`` or shape inference to set."""
+    return emit("Identity", [value], {}, [None])[0]
+
+
+def _subgraph(name: str, build: Callable[..., Any], inputs: Sequence[Traced]) -> ir.Graph:
+    with recording() as nodes:
+        results = build(*inputs)
+        # A subgraph may not return a value of the graph around it.
+        outputs = [
+            op.Identity(r) for r in ([results] if isinstance(results, ir.Value) else results)
+        ]
+    return ir.Graph(inputs, outputs, nodes=nodes, name=name)
+
+
+def loop(
+    count: Any,
+    step: Callable[..., Any],
+    *state: Traced,
+    proceed: Callable[..., Traced] | None = None,
+) -> Any:
+    """``for i in range(count): state = step(i, *state)``, as one ``Loop`` node.
+
+    ``step`` may use outer values. It ends early once ``proceed(*state)``, asked after each
+    step, is false. Returns the last state: one value, or a list of them.
+    """
+
+    def body(index: Traced, going: Traced, *carried: Traced) -> list[Traced]:
+        index.shape = going.shape = ir.Shape([])
+        result = step(index, *carried)
+        result = [result] if isinstance(result, ir.Value) else list(result)
+        return [proceed(*result) if proceed else going, *result]
+
+    dtypes = [value.dtype for value in state]
+    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *dtypes)]
+    trips = count if isinstance(count, ir.Value) else constant(count)
+    attributes = {"body": _subgraph("body", body, inputs)}
+    outputs = emit("Loop", [trips, constant(True), *state], attributes, dtypes)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """``then() if condition else otherwise()``, as one ``If`` node."""
+    graphs = {
+        "then_branch": _subgraph("then", then, []),
+        "else_branch": _subgraph("else", otherwise, []),
+    }
+    dtypes = [value.dtype for value in graphs["then_branch"].outputs]
+    outputs = emit("If", [condition], graphs, dtypes)
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -1,0 +1,94 @@
+"""Once its scatters are native, a graph network spends its time on the work around them: filtering
+edges, looking up a number for each, and dividing by the counts. These rules apply only to a model
+that has a native scatter, and all give identical results.
+"""
+
+import onnx_ir as ir
+
+from opferry.ort.native.matching import (
+    DOMAIN,
+    TYPES,
+    Input,
+    as_int64,
+    attribute,
+    constant,
+    inputs_of,
+    insert,
+    made_by,
+    only_user,
+    rank,
+    replace,
+    row_numbers,
+    set_inputs,
+)
+
+__all__ = ["RULES"]
+
+
+def _gather(node: ir.Node) -> bool:
+    """ORT copies whole rows well, but single elements slowly."""
+    table, indices = inputs_of(node, 2)
+    is_last_axis = attribute(node, "axis", 0) in (-1, (rank(table) or 0) - 1)
+    if not (is_last_axis and rank(indices) == 1 and _is_lookup(table, indices)):
+        return False
+    replace(node, insert(node, "Take", table, as_int64(node, indices), domain=DOMAIN, axis=-1))
+    return True
+
+
+def _gather_rows(node: ir.Node) -> bool:
+    table, indices = inputs_of(node, 2)
+    if attribute(node, "batch_dims", 0) or not _is_lookup(table, indices):
+        return False
+    if (rows := row_numbers(node, indices)) is None:
+        return False
+    # matrix[:, columns] is exported as a gather of rows between two transposes.
+    before, after = made_by(table, "Transpose"), only_user(node.outputs[0], "Transpose")
+    if before and after and _swaps_two_axes(before) and _swaps_two_axes(after):
+        replace(after, insert(after, "Take", before.inputs[0], rows, domain=DOMAIN, axis=1))
+    else:
+        replace(node, insert(node, "Take", table, rows, domain=DOMAIN, axis=0))
+    return True
+
+
+def _is_lookup(table: Input, indices: Input) -> bool:
+    # A constant index most often picks from a shape, which ORT can fold.
+    return table.dtype in TYPES and constant(indices) is None
+
+
+def _swaps_two_axes(transpose: ir.Node) -> bool:
+    return list(attribute(transpose, "perm", ())) == [1, 0]
+
+
+def _nonzero(node: ir.Node) -> bool:
+    (mask,) = inputs_of(node, 1)
+    if mask.dtype != ir.DataType.BOOL or rank(mask) != 1:
+        return False
+    replace(node, insert(node, "NonZero1D", mask, domain=DOMAIN))
+    return True
+
+
+def _divide(node: ir.Node) -> bool:
+    """``Div`` broadcasts by itself, so counts need no ``Expand`` to the shape of the sums."""
+    sums, counts = inputs_of(node, 2)
+    scatter, expand = sums.producer(), made_by(counts, "Expand")
+    if not (expand and scatter and (scatter.domain, scatter.op_type) == (DOMAIN, "Scatter")):
+        return False
+    if not _is_shape_of(expand.inputs[1], scatter):
+        return False
+    set_inputs(node, [sums, expand.inputs[0]])
+    return True
+
+
+def _is_shape_of(shape: Input, scatter: ir.Node) -> bool:
+    data, result = inputs_of(scatter, 1)[0], scatter.outputs[0]
+    if (lengths := constant(shape)) is not None:
+        return data.shape == ir.Shape(lengths.tolist())
+    if (reader := made_by(shape, "Shape")) and reader.inputs[0] in (data, result):
+        return attribute(reader, "end") is None
+    if fill := made_by(data, "ConstantOfShape"):
+        return fill.inputs[0] is shape
+    fill = made_by(data, "Expand")
+    return fill is not None and fill.inputs[1] is shape
+
+
+RULES = {"Div": _divide, "Gather": _gather, "GatherND": _gather_rows, "NonZero": _nonzero}

@@ -1,0 +1,15 @@
+"""A float32 ``Log`` becomes the native one. For float64, ORT's own is as fast."""
+
+import onnx_ir as ir
+
+from opferry.ort.native.matching import DOMAIN, inputs_of, insert, replace
+
+__all__ = ["rewrite"]
+
+
+def rewrite(node: ir.Node) -> bool:
+    (x,) = inputs_of(node, 1)
+    if x.dtype != ir.DataType.FLOAT:
+        return False
+    replace(node, insert(node, "Log", x, domain=DOMAIN))
+    return True

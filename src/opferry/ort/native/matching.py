@@ -1,0 +1,154 @@
+"""Look at a graph and edit it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opferry.graph import builder
+from opferry.graph.editing import subgraphs
+
+DOMAIN = "opferry"
+FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+TYPES = (*FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # Of a scatter or a Take.
+
+# A node's input, which its schema may let be absent.
+Input = Any
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def made_by(value: Input, *op_types: str) -> ir.Node | None:
+    """The standard node of one of these types that computes a value."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and is_standard(node, *op_types) else None
+
+
+def only_user(value: ir.Value, op_type: str) -> ir.Node | None:
+    """The one node that reads a value, if it has this type and lies in the same graph."""
+    users = value.consumers()
+    if len(users) != 1 or value.is_graph_output() or users[0].graph is not value.graph:
+        return None
+    return users[0] if is_standard(users[0], op_type) else None
+
+
+def inputs_of(node: ir.Node, count: int) -> list[Input]:
+    """The first ``count`` inputs, with None for those left out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def rank(value: Input) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def constant(value: Input) -> np.ndarray | None:
+    """An initializer that is also an input is no constant: the caller may override it."""
+    if value is None or value.is_graph_input():
+        return None
+    node = made_by(value, "Constant")
+    if node is not None and "sparse_value" in node.attributes:
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def uniform_value(value: Input) -> np.ndarray | None:
+    """The scalar that fills a tensor, if the graph shows that there is one."""
+    if node := made_by(value, "Expand"):
+        return uniform_value(node.inputs[0])
+    if node := made_by(value, "ConstantOfShape"):
+        fill = attribute(node, "value")
+        return np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
+    array = constant(value)
+    if array is None or array.size == 0:
+        return None
+    first = np.asarray(array.flat[0])
+    return first if array.tobytes() == first.tobytes() * array.size else None
+
+
+def insert(
+    before: ir.Node, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
+) -> ir.Value:
+    """Add a node and return its output. An input that is not a value becomes a constant."""
+    with builder.recording() as nodes:
+        values = [
+            x if x is None or isinstance(x, ir.Value) else builder.constant(x) for x in inputs
+        ]
+        (result,) = builder.emit(op_type, values, attributes, [None], domain)
+    for node in nodes:
+        node.outputs[0].name = f"{before.outputs[0].name}_{node.op_type}"
+        node.name = f"node_{node.outputs[0].name}"
+    before.prepend(nodes)
+    return result
+
+
+def as_int64(before: ir.Node, indices: ir.Value) -> ir.Value:
+    if indices.dtype == ir.DataType.INT64:
+        return indices
+    cast = insert(before, "Cast", indices, to=int(ir.DataType.INT64))
+    cast.dtype, cast.shape = ir.DataType.INT64, indices.shape
+    return cast
+
+
+def row_numbers(before: ir.Node, indices: Input) -> ir.Value | None:
+    """As a vector, the indices of a GatherND or a ScatterND that pick along the first axis."""
+    if rank(indices) != 2 or indices.shape[1] != 1:
+        return None
+    vector = insert(before, "Reshape", indices, np.array([-1], np.int64))
+    vector.dtype, vector.shape = ir.DataType.INT64, ir.Shape([indices.shape[0]])
+    return vector
+
+
+def replace(node: ir.Node, value: ir.Value) -> None:
+    """Let a new value take over the name, the type and the users of a node's output."""
+    old, new_node = node.outputs[0], value.producer()
+    assert new_node is not None
+    value.name, value.type, value.shape = old.name, old.type, old.shape
+    value.doc_string, new_node.name = old.doc_string, node.name
+    value.metadata_props.update(old.metadata_props)
+    new_node.metadata_props.update(node.metadata_props)  # It holds the line of the user's source.
+    ir.convenience.replace_all_uses_with(old, value, replace_graph_outputs=True)
+    remove_unused([old])
+
+
+def set_inputs(node: ir.Node, inputs: Sequence[Input]) -> None:
+    old = list(node.inputs)
+    node.resize_inputs(max(i for i, value in enumerate(inputs) if value is not None) + 1)
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, inputs[index])
+    remove_unused(old)
+
+
+def _inside(node: ir.Node) -> list[tuple[Any, ir.Node]]:
+    return [(inner.graph, inner) for body in subgraphs(node) for inner in body.all_nodes()]
+
+
+def remove_unused(values: Iterable[Input]) -> None:
+    """Remove whatever served only to compute these values, if nothing reads them."""
+
+    def is_unused(value: ir.Value) -> bool:
+        return not (value.uses() or value.is_graph_output() or value.is_graph_input())
+
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value is None or value.graph is None or not is_unused(value):
+            continue
+        node = value.producer()
+        if node is None:
+            value.graph.initializers.pop(value.name, None)
+        elif all(map(is_unused, node.outputs)):
+            # The nodes of its subgraphs hold on to values of this graph too.
+            for graph, inner in _inside(node):
+                pending += inner.inputs
+                inner.resize_inputs(0)
+                graph.remove(inner)
+            pending += node.inputs
+            value.graph.remove(node, safe=True)

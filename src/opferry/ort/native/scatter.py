@@ -1,0 +1,97 @@
+"""``ScatterElements`` and ``ScatterND`` that add, or take a minimum or maximum, become ``Scatter``.
+
+The result is that of ONNX Runtime on one thread, bit for bit, in its treatment of NaN too.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from opferry.ort.native.matching import (
+    DOMAIN,
+    TYPES,
+    Input,
+    as_int64,
+    attribute,
+    constant,
+    inputs_of,
+    insert,
+    made_by,
+    rank,
+    replace,
+    row_numbers,
+    uniform_value,
+)
+
+__all__ = ["insert_scatter", "rewrite_elements", "rewrite_rows"]
+
+_REDUCTIONS: dict[str, dict[str, Input]] = {
+    "add": {"reduction": "sum"},
+    "max": {"reduction": "max", "propagate_nan": 0},
+    "min": {"reduction": "min", "propagate_nan": 0},
+}
+
+
+def rewrite_elements(node: ir.Node) -> bool:
+    attributes = _attributes(node)
+    if attributes is None:
+        return False
+    replace(node, insert_scatter(node, node, attributes))
+    return True
+
+
+def insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> ir.Value:
+    """Add a native scatter that reads what a ``ScatterElements`` reads."""
+    data, indices, updates = inputs_of(node, 3)
+    data, start = _without_reset(data, indices, attribute(node, "axis", 0))
+    if whole := _uncropped(updates, indices):
+        updates, attributes["crop"] = whole, 1
+    inputs = (data, as_int64(before, indices), updates, None, None, None, start)
+    return insert(before, "Scatter", *inputs, domain=DOMAIN, **attributes)
+
+
+def rewrite_rows(node: ir.Node) -> bool:
+    data, indices, updates = inputs_of(node, 3)
+    attributes = _attributes(node)
+    if attributes is None or (vector := row_numbers(node, indices)) is None:
+        return False
+    replace(node, insert(node, "Scatter", data, vector, updates, domain=DOMAIN, **attributes))
+    return True
+
+
+def _attributes(node: ir.Node) -> dict[str, Input] | None:
+    data, _, updates = inputs_of(node, 3)
+    reduction = _REDUCTIONS.get(attribute(node, "reduction"))
+    if reduction is None or (data.dtype or updates.dtype) not in TYPES:
+        return None
+    return {"axis": attribute(node, "axis", 0), **reduction}
+
+
+def _without_reset(data: Input, indices: Input, axis: int) -> tuple[Input, np.ndarray | None]:
+    """See through an earlier scatter that sets the same cells to one value; return that value.
+
+    This is how ``include_self=False`` is exported.
+    """
+    reset = made_by(data, "ScatterElements")
+    if reset is None or reset.inputs[1] is not indices or attribute(reset, "axis", 0) != axis:
+        return data, None
+    before, start = reset.inputs[0], uniform_value(reset.inputs[2])
+    reduction = attribute(reset, "reduction", "none")
+    if start is not None and reduction in ("min", "max"):
+        # The fill wins only against data that is known, and not beyond it.
+        kept = uniform_value(before)
+        if kept is not None and (start < kept if reduction == "min" else start > kept):
+            return before, start
+    return (before, start) if start is not None and reduction == "none" else (data, None)
+
+
+def _uncropped(updates: Input, indices: Input) -> Input:
+    """The source of ``Slice(source, zeros, Shape(indices))``, which the older exporter writes."""
+    node = made_by(updates, "Slice")
+    if node is None:
+        return None
+    source, starts, ends, axes, steps = inputs_of(node, 5)
+    shape, zeros = made_by(ends, "Shape"), constant(starts)
+    if shape is None or zeros is None or zeros.any() or axes is not None or steps is not None:
+        return None
+    is_whole_shape = attribute(shape, "start", 0) == 0 and attribute(shape, "end") is None
+    return source if is_whole_shape and shape.inputs[0] is indices and rank(source) else None

@@ -1,0 +1,138 @@
+"""The mean of squared distances from the mean, over the same axes, becomes ``Variance``.
+
+The rule also takes in what follows: a correction, a square root, and a detour through float64. It
+leaves a normalisation alone, which uses the distances again, and which ORT fuses by itself.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from opferry.ort.native.lengths import Product, count_along, product_in
+from opferry.ort.native.matching import (
+    DOMAIN,
+    FLOATS,
+    Input,
+    attribute,
+    constant,
+    inputs_of,
+    insert,
+    made_by,
+    only_user,
+    rank,
+    replace,
+)
+
+__all__ = ["rewrite"]
+
+
+def rewrite(reduction: ir.Node) -> bool:
+    difference = _squared_difference(reduction)
+    if difference is None:
+        return False
+    x, mean = inputs_of(difference, 2)
+    axes = _axes(reduction, x) if x.dtype in FLOATS else None
+    if axes is None or not _is_mean(mean, x, axes):
+        return False
+
+    last, correction = _with_correction(reduction, count_along(x, axes))
+    if last is None:
+        return False
+    empty = _result_when_empty(last, correction)
+    root = only_user(last.outputs[0], "Sqrt")
+    last = root or last
+    widen, narrow = made_by(x, "Cast"), only_user(last.outputs[0], "Cast")
+    if widen and narrow:
+        (source,) = inputs_of(widen, 1)
+        if source.dtype == attribute(narrow, "to") == ir.DataType.FLOAT:
+            x, last = source, narrow  # The kernel sums in float64 by itself.
+
+    keepdims = attribute(reduction, "keepdims", 1)
+    attributes: dict[str, Input] = {"axes": axes, "correction": correction, "keepdims": keepdims}
+    attributes |= {"root": 1} if root else {}
+    attributes |= {} if np.isnan(empty) else {"empty": empty}
+    replace(last, insert(last, "Variance", x, domain=DOMAIN, **attributes))
+    return True
+
+
+def _squared_difference(reduction: ir.Node) -> ir.Node | None:
+    """The ``Sub`` whose square is reduced, if neither result is needed for anything else."""
+    square = made_by(reduction.inputs[0], "Mul", "Pow")
+    if square is None or square.outputs[0].is_graph_output():
+        return None
+    # A variance and a standard deviation of one tensor may share their squares.
+    if any(user.op_type != reduction.op_type for user in square.outputs[0].consumers()):
+        return None
+    base, second = inputs_of(square, 2)
+    is_square = second is base if square.op_type == "Mul" else _scalar(second) == 2
+    return made_by(base, "Sub") if is_square and only_user(base, square.op_type) else None
+
+
+def _scalar(value: Input) -> float | None:
+    array = constant(value)
+    return float(array) if array is not None and array.ndim == 0 else None
+
+
+def _axes(reduction: ir.Node, x: Input) -> list[int] | None:
+    dimensions, listed = rank(x), inputs_of(reduction, 2)[1]
+    axes = attribute(reduction, "axes", []) if listed is None else constant(listed)
+    if not dimensions or axes is None:
+        return None
+    if len(axes) == 0:
+        return None if attribute(reduction, "noop_with_empty_axes") else list(range(dimensions))
+    in_range = all(-dimensions <= axis < dimensions for axis in axes)
+    return sorted({int(axis) % dimensions for axis in axes}) if in_range else None
+
+
+def _is_count(value: Input, count: Product) -> bool:
+    return rank(value) == 0 and product_in(value) == count
+
+
+def _is_mean(mean: Input, x: Input, axes: list[int]) -> bool:
+    reduction = made_by(mean, "ReduceMean")
+    if (quotient := made_by(mean, "Div")) and _is_count(quotient.inputs[1], count_along(x, axes)):
+        reduction = made_by(quotient.inputs[0], "ReduceSum")
+    if reduction is None or reduction.inputs[0] is not x or _axes(reduction, x) != axes:
+        return False
+    # Without its axes, a mean still lines up with x if they were the leading ones.
+    return bool(attribute(reduction, "keepdims", 1)) or axes == list(range(len(axes)))
+
+
+def _with_correction(reduction: ir.Node, count: Product) -> tuple[ir.Node | None, float]:
+    """The node that yields the variance, and its correction."""
+    total, without = reduction, None
+    if reduction.op_type == "ReduceMean":
+        without, scaled = reduction, only_user(reduction.outputs[0], "Mul")
+        if scaled is None or not _is_count(scaled.inputs[1], count):
+            return without, 0.0
+        total = scaled
+    quotient = only_user(total.outputs[0], "Div")
+    correction = _correction(quotient.inputs[1], count) if quotient else None
+    if correction is None or float(np.float32(correction)) != correction:
+        return without, 0.0
+    return quotient, correction
+
+
+def _result_when_empty(last: ir.Node, correction: float) -> float:
+    """ORT's mean of no values is 0, like their sum, and only a division by 0 makes that NaN."""
+    if last.op_type != "Div":
+        return 0.0
+    if correction == 0 or (correction > 0 and made_by(last.inputs[1], "Max", "Clip")):
+        return np.nan
+    return 0.0 / -correction
+
+
+def _correction(freedom: Input, count: Product) -> float | None:
+    """The c of a divisor that is ``max(count - c, 0)``."""
+    if _is_count(freedom, count):
+        return 0.0
+    if (number := _scalar(freedom)) is not None:
+        return count.number - number if not count.lengths and 0 <= number < np.inf else None
+    clamp = made_by(freedom, "Max", "Clip")
+    if clamp and (_scalar(inputs_of(clamp, 2)[1]) != 0 or any(clamp.inputs[2:])):
+        return None
+    difference = made_by(clamp.inputs[0] if clamp else freedom, "Sub")
+    if difference is None or not _is_count(difference.inputs[0], count):
+        return None
+    number = _scalar(difference.inputs[1])
+    # With no clamp, a correction above 1 could make the divisor negative.
+    return number if number is not None and np.isfinite(number) and (clamp or number <= 1) else None

@@ -1,0 +1,1 @@
+"""Run Python functions as nodes inside ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Nodes that PyTorch runs: their format, which are allowed, and their kernel."""

@@ -1,0 +1,167 @@
+"""The layout that docs/contributing.rst describes."""
+
+import ast
+import functools
+import importlib
+import re
+from pathlib import Path
+
+import onnxscript
+import pytest
+import torch
+from onnx_ir import passes
+
+from opferry.compat import messages
+from opferry.exporter import registry
+from opferry.exporter.passes.order import passes_for
+from opferry.exporter.request import read_request
+
+SOURCE = Path(__file__).parents[1] / "src" / "opferry"
+TREES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for path in sorted(SOURCE.rglob("*.py"))
+}
+# A module imports from its own room and from the rows above it, and from no other.
+ROOMS = [
+    ["compat", "graph"],
+    ["evaluator"],
+    ["ort"],
+    ["exporter.diagnostics", "exporter.registry"],
+    ["exporter"],  # What the stages hand on: the request, the program and so on.
+    ["exporter.capture", "exporter.convert", "exporter.passes", "exporter.checking"],
+    ["exporter.ops"],
+    ["exporter.integrations"],
+    ["exporter.verification"],
+    ["exporter.pipeline"],
+    ["exporter.api", "gallery"],
+    [""],
+]
+LEVEL = {room: level for level, row in enumerate(ROOMS) for room in row}
+RULES = ("exporter.ops", "exporter.integrations")
+
+
+def room_of(module):
+    return max((room for room in LEVEL if f"{module}.".startswith(f"{room}.")), key=len, default="")
+
+
+def imports_of(tree):
+    """The full name of all that a module imports, by its name in that module."""
+    found = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found |= {each.asname or each.name: prefix + each.name for each in node.names}
+    return found
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_attributes(tree):
+    """Those of other people's objects. An ATen operator's name may start with an underscore."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            owner = ast.unparse(node.value)
+            is_ours = owner in ("self", "cls") or node.attr in ("_replace", "_asdict", "_fields")
+            if not is_ours and not re.fullmatch(r"aten|sys|torch\.ops\.\w+", owner):
+                yield node
+
+
+def test_imports_go_one_way():
+    wrong = []
+    for module, tree in TREES.items():
+        for name in imports_of(tree).values():
+            if name.startswith("opferry."):
+                own, other = room_of(module), room_of(name.removeprefix("opferry."))
+                reaches_rules = other in RULES and own not in (*RULES, "")
+                if own != other and (LEVEL[other] >= LEVEL[own] or reaches_rules):
+                    wrong.append(f"{module} imports {name}")
+    assert wrong == []
+
+
+def test_private_names_stand_in_compat_alone():
+    wrong = []
+    for module, tree in TREES.items():
+        names = imports_of(tree).values()
+        wrong += [f"{module}: {name}" for name in names if name.startswith("unittest")]
+        if room_of(module) != "compat":
+            theirs = (name for name in names if name.startswith(("torch.", "onnxscript.")))
+            wrong += [f"{module}: {n}" for n in theirs if any(map(is_private, n.split(".")))]
+            if room_of(module) != "evaluator":  # It uses neither package.
+                wrong += [f"{module}: {ast.unparse(node)}" for node in private_attributes(tree)]
+    assert wrong == []
+
+
+def exists(name):
+    found = importlib.import_module(name.partition(".")[0])
+    for part in name.split(".")[1:]:
+        try:
+            has_it = hasattr(found, part)
+            found = (
+                getattr(found, part)
+                if has_it
+                else importlib.import_module(f"{found.__name__}.{part}")
+            )
+        except (ImportError, AttributeError):
+            return False
+    return True
+
+
+@functools.cache
+def their_source():
+    folders = (Path(package.__file__).parent for package in (torch, onnxscript))
+    return b"\n".join(
+        path.read_bytes()
+        for folder in folders
+        for path in folder.rglob("*.py*")
+        if path.suffix != ".pyc"
+    )
+
+
+@pytest.mark.parametrize("module", [name for name in TREES if name.startswith("compat.")])
+def test_every_private_name_is_still_there(module):
+    """It reads the source, so that a new version of torch gets a list and not one ImportError."""
+    imported = imports_of(TREES[module])
+    theirs = {k: v for k, v in imported.items() if v.startswith(("torch", "onnxscript"))}
+    names, of_instances = set(theirs.values()), set()
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
+            root, _, rest = ast.unparse(node).partition(".")
+            if root in theirs and not ast.unparse(node).startswith("torch.ops."):
+                names.add(f"{theirs[root]}.{rest}")
+    for node in private_attributes(TREES[module]):
+        if ast.unparse(node).partition(".")[0] not in theirs:
+            of_instances.add(node.attr)
+    missing = [name for name in names if not exists(name)]
+    missing += [f".{name}" for name in of_instances if name.encode() not in their_source()]
+    assert not missing, f"torch {torch.__version__} or onnxscript lacks {sorted(missing)}"
+
+
+def test_a_missing_name_is_noticed():
+    assert exists("torch._ops.OpOverload.name") and not exists("torch._ops.Gone")
+
+
+def test_every_error_text_is_still_there():
+    texts = {text for name, each in vars(messages).items() if name.isupper() for text in each}
+    from_cpp = {"Cannot access data pointer", "its data is not allocated"}
+    assert [text for text in texts - from_cpp if text.encode() not in their_source()] == []
+
+
+@pytest.mark.parametrize(
+    ("register", "target"),
+    [
+        (registry.decomposition, torch.ops.aten.remainder.Scalar),
+        (registry.translation, torch.ops.aten.linalg_inv_ex.default),
+        (registry.capture_patch, torch.cov),
+    ],
+)
+def test_a_second_rule_for_an_overload_is_an_error(register, target):
+    registry.load_rules()
+    with pytest.raises(ValueError, match="two rules"):
+        register(target)(lambda *args: None)
+
+
+def test_every_pass_is_an_onnx_ir_pass_that_states_its_rule():
+    request = read_request(torch.nn.ReLU(), (torch.ones(1),), False, True, {})
+    assert all(isinstance(each, passes.PassBase) and each.__doc__ for each in passes_for(request))
