@@ -11,22 +11,18 @@ import csv
 import functools
 import gc
 import importlib.metadata
-import logging
 import multiprocessing
 import multiprocessing.connection
 import sys
-import time
-import warnings
 from pathlib import Path
 
 import torch
-from torch._export import utils as export_utils
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
 import opinfo  # noqa: E402
+from forked_worker import Worker, prepare_to_fork  # noqa: E402
 from opinfo_verdicts import Verdict, judge, pick_samples, unseeded  # noqa: E402
 
 MODES = ("stock", "standard", "fallback")
@@ -47,51 +43,14 @@ def worst_verdict(name, mode, options):
     return max(verdicts, key=lambda verdict: RESULTS.index(verdict.result))
 
 
-class Worker:
-    """Makes calls in a forked process, so that a crash or a hang costs one verdict only."""
-
-    def __init__(self, function, options):
-        def serve(pipe):
-            while True:
-                pipe.send(function(*pipe.recv(), options))
-
-        context = multiprocessing.get_context("fork")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs,), daemon=True)
-        self.process.start()
-        theirs.close()
-        self.timeout = options.timeout
-
-    def start(self, *arguments):
-        self.deadline = time.monotonic() + self.timeout
-        self.pipe.send(arguments)
-
-    def is_over(self):
-        return self.pipe.poll() or time.monotonic() > self.deadline
-
-    def result(self):
-        stage = "timeout"
-        try:
-            if self.pipe.poll():
-                return self.pipe.recv()
-        except (EOFError, ConnectionError):
-            stage = "crash"
-        self.stop()
-        return Verdict("refused", stage)
-
-    def stop(self):
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
-
-
 def sweep(names, options, verdict_of=worst_verdict):
     """Map each operator that is not left out to its verdict in each mode."""
     rows, running, idle = {}, {}, []
+    judge_one = functools.partial(verdict_of, options=options)
     waiting = collections.deque((name, options.modes) for name in names)
     while waiting or running:
         while waiting and len(running) < options.jobs:
-            worker = idle.pop() if idle else Worker(verdict_of, options)
+            worker = idle.pop() if idle else Worker(judge_one, options.timeout)
             name, modes = running[worker] = waiting.popleft()
             worker.start(name, modes[0])
         multiprocessing.connection.wait([worker.pipe for worker in running], timeout=1)
@@ -104,8 +63,6 @@ def sweep(names, options, verdict_of=worst_verdict):
                 continue
             row = rows.setdefault(name, {})
             row[mode] = verdict
-            if mode == "standard" and verdict.result == "right" and later:
-                row[later.pop()] = verdict  # Nothing falls back that has a translation.
             if later:
                 waiting.appendleft((name, later))
             else:
@@ -113,6 +70,16 @@ def sweep(names, options, verdict_of=worst_verdict):
     for worker in idle:
         worker.stop()
     return dict(sorted(rows.items()))
+
+
+def regressions(rows, published):
+    """The operators that opferry gets right in the published table, and not in these rows."""
+    return [
+        name
+        for name, row in rows.items()
+        for mode in row.keys() & published.get(name, {}).keys() - {"stock"}
+        if published[name][mode].result == "right" and row[mode].result != "right"
+    ]
 
 
 def totals(rows, modes):
@@ -208,12 +175,7 @@ def read_options(arguments=None):
 
 def main():
     options = read_options()
-    torch.set_num_threads(1)  # A pool of threads does not survive a fork.
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    # PyTorch spends most of a small export on building the same two tables again.
-    export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
-    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    prepare_to_fork()
     with unseeded():
         for mode in options.modes:  # Each fork then starts with all imports and caches in place.
             judge(pick_samples("nn.functional.mse_loss", 0, 1), mode, options.check)
@@ -223,11 +185,15 @@ def main():
         sys.exit("None of these operators has a dense, deterministic sample.")
     for line in totals(rows, options.modes):
         print(*(f"{cell!s:<23}" for cell in line))
+    is_comparable = (options.seed, options.samples, options.dtype) == (0, 3, "float32")
+    lost = regressions(rows, read_rows(ROOT / "docs")) if is_comparable else []
     if options.output:
         write(rows, options)
     wrong = [n for n, row in rows.items() for m in row if m != "stock" and row[m].result == "wrong"]
     if wrong:
         sys.exit(f"Wrong without an error: {', '.join(dict.fromkeys(wrong))}")
+    if lost:
+        sys.exit(f"Right in the published table, and no longer: {', '.join(dict.fromkeys(lost))}")
 
 
 if __name__ == "__main__":

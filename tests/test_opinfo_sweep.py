@@ -8,7 +8,10 @@ from pathlib import Path
 
 import opinfo
 import pytest
+import torch
 from opinfo_verdicts import Verdict, judge, pick_samples, unseeded
+
+from opferry.exporter import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -71,10 +74,49 @@ def test_the_published_table_meets_its_target(script, mode, target):
     assert "wrong" not in results
 
 
+def lost(script, names):
+    """Sweep again, and list what the published table calls right and no longer is."""
+    published = script.read_rows(ROOT / "docs")
+    options = script.read_options([])
+    with unseeded():
+        return [
+            f"{name} ({mode}): {verdict}"
+            for name in names
+            for mode in ("standard", "fallback")
+            if published[name][mode].result == "right"
+            if (verdict := script.worst_verdict(name, mode, options)).result != "right"
+        ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_operator_that_stops_being_right_is_noticed(script, monkeypatch):
+    assert lost(script, ["cummax"]) == []
+    monkeypatch.delitem(registry.TRANSLATIONS, (torch.ops.aten.cummax.default, False))
+    assert lost(script, ["cummax"]) == ["cummax (standard): refused (translate)"]
+
+
+def test_a_sweep_that_loses_an_operator_fails(script):
+    right, refused = Verdict("right"), Verdict("refused", "load")
+    before = {"abs": {"stock": right, "standard": right}, "neg": {"standard": refused}}
+    after = {name: {"stock": refused, "standard": refused} for name in ("abs", "neg", "new")}
+    assert script.regressions(after, before) == ["abs"]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_other_samples_are_never_wrong():
+@pytest.mark.parametrize("part", range(4))
+def test_what_the_table_calls_right_still_is(script, part):
+    names = random.Random(0).sample(sorted(script.read_rows(ROOT / "docs")), 32)
+    assert lost(script, names[part::4]) == []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_other_samples_are_right_and_never_wrong():
+    results = []
     with unseeded():
         for name in random.Random(1).sample(sorted(opinfo.table()), 30):
             if chosen := pick_samples(name, 1, 3):
-                assert "wrong" not in [each.result for each in judge(chosen, "fallback")], name
+                results += [each.result for each in judge(chosen, "fallback")]
+                assert "wrong" not in results, name
+    assert results.count("right") >= 0.95 * len(results)
