@@ -163,5 +163,5 @@ def test_a_second_rule_for_an_overload_is_an_error(register, target):
 
 
 def test_every_pass_is_an_onnx_ir_pass_that_states_its_rule():
-    request = read_request(torch.nn.ReLU(), (torch.ones(1),), False, True, {})
+    request = read_request(torch.nn.ReLU(), (torch.ones(1),), native=True)
     assert all(isinstance(each, passes.PassBase) and each.__doc__ for each in passes_for(request))

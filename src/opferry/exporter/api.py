@@ -1,6 +1,7 @@
 """``export``, ``diagnose`` and ``verify``."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from opferry.exporter.verification import check_inputs
 
 def export(
     model: Model,
-    args: Any,
+    args: Any = (),
     f: Any = None,
     *,
     fallback: bool = False,
@@ -25,6 +26,9 @@ def export(
     check: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
+    examples: Sequence[Any] = (),
+    exact: bool = True,
+    stateful: bool = False,
     **torch_onnx_export_options: Any,
 ) -> torch.onnx.ONNXProgram:
     """Export to ONNX, and check in ONNX Runtime that the result gives PyTorch's numbers.
@@ -40,11 +44,16 @@ def export(
     :param check: Compare with PyTorch on the example, and on another size if sizes are dynamic.
     :param rtol: The check's relative tolerance. :doc:`/checking` gives the defaults.
     :param atol: The check's absolute tolerance.
+    :param examples: More tuples of arguments for the check, such as one for each branch.
+    :param exact: ``False`` drops the guards that keep NaN and the digits of very long sums.
+    :param stateful: Export what the model remembers between calls as inputs ``state.<name>`` and
+        outputs ``next_state.<name>``.
     :param torch_onnx_export_options: As for ``torch.onnx.export``: ``kwargs``, ``dynamic_shapes``,
         ``custom_translation_table``, ``opset_version``, ``input_names`` and so on.
     :raises ExportError: With a report of all that stands in the way.
     """
-    request = read_request(model, args, fallback, native, torch_onnx_export_options)
+    ours = {"fallback": fallback, "native": native, "exact": exact, "stateful": stateful}
+    request = read_request(model, args, examples=examples, **ours, **torch_onnx_export_options)
     tolerance = Tolerance(rtol, atol)
     require_writable(f)
     outcome = run_pipeline(request, tolerance if check else None)
@@ -69,7 +78,7 @@ def export(
     return outcome.program
 
 
-def diagnose(model: Model, args: Any, **export_options: Any) -> Report:
+def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
     """List all that stands between the model and a right ONNX file.
 
     It takes the options of :func:`export`, writes no file, and never raises for a model's fault.
@@ -78,8 +87,7 @@ def diagnose(model: Model, args: Any, **export_options: Any) -> Report:
     options.pop("f", None)
     tolerance = Tolerance(options.pop("rtol", None), options.pop("atol", None))
     check = options.pop("check", True)
-    fallback, native = options.pop("fallback", False), options.pop("native", False)
-    request = read_request(model, args, fallback, native, options)
+    request = read_request(model, args, **options)
     outcome = run_pipeline(request, tolerance if check else None)
     outcome.report.findings += outcome.ignored_symbolics
     return outcome.report

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +50,9 @@ class Request:
     inputs: Inputs
     fallback: bool
     native: bool
+    exact: bool
+    stateful: bool
+    examples: list[Inputs]
     dynamic_shapes: Any
     translations: dict[Any, Any]
     opset: int
@@ -60,7 +64,16 @@ class Request:
 
 
 def read_request(
-    model: Model, args: Any, fallback: bool, native: bool, given: dict[str, Any]
+    model: Model,
+    args: Any,
+    /,
+    *,
+    fallback: bool = False,
+    native: bool = False,
+    exact: bool = True,
+    stateful: bool = False,
+    examples: Sequence[Any] = (),
+    **given: Any,
 ) -> Request:
     require_model(model)
     bound = _STOCK.bind(model, **given)
@@ -98,7 +111,19 @@ def read_request(
         for overload in overloads(operator)
     }
     opset = options["opset_version"] or DEFAULT_OPSET
-    return Request(model, inputs, fallback, native, dynamic_shapes, translations, opset, options)
+    return Request(
+        model=model,
+        inputs=inputs,
+        fallback=fallback,
+        native=native,
+        exact=exact,
+        stateful=stateful,
+        examples=[as_inputs(example) for example in examples],
+        dynamic_shapes=dynamic_shapes,
+        translations=translations,
+        opset=opset,
+        options=options,
+    )
 
 
 def _all_distinct(inputs: Inputs, model: torch.nn.Module) -> Inputs:
