@@ -110,7 +110,7 @@ def _spread(entries: _Entries, read: int, size: int, dense: Tensor, axis: int) -
     return terms.new_zeros(shape).index_add(axis, entries.indices[1 - read], terms)
 
 
-@capture_patch(torch.matmul, torch.mm, torch.spmm, torch.mv, torch.sparse.mm)
+@capture_patch(torch.matmul, torch.mm, torch.mv, torch.sparse.mm)
 @capture_patch(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.mv)
 def _product(*operands: Any, **options: Any) -> Any:
     if options or len(operands) != 2:
