@@ -38,14 +38,6 @@ def test_logsumexp_beside_masked_entries(dtype):
         assert_matches(run(rows), function(rows))
 
 
-def test_any_of_nothing_is_false():
-    def function(x):
-        flags = x > 0
-        return flags.any(), flags.any(-2), x.any((0, 1), True), flags.byte().any(1), flags.all()
-
-    assert_exports(function, lambda n, g: (torch.randn(n, 3, generator=g),), sizes=(0, 1, 9))
-
-
 def test_clamp_between_a_whole_and_a_fractional_bound():
     def function(x):
         return x.clamp(1e-6, 1), x.clip(-1, 0.5), x.long().clamp(0, 1.5), x.clamp(0.5, x.shape[0])
@@ -65,6 +57,26 @@ def test_opinfo(name, dtype):
     assert_opinfo(name, dtype)
 
 
-@pytest.mark.slow
-def test_opinfo_of_any():
-    assert_opinfo("any")
+def test_other_names_of_an_operator_promote_types():
+    def model(x, whole):
+        names = "divide true_divide multiply subtract greater less_equal not_equal"
+        return [getattr(torch, name)(whole, other) for name in names.split() for other in (x, 1.5)]
+
+    def make_inputs(n, generator):
+        return torch.randn(n, generator=generator), torch.randint(3, (n,), generator=generator)
+
+    assert_exports(model, make_inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_division_and_shifts_are_exact_on_large_integers(dtype):
+    def function(a, b):
+        quotients = (torch.div(a, divisor, rounding_mode="trunc") for divisor in (b, -b, 7))
+        return *quotients, a >> b, a << b, a >> 3, a << 2
+
+    def make_inputs(n, generator):
+        largest = torch.iinfo(dtype).max // 2
+        a = torch.randint(-largest, largest, (n,), generator=generator, dtype=dtype)
+        return a, torch.randint(1, 20, (n,), generator=generator, dtype=dtype)
+
+    assert_exports(function, make_inputs)

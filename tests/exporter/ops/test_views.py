@@ -33,3 +33,16 @@ def test_narrow_from_a_position_in_a_tensor_is_a_view():
     run = plain_runner(export(model, [x, torch.tensor(1)]))
     for start in torch.tensor([0, 4, -3]):
         torch.testing.assert_close(run(x, start), list(model(x, start)))
+
+
+def test_a_copy_broadcasts_its_source():
+    def model(x, row):
+        return (
+            x.clone().copy_(row),
+            x.long().copy_(row[0]),
+            torch.logspace(row[0], 2, 1),
+        )
+
+    assert_exports(
+        model, lambda n, g: (torch.randn(n, 3, generator=g), torch.randn(3, generator=g))
+    )

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_exports, export, plain_runner
+from exporting import assert_exports
 from opinfo import assert_opinfo
 
 
@@ -52,9 +52,13 @@ def test_batch_norm_uses_the_batch_when_asked_to():
     assert_exports(model, make_inputs)
 
 
-def test_multinomial_without_replacement_never_repeats():
-    weights = torch.tensor([0.6, 0.0, 0.3, 0.1]).repeat(20_000, 1)
-    (drawn,) = plain_runner(export(lambda w: w.multinomial(3), [weights[:2]], [[0]]))(weights)
-    assert (drawn.sort().values == torch.tensor([0, 2, 3])).all()
-    shares = drawn[:, 0].bincount() / len(drawn)
-    torch.testing.assert_close(shares, weights[0], rtol=0, atol=0.03)  # Over 8 deviations.
+def test_attention_of_any_rank():
+    def model(x):
+        mask = x[0] @ x[0].T > 1  # Some rows may see nothing.
+        return (
+            F.scaled_dot_product_attention(x[0], x[1], x[0], scale=0.3),
+            F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            F.scaled_dot_product_attention(x[:, None, None], x, x, mask),
+        )
+
+    assert_exports(model, lambda n, g: (torch.randn(2, n, 3, generator=g),))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exporting import Function, assert_exports
+from opinfo import assert_opinfo
 
 import opferry
 
@@ -48,3 +49,44 @@ def test_the_check_accepts_two_halves_of_a_batch():
 
     sizes = (({0: torch.export.Dim.DYNAMIC},),)
     assert opferry.diagnose(Function(guided), (torch.randn(4, 3),), dynamic_shapes=sizes).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("topk", "squeeze", "squeeze.multiple", "squeeze_copy", "all", "any", "nonzero", "take"),
+        *("nn.functional.pad.replicate_negative", "arange", "einsum"),
+        *(f"nn.functional.conv_transpose{axes}d" for axes in (1, 2, 3)),
+    ],
+)
+def test_opinfo(name):
+    assert_opinfo(name, rtol=1e-4, atol=1e-3)  # Hundreds of products of up to 81 cancel in a sum.
+
+
+def test_scalars_and_settings_that_do_nothing():
+    def model(x):
+        scalar = x[0, 0, 0]
+        return (
+            (torch.topk(scalar, 1), scalar.any(0), scalar.all(-1, True), scalar.nonzero()),
+            (scalar.amax(0, True), scalar.amin(-1), scalar.prod(0)),
+            (x.squeeze(-1), x.squeeze((1, 2)), scalar.squeeze((0,))),
+            (F.rrelu(x), F.dropout(x, 1.0)),
+        )
+
+    assert_exports(model, lambda n, g: (torch.randn(n, 1, 3, generator=g),))
+
+
+def test_padding_that_crops():
+    def model(x, weight):
+        return (
+            F.pad(x, (3, -2), "reflect"),
+            F.pad(x, (-1, 2, 1, -1), "replicate"),
+            F.conv_transpose1d(x, weight, weight[0, :, 0], 2, 1, output_padding=2, dilation=3),
+        )
+
+    def make_inputs(n, generator):
+        x = torch.randn(2, 3, n + 3, generator=generator)
+        return x, torch.randn(3, 2, 2, generator=generator)
+
+    assert_exports(model, make_inputs)
