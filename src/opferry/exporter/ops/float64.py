@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opferry.compat.decomposing import pytorch_decompositions
 from opferry.exporter.registry import Function, Operator, decomposition
 
 
 def for_float64(operator: Operator) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @decomposition(operator)
-        def lower(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def rule(x: Tensor, *args: Any, **kwargs: Any) -> Any:
             return function(x, *args, **kwargs) if x.dtype == torch.float64 else NotImplemented
 
         return function
 
     return decorate
+
+
+def pytorchs_for_float64(*operators: Operator) -> None:
+    """Prefer PyTorch's own decomposition to the stock translation."""
+    for operator in operators:
+        for_float64(operator)(pytorch_decompositions[operator])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.registry import decomposition
 
 aten = torch.ops.aten
@@ -40,14 +40,8 @@ def rounded_divide(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> An
     return _divide(a, b, quotient=True) if rounding_mode == "floor" else NotImplemented
 
 
-@decomposition(aten.__lshift__.Tensor)
-def shift_left(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bitwise_left_shift(a, b)
-
-
-@decomposition(aten.__rshift__.Tensor)
-def shift_right(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bitwise_right_shift(a, b)
+decomposition(aten.__lshift__.Tensor)(torch.bitwise_left_shift)
+decomposition(aten.__rshift__.Tensor)(torch.bitwise_right_shift)
 
 
 def _with_size_as_tensor(function: Callable[..., Tensor], a: Any, b: Any) -> Any:
@@ -69,14 +63,7 @@ for _function, *_overloads in (
     decomposition(*_overloads)(functools.partial(_with_size_as_tensor, _function))
 
 
-@for_float64(aten.addcmul.default)
-def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    return x + value * a * b
-
-
-@for_float64(aten.addcdiv.default)
-def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    return x + value * a / b
+pytorchs_for_float64(aten.addcmul.default, aten.addcdiv.default)
 
 
 # The stock exporter promotes mixed types only under an operator's usual name.

@@ -1,5 +1,6 @@
 """The larger or smaller of two values, and whether two tensors are equal."""
 
+import functools
 from typing import Any
 
 import torch
@@ -21,14 +22,8 @@ def _skipping_nan(a: Tensor, b: Tensor, largest: bool) -> Tensor:
     return torch.maximum(a, b) if largest else torch.minimum(a, b)
 
 
-@decomposition(aten.fmax.default)
-def fmax(a: Tensor, b: Tensor) -> Tensor:
-    return _skipping_nan(a, b, largest=True)
-
-
-@decomposition(aten.fmin.default)
-def fmin(a: Tensor, b: Tensor) -> Tensor:
-    return _skipping_nan(a, b, largest=False)
+decomposition(aten.fmax.default)(functools.partial(_skipping_nan, largest=True))
+decomposition(aten.fmin.default)(functools.partial(_skipping_nan, largest=False))
 
 
 @decomposition(aten.clamp.default)

@@ -1,5 +1,6 @@
 """Logarithms and exponentials that neither overflow nor lose a small argument."""
 
+import functools
 import math
 from typing import Any
 
@@ -47,21 +48,15 @@ def logaddexp2(a: Traced, b: Traced, tolerance: float) -> Traced:
     return larger + log1p(op.Exp(gap * math.log(2))) / math.log(2)
 
 
-@for_float64(aten.log2.default)
-def log2(x: Tensor) -> Tensor:
-    return _whole_at_powers(x, 2)
-
-
-@for_float64(aten.log10.default)
-def log10(x: Tensor) -> Tensor:
-    return _whole_at_powers(x, 10)
-
-
 def _whole_at_powers(x: Tensor, base: int) -> Tensor:
     """The quotient alone can fall just short of a whole number, which ``floor`` then misses."""
     quotient = x.log() / math.log(base)
     whole = quotient.round()
     return torch.where(torch.pow(x.new_full((), base), whole) == x, whole, quotient)
+
+
+for_float64(aten.log2.default)(functools.partial(_whole_at_powers, base=2))
+for_float64(aten.log10.default)(functools.partial(_whole_at_powers, base=10))
 
 
 @formula(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)

@@ -12,7 +12,7 @@ from opferry.exporter.ops.elementwise.formulas import (
     is_negative,
     with_sign,
 )
-from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
 from opferry.exporter.registry import decomposition, translation
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
 
@@ -75,10 +75,7 @@ def hypot(a: Traced, b: Traced) -> Traced:
     return op.Where(infinite, math.inf, length)
 
 
-@for_float64(aten.sinc.default)
-def sinc(x: Tensor) -> Tensor:
-    angle = x * math.pi
-    return torch.where(x == 0, 1, angle.sin() / angle)
+pytorchs_for_float64(aten.sinc.default)
 
 
 @for_float64(aten.tan.default)

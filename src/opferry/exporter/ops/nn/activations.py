@@ -8,51 +8,25 @@ from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import formula
 from opferry.exporter.ops.elementwise.logarithms import log1p
-from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
 from opferry.exporter.registry import decomposition, translation
 from opferry.graph.builder import DOUBLE, Traced, op
 
 aten = torch.ops.aten
 
 
-@for_float64(aten.elu.default)
-def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+pytorchs_for_float64(aten.elu.default, aten.leaky_relu.default, aten.mish.default)
+pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hardtanh.default)
 
 
 @for_float64(aten.selu.default)
 def selu(x: Tensor) -> Tensor:
-    return elu(x, 1.6732632423543772, 1.0507009873554805, 1.0)
+    return aten.elu(x, 1.6732632423543772, 1.0507009873554805, 1.0)
 
 
 @for_float64(aten.celu.default)
 def celu(x: Tensor, alpha: float) -> Tensor:
-    return elu(x, alpha, 1.0, 1 / alpha)
-
-
-@for_float64(aten.leaky_relu.default)
-def leaky_relu(x: Tensor, slope: float) -> Tensor:
-    return torch.where(x > 0, x, x * slope)
-
-
-@for_float64(aten.hardsigmoid.default)
-def hardsigmoid(x: Tensor) -> Tensor:
-    return (x + 3).clamp(0.0, 6.0) / 6
-
-
-@for_float64(aten.hardswish.default)
-def hardswish(x: Tensor) -> Tensor:
-    return x * (x + 3).clamp(0.0, 6.0) / 6
-
-
-@for_float64(aten.mish.default)
-def mish(x: Tensor) -> Tensor:
-    return x * torch.nn.functional.softplus(x, threshold=1000).tanh()
-
-
-@for_float64(aten.hardtanh.default)
-def hardtanh(x: Tensor, low: float, high: float) -> Tensor:
-    return x.clamp(float(low), float(high))
+    return aten.elu(x, alpha, 1.0, 1 / alpha)
 
 
 @for_float64(aten.gelu.default)

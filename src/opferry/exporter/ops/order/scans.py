@@ -1,5 +1,6 @@
 """Running products, extremes and log-sums, in ``log2(n)`` passes over the whole tensor."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -40,14 +41,8 @@ def _running_extreme(x: Traced, dim: int, better: Combine) -> tuple[Traced, Trac
     return op.GatherElements(x, index, axis=axis), index
 
 
-@translation(aten.cummax.default)
-def cummax(x: Traced, dim: int) -> tuple[Traced, Traced]:
-    return _running_extreme(x, dim, op.Max)
-
-
-@translation(aten.cummin.default)
-def cummin(x: Traced, dim: int) -> tuple[Traced, Traced]:
-    return _running_extreme(x, dim, op.Min)
+translation(aten.cummax.default)(functools.partial(_running_extreme, better=op.Max))
+translation(aten.cummin.default)(functools.partial(_running_extreme, better=op.Min))
 
 
 def _running_product(x: Traced, axis: int) -> Traced:

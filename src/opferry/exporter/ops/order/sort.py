@@ -81,16 +81,6 @@ def _middle(x: Traced, order: Traced, axis: int, skip_nan: bool) -> Traced:
     return op.Where(numbers < length, numbers, (length - 1) / 2)  # The first NaN, if any.
 
 
-@translation(aten.median.dim)
-def median(x: Traced, dim: int, keepdim: bool) -> Pair:
-    return _select(x, dim, keepdim, functools.partial(_middle, skip_nan=False))
-
-
-@translation(aten.nanmedian.dim)
-def nanmedian(x: Traced, dim: int, keepdim: bool) -> Pair:
-    return _select(x, dim, keepdim, functools.partial(_middle, skip_nan=True))
-
-
 def _median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
     # PyTorch gives NaN for no elements, cast to the tensor's type.
     nothing = torch.tensor(math.nan).to(tensor_adapters.to_torch_dtype(x.dtype or INT64))
@@ -100,14 +90,10 @@ def _median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
     return along(row, 0, False)[0]
 
 
-@translation(aten.median.default)
-def median_of_all(x: Traced) -> Traced:
-    return _median_of_all(x, median)
-
-
-@translation(aten.nanmedian.default)
-def nanmedian_of_all(x: Traced) -> Traced:
-    return _median_of_all(x, nanmedian)
+for _median, _skip_nan in ((aten.median, False), (aten.nanmedian, True)):
+    _along = functools.partial(_select, choose=functools.partial(_middle, skip_nan=_skip_nan))
+    translation(_median.dim)(_along)
+    translation(_median.default)(functools.partial(_median_of_all, along=_along))
 
 
 @translation(aten.kthvalue.default)

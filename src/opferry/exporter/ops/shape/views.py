@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opferry.compat.operators import assume
-from opferry.exporter.ops.float64 import for_float64
+from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.registry import capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, op
@@ -81,6 +81,4 @@ def squeeze(x: Traced, axes: Any) -> Any:
     return op.Squeeze(x, axes) if axes else x
 
 
-@for_float64(aten.fill.Scalar)
-def fill(x: Tensor, value: Any) -> Tensor:
-    return torch.full_like(x, value)
+pytorchs_for_float64(aten.fill.Scalar)

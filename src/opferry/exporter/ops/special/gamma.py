@@ -155,11 +155,5 @@ def _incomplete(a: Traced, x: Traced, tolerance: float, upper: bool) -> Traced:
     return op.Where(undefined | unsettled(term, total), math.nan, part)
 
 
-@formula(aten.igamma.default, in_float64=True)
-def igamma(a: Traced, x: Traced, tolerance: float) -> Traced:
-    return _incomplete(a, x, tolerance, upper=False)
-
-
-@formula(aten.igammac.default, in_float64=True)
-def igammac(a: Traced, x: Traced, tolerance: float) -> Traced:
-    return _incomplete(a, x, tolerance, upper=True)
+formula(aten.igamma.default, in_float64=True)(functools.partial(_incomplete, upper=False))
+formula(aten.igammac.default, in_float64=True)(functools.partial(_incomplete, upper=True))
