@@ -11,6 +11,7 @@ from onnxscript import opset18 as op
 
 import opferry
 from opferry.exporter import registry
+from opferry.exporter.passes import empty_results
 
 aten = torch.ops.aten
 X = torch.rand(4, 3, generator=torch.Generator().manual_seed(0))
@@ -44,6 +45,12 @@ def test_our_bug_is_reported_though_the_stock_translation_takes_over(monkeypatch
     break_rule(monkeypatch, registry.DECOMPOSITIONS, aten.clamp.default)
     with pytest.warns(UserWarning, match="(?s)own rule for aten.clamp.*bug in opferry"):
         opferry.export(Function(lambda x: x.clamp(0.2, 0.7)), (X,))
+
+
+def test_an_exception_in_a_graph_pass_is_reported_as_our_bug(monkeypatch):
+    monkeypatch.setattr(empty_results, "constant", None)
+    finding = only(opferry.diagnose(Function(lambda x: x[:0].sin()), (X,)))
+    assert "graph pass raised TypeError" in finding.message and "bug in opferry" in finding.advice
 
 
 def test_a_rule_that_refuses_a_call_is_no_bug():

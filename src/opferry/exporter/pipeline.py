@@ -21,7 +21,7 @@ from opferry.exporter.convert.decompose import decompose
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.origin import Origin, origin_of
+from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
@@ -142,6 +142,9 @@ def _unexpected(error: Exception) -> Finding:
         message, fix = one_line(error), advice.OTHER_OPSET
     elif isinstance(cause, KeyError) and cause.args and isinstance(cause.args[0], torch.dtype):
         message, fix = f"ONNX has no type for {cause.args[0]}.", "Compute in another type."
+    elif is_from_a_rule(cause):
+        message = f"opferry's own graph pass raised {type(cause).__name__}: {one_line(cause)}"
+        fix = advice.OUR_BUG
     else:
         message, fix = f"{type(cause).__name__}: {one_line(cause)}", advice.BAD_NODE
     return Finding("translate", "", "", message, fix, error)

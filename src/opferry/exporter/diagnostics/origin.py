@@ -21,7 +21,7 @@ from opferry.compat.operators import (
 
 _EXPORTER = os.path.dirname(os.path.dirname(__file__))
 _OURS = os.path.dirname(_EXPORTER) + os.sep
-_RULES = tuple(os.path.join(_EXPORTER, name, "") for name in ("ops", "integrations"))
+_RULES = tuple(os.path.join(_EXPORTER, name, "") for name in ("ops", "integrations", "passes"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _SYMPY = os.path.dirname(sympy.__file__) + os.sep
 _FRAMEWORK = (_OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
