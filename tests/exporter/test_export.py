@@ -115,7 +115,7 @@ def test_the_reader_is_told_what_fell_back():
         opferry.export(Function(torch.special.airy_ai), (X,), fallback=True)
 
 
-def test_the_readers_translation_wins_over_our_lowering():
+def test_the_readers_translation_wins_over_our_rule():
     table = {
         aten.var.correction: lambda x, dim=None, correction=None, keepdim=False: op.ReduceMax(
             x, keepdims=0
@@ -140,7 +140,7 @@ def test_an_exported_program_is_exported_and_checked():
     assert not opferry.diagnose(captured, (), custom_translation_table=WRONG_SIN).ok
 
 
-def test_lowerings_reach_into_branches():
+def test_rules_reach_into_branches():
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.var(0), lambda x: x.sum(0), (x,))
 

@@ -10,8 +10,6 @@ import numpy as np
 
 from opferry.evaluator.kernels import Expected
 
-__all__ = ["OPERATORS", "Body"]
-
 Attributes = Mapping[str, Any]
 
 

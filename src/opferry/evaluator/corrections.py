@@ -13,8 +13,6 @@ import numpy as np
 
 from opferry.evaluator.recurrent import recurrent
 
-__all__ = ["CORRECTIONS"]
-
 Original = Callable[..., np.ndarray]
 Attributes = Mapping[str, Any]
 

@@ -26,8 +26,6 @@ from opferry.evaluator.kernels import (
 from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
 from opferry.graph.loading import ModelLike, densified, load_model
 
-__all__ = ["Evaluator"]
-
 
 class Evaluator:
     """Run an ONNX model node by node in NumPy, on kernels that you can replace.

@@ -9,8 +9,6 @@ from opferry.evaluator.kernels import Expected, key_of
 from opferry.evaluator.reference import ReferenceKernel
 from opferry.graph.loading import all_nodes
 
-__all__ = ["Graph", "Step", "opsets_of"]
-
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {key_of(entry.domain, "")[0]: entry.version for entry in proto.opset_import}

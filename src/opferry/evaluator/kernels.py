@@ -6,18 +6,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import onnx
 
-__all__ = [
-    "BoundKernel",
-    "Expected",
-    "Kernel",
-    "KernelError",
-    "Key",
-    "checked_kernels",
-    "describe",
-    "key_of",
-    "name_of",
-]
-
 Kernel = Callable[..., Any]
 Key = tuple[str, str]
 

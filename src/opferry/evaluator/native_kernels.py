@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-__all__ = ["KERNELS"]
-
 
 def _attributes(node: onnx.NodeProto, **defaults: Any) -> list[Any]:
     """Return the values of these attributes, each of which has the type of its default."""

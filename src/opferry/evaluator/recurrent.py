@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["recurrent"]
-
 Attributes = Mapping[str, Any]
 
 # Each activation, and the defaults of as many of alpha and beta as it takes.

@@ -12,8 +12,6 @@ from onnx.reference.op_run import OpRun
 from opferry.evaluator.corrections import CORRECTIONS
 from opferry.evaluator.kernels import Expected, key_of
 
-__all__ = ["LIBRARY", "ReferenceKernel", "inferred_outputs"]
-
 LIBRARY = "onnx.reference"
 
 

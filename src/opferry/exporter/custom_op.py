@@ -11,11 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opferry.compat.operators import (
-    OpOverload,
-    pytree,
-    schema,
-)
+from opferry.compat.operators import OpOverload, pytree, schema
 from opferry.exporter.registry import CUSTOM_OPS
 
 

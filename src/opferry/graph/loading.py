@@ -9,16 +9,6 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-__all__ = [
-    "ModelLike",
-    "all_nodes",
-    "densified",
-    "is_program",
-    "load_ir",
-    "load_model",
-    "read_model",
-]
-
 #: A path, bytes, a ``ModelProto`` or a ``torch.onnx.ONNXProgram``.
 ModelLike = Any
 

@@ -16,17 +16,6 @@ import onnx_ir as ir
 from opferry.evaluator.kernels import BoundKernel, Expected, Kernel
 from opferry.ort import _bridge  # type: ignore[attr-defined]
 
-__all__ = [
-    "DOMAIN",
-    "LARGE",
-    "LIBRARY",
-    "OP_TYPE",
-    "Host",
-    "HostedKernel",
-    "can_pass",
-    "failure_behind",
-]
-
 DOMAIN, OP_TYPE = "opferry.python", "PythonKernel"
 LIBRARY: str = _bridge.__file__
 

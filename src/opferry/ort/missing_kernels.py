@@ -11,8 +11,6 @@ from onnxruntime.capi import _pybind_state as ort_internals
 
 from opferry.ort.types import formals, infer_types, inline_functions, schema_of, type_name
 
-__all__ = ["lacks_kernel", "nodes_without_kernel"]
-
 _ORIGIN = "opferry.origin"
 _T = ir.DataType
 _OPEN = 2**31 - 1

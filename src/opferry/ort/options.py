@@ -10,8 +10,6 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as ort_internals
 
-__all__ = ["copy_of", "register", "unsafe_optimizers"]
-
 _lock = threading.Lock()
 
 # These read a float64 constant as float32, so that x * 1.00000001 becomes x, or fail on one.

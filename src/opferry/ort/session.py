@@ -19,8 +19,6 @@ from opferry.ort.library import library_path
 from opferry.ort.python_kernels.hosting import host_kernels
 from opferry.ort.types import schemas
 
-__all__ = ["InferenceSession"]
-
 _NATIVE = "opferry"
 # ORT computes with these types, but its `run` cannot convert them from or to arrays.
 _EXOTIC = ("tensor(bfloat16", "tensor(float8")

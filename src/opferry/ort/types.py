@@ -8,8 +8,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime.capi import _pybind_state as ort_internals
 
-__all__ = ["formals", "infer_types", "inline_functions", "schema_of", "schemas", "type_name"]
-
 
 @functools.cache
 def schemas() -> dict[tuple[str, str], list[Any]]:

@@ -9,8 +9,6 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-__all__ = ["check_readable", "external_tensors", "hand_over", "ort_value"]
-
 # Shape inference must be able to read small constants, so they stay in the model.
 _SMALL = 16 << 10
 _PROTOBUF_LIMIT = 1900 << 20

@@ -1,6 +1,6 @@
 """Pair the nodes of a captured graph with the ONNX values that should equal them.
 
-``torch.onnx`` names each value after its node in the lowered graph, and each lowered node
+``torch.onnx`` names each value after its node in the decomposed graph, and each decomposed node
 remembers the captured call that it came from.
 """
 
@@ -52,8 +52,8 @@ def _reads_size(node: Node) -> bool:
     return str(node.target).startswith(("aten.sym_", "aten._assert"))
 
 
-def _pairs(captured: torch.fx.Graph, lowered: torch.fx.Graph) -> Iterator[tuple[Node, Node]]:
-    theirs = _results_by_call(lowered)
+def _pairs(captured: torch.fx.Graph, decomposed: torch.fx.Graph) -> Iterator[tuple[Node, Node]]:
+    theirs = _results_by_call(decomposed)
     for key, calls in _results_by_call(captured).items():
         if list(map(len, calls)) == list(map(len, theirs.get(key, ()))):
             for ours, others in zip(calls, theirs[key], strict=True):
@@ -61,12 +61,12 @@ def _pairs(captured: torch.fx.Graph, lowered: torch.fx.Graph) -> Iterator[tuple[
 
 
 def align(
-    captured: torch.fx.Graph, lowered: torch.fx.Graph, model: ir.Model
+    captured: torch.fx.Graph, decomposed: torch.fx.Graph, model: ir.Model
 ) -> dict[Node, ir.Value]:
     """Nodes whose value the optimiser fused or folded away are left out."""
     values = {value.name: value for node in model.graph for value in node.outputs}
     aligned = {}
-    for node, counterpart in _pairs(captured, lowered):
+    for node, counterpart in _pairs(captured, decomposed):
         dtype, value = node.meta["val"].dtype, values.get(counterpart.name)
         dtype = dtype.to_real() if dtype.is_complex else dtype
         if value is not None and value.dtype == onnx_dtype(dtype):

@@ -12,10 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.compat.operators import (
-    pytree,
-    sym_sqrt,
-)
+from opferry.compat.operators import pytree, sym_sqrt
 from opferry.graph.builder import Traced, constant, op
 
 _DOUBLE = ir.DataType.DOUBLE

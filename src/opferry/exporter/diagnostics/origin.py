@@ -13,11 +13,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from opferry.compat.operators import (
-    OpOverload,
-    OpOverloadPacket,
-    qualified_name,
-)
+from opferry.compat.operators import OpOverload, OpOverloadPacket, qualified_name
 
 _EXPORTER = os.path.dirname(os.path.dirname(__file__))
 _OURS = os.path.dirname(_EXPORTER) + os.sep

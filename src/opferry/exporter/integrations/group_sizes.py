@@ -77,7 +77,7 @@ def _run_time_int(model: torch.nn.Module) -> Iterator[None]:
 
 
 def caller() -> str:
-    """The module and name of the function that called a stand-in."""
+    """The module and name of the function that called a capture patch."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("opferry.", "torch.")):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Stand-ins for torch-cluster, whose operators become fallback nodes under their own names.
+"""Capture patches for torch-cluster, whose operators become fallback nodes under their own names.
 
 Its C++ cannot run on tensors without data, and its Python wrappers branch on the data.
 """

@@ -1,4 +1,4 @@
-"""Stand-ins for torch-scatter's operators, whose C++ cannot run on tensors without data.
+"""Capture patches for torch-scatter's operators, whose C++ cannot run on tensors without data.
 
 Its softmax, standard deviation and the like are Python on top of these: see ``group_sizes``.
 """

@@ -14,16 +14,7 @@ from torch import Tensor
 
 from opferry.exporter.ops.scatter import extreme  # noqa: F401  (It defines opferry::scatter_extreme.)
 from opferry.exporter.registry import decomposition, primitive, translation
-from opferry.graph.builder import (
-    DOUBLE,
-    FLOAT,
-    INT32,
-    INT64,
-    Traced,
-    constant,
-    emit,
-    op,
-)
+from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, emit, op
 
 aten = torch.ops.aten
 

@@ -22,8 +22,6 @@ from opferry.ort.native.matching import (
     set_inputs,
 )
 
-__all__ = ["RULES"]
-
 
 def _gather(node: ir.Node) -> bool:
     """ORT copies whole rows well, but single elements slowly."""

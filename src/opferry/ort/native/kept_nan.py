@@ -23,8 +23,6 @@ from opferry.ort.native.matching import (
 )
 from opferry.ort.native.scatter import insert_scatter
 
-__all__ = ["rewrite"]
-
 
 def rewrite(choice: ir.Node) -> bool:
     if len(choice.outputs) != 1:

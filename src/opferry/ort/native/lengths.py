@@ -7,17 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opferry.ort.native.matching import (
-    FLOATS,
-    Input,
-    attribute,
-    constant,
-    inputs_of,
-    made_by,
-    rank,
-)
-
-__all__ = ["Product", "count_along", "product_in"]
+from opferry.ort.native.matching import FLOATS, Input, attribute, constant, inputs_of, made_by, rank
 
 
 @dataclass(frozen=True)

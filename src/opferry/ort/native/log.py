@@ -4,8 +4,6 @@ import onnx_ir as ir
 
 from opferry.ort.native.matching import DOMAIN, inputs_of, insert, replace
 
-__all__ = ["rewrite"]
-
 
 def rewrite(node: ir.Node) -> bool:
     (x,) = inputs_of(node, 1)

@@ -24,8 +24,6 @@ from opferry.ort.native.matching import (
     set_inputs,
 )
 
-__all__ = ["MIN_OPSET", "fuse"]
-
 MIN_OPSET = 15  # For the start and end of Shape.
 
 

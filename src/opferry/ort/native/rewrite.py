@@ -11,8 +11,6 @@ from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, kept_nan, log, messages, scatter, variance
 from opferry.ort.native.matching import DOMAIN, is_standard
 
-__all__ = ["rewrite_to_native", "use_native_kernels"]
-
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
 _RULES = {
     "If": kept_nan.rewrite,

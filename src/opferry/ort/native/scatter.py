@@ -22,8 +22,6 @@ from opferry.ort.native.matching import (
     uniform_value,
 )
 
-__all__ = ["insert_scatter", "rewrite_elements", "rewrite_rows"]
-
 _REDUCTIONS: dict[str, dict[str, Input]] = {
     "add": {"reduction": "sum"},
     "max": {"reduction": "max", "propagate_nan": 0},

@@ -22,8 +22,6 @@ from opferry.ort.native.matching import (
     replace,
 )
 
-__all__ = ["rewrite"]
-
 
 def rewrite(reduction: ir.Node) -> bool:
     difference = _squared_difference(reduction)

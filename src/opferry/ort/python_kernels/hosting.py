@@ -27,8 +27,6 @@ from opferry.ort.python_kernels.sequence_map import as_loop
 from opferry.ort.torch_fallback import node_format
 from opferry.ort.types import infer_types, inline_functions
 
-__all__ = ["host_kernels"]
-
 
 def host_kernels(
     model: ir.Model,

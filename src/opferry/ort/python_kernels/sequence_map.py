@@ -7,8 +7,6 @@ import onnx_ir as ir
 
 from opferry.graph.builder import emit, op, recording
 
-__all__ = ["as_loop"]
-
 
 def as_loop(node: ir.Node) -> None:
     """Replace the node. Its body must have typed outputs, and its model needs names afterwards."""

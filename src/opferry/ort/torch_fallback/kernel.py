@@ -16,8 +16,6 @@ from opferry.ort.torch_fallback import node_format
 from opferry.ort.torch_fallback.node_format import Argument
 from opferry.ort.torch_fallback.policy import find_operator, refusal
 
-__all__ = ["TorchKernel"]
-
 # The only objects that a string in a model file can stand for.
 _NAMED: dict[str, dict[str, Any]] = {
     kind: {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is cls}

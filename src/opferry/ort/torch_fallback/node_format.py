@@ -9,19 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-__all__ = [
-    "ARGUMENTS",
-    "DOMAIN",
-    "OUTPUTS",
-    "OVERLOAD",
-    "SITE",
-    "Argument",
-    "Call",
-    "constant_attributes",
-    "read_call",
-    "require_distinct",
-]
-
 DOMAIN = "opferry.torch"
 OVERLOAD, ARGUMENTS, OUTPUTS, SITE = (
     f"opferry_{name}" for name in ("overload", "arguments", "outputs", "site")

@@ -17,8 +17,6 @@ from opferry.compat.operators import (
     schema,
 )
 
-__all__ = ["find_operator", "refusal"]
-
 # PyTorch's other namespaces hold collectives, profilers, streams and compiler internals.
 _NUMERICAL = {"aten", "prims", "quantized_decomposed", "torch_nn"}
 # PyTorch defines these only once something has used them.

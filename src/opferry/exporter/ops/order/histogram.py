@@ -1,6 +1,6 @@
 """Histograms: find each value's bin as PyTorch rounds it, and count in float64.
 
-PyTorch cannot capture ``histogram`` or ``histogramdd`` on a dynamic size, so they have stand-ins.
+PyTorch cannot capture ``histogram`` or ``histogramdd`` on a dynamic size, so they are patched.
 """
 
 import functools
@@ -143,5 +143,5 @@ def histogram(input: Tensor, bins: Any = 100, *, out: Any = None, **options: Any
 
 
 @decomposition(aten.histogram.bin_ct, aten.histogram.bins_tensor)
-def _lowered_histogram(x: Tensor, bins: Any, **options: Any) -> tuple[Tensor, ...]:
+def _captured_histogram(x: Tensor, bins: Any, **options: Any) -> tuple[Tensor, ...]:
     return tuple(histogram(x, bins, **options))

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.elementwise.formulas import (
-    floating_type,
-)
+from opferry.exporter.ops.elementwise.formulas import floating_type
 from opferry.exporter.registry import decomposition, translation
 from opferry.graph.builder import Traced, op, widened
 

@@ -13,7 +13,7 @@ from opferry.exporter.registry import capture_patch
 
 
 def _window(target: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
-    """Stand in for a window function, given its shape on positions from -1 to 1."""
+    """Patch a window function, given its shape on positions from -1 to 1."""
 
     def decorate(shape: Callable[..., Tensor]) -> Any:
         @capture_patch(target)
