@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opferry.compat.decomposing import pytorch_decompositions
+from opferry.compat.operators import OpOverload
 from opferry.exporter.registry import Function, Operator, decomposition
 
 
@@ -21,7 +22,7 @@ def for_float64(operator: Operator) -> Callable[[Function], Function]:
     return decorate
 
 
-def pytorchs_for_float64(*operators: Operator) -> None:
+def pytorchs_for_float64(*operators: OpOverload) -> None:
     """Prefer PyTorch's own decomposition to the stock translation."""
     for operator in operators:
         for_float64(operator)(pytorch_decompositions[operator])
