@@ -250,3 +250,12 @@ def test_dynamic_sizes(name):
 def test_the_graph_does_not_grow_with_the_matrix(function):
     small, large = (export(function, [torch.eye(n)]).model_proto.ByteSize() for n in (5, 100))
     assert large < 1.02 * small
+
+
+def test_a_fixed_batch_of_no_matrices():
+    def function(a):
+        norms = [torch.linalg.matrix_norm(a, order) for order in (1, -torch.inf, 2)]
+        return torch.linalg.pinv(a), torch.linalg.matrix_rank(a, hermitian=True), norms
+
+    a = torch.zeros(0, 3, 3)
+    assert_matches(plain_runner(export(function, [a]))(a), function(a))

@@ -28,7 +28,8 @@ def _significant(values: Tensor, a: Tensor, atol: Tolerance, rtol: Tolerance) ->
             rtol = rtol * (atol <= 0)
     # The zero gives an empty matrix a largest value.
     padded = torch.nn.functional.pad(values, (0, 1))
-    cutoff = torch.linalg.vector_norm(padded, torch.inf, -1, keepdim=True) * per_matrix(rtol)
+    last = values.dim() - 1  # Capture refuses a negative axis of an empty batch.
+    cutoff = torch.linalg.vector_norm(padded, torch.inf, last, keepdim=True) * per_matrix(rtol)
     return values.abs() > (cutoff if atol is None else cutoff.maximum(per_matrix(atol)))
 
 

@@ -65,6 +65,7 @@ def matrix_norm(
     if any(statically_known_true(a.shape[axis] == 0) for axis in dim):
         return NotImplemented
     a, extreme = a.to(dtype or a.dtype), math.copysign(math.inf, order)
+    dim = [axis % a.dim() for axis in dim]  # Capture refuses a negative axis of an empty batch.
     if abs(order) == 2:
         values = torch.linalg.svdvals(a.movedim(tuple(dim), (-2, -1))).unsqueeze(-1)
         values = values.movedim((-2, -1), tuple(dim))
