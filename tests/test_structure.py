@@ -32,6 +32,7 @@ ROOMS = [
     ["exporter.ops"],
     ["exporter.integrations"],
     ["exporter.verification"],
+    ["exporter.stateful"],
     ["exporter.pipeline"],
     ["exporter.api", "gallery"],
     [""],

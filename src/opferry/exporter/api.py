@@ -13,6 +13,7 @@ from opferry.exporter.diagnostics.report import Caution, ExportError, Report
 from opferry.exporter.pipeline import LOCK, run_pipeline
 from opferry.exporter.program import require_writable, save
 from opferry.exporter.request import Inputs, Model, as_inputs, read_request, require_model
+from opferry.exporter.stateful import has_state, verify_steps
 from opferry.exporter.verification import check_inputs
 
 
@@ -119,6 +120,9 @@ def verify(
         calls.insert(0, Inputs(*subject.program.example_inputs))
     if not calls:
         raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
+    if has_state(subject) and isinstance(model, torch.nn.Module):
+        with LOCK:
+            return verify_steps(model, subject, calls, tolerance)
     report = Report()
     for inputs in calls:
         with LOCK:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from opferry.compat import programs
 from opferry.compat.tracing import as_onnx_export, without_names
+from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
 from opferry.exporter.capture.failures import explain_capture, watch_symbolic_methods
 from opferry.exporter.capture.trace import capture
@@ -57,7 +58,9 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
         load_rules()
         with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
             begin("Capturing the model with torch.export.")
-            captured = _capture(request, outcome)
+            captured, request, memory = stateful.capture_with_state(
+                request, lambda wanted: _capture(wanted, outcome), report
+            )
             try:
                 if captured is not None:
                     begin("Converting PyTorch operators to ONNX nodes.")
@@ -65,15 +68,22 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
                 if outcome.program is not None:
                     begin("Running the graph passes.")
                     _finish(outcome.program, request, report)
+                    stateful.name_state(outcome.program.model, memory)
             except Exception as error:
                 outcome.program = None
                 report.findings.append(_unexpected(error))
         if outcome.program is not None and tolerance is not None:
             begin("Checking the result in ONNX Runtime against PyTorch.")
             checked = check_export(request, outcome.program, tolerance)
+            if checked.ok and memory:
+                checked.findings += stateful.check_steps(
+                    request, memory, outcome.program, tolerance
+                ).findings
             report.findings += checked.findings
             report.notes += checked.notes
             report.steps = checked.steps
+        if outcome.program is not None and memory:
+            stateful.add_defaults(outcome.program.model, memory)
     report.findings = list(dict.fromkeys(report.findings))
     begin(f"Done. Findings: {len(report.findings)}.")
     return outcome

@@ -14,6 +14,7 @@ from opferry.compat import messages
 from opferry.compat.tracing import UserError, as_onnx_export, symbolic_sizes, without_names
 from opferry.exporter.capture.patches import patches_applied
 from opferry.exporter.capture.sizes import relaxed
+from opferry.exporter.capture.writes import writes_watched
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.registry import load_rules
 from opferry.exporter.request import Inputs
@@ -35,7 +36,7 @@ def _quiet_on_failure() -> Iterator[None]:
 
 def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict: bool) -> Any:
     def attempt(shapes: Any) -> torch.export.ExportedProgram:
-        with preserved(model), _quiet_on_failure():
+        with preserved(model), writes_watched(model), _quiet_on_failure():
             return origin.call_model(
                 torch.export.export,
                 model,

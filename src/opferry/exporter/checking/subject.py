@@ -37,11 +37,12 @@ class Subject:
         self.program = exported.exported_program if is_program(exported) else None
         if self.model is None:
             self.input_names = [value.name for value in exported.get_inputs()]
-            self.output_count = len(exported.get_outputs())
+            self.output_names = [value.name for value in exported.get_outputs()]
         else:
             graph = self.model.graph
             self.input_names = [value.name for value in graph.inputs if not value.is_initializer()]
-            self.output_count = len(graph.outputs)
+            self.output_names = [value.name for value in graph.outputs]
+        self.output_count = len(self.output_names)
 
     def load(self) -> Any:
         self.session = self.session or self._new_session()

@@ -87,6 +87,19 @@ ORT_OPTIMISER = _see(
     "Lower SessionOptions.graph_optimization_level, and pass that session to opferry.verify.",
     "examples_export/plot_wrong_numbers",
 )
+STATEFUL = _see(
+    "Pass stateful=True, and feed each output next_state.<name> to the next call as state.<name>.",
+    "examples_export/plot_streaming_filter",
+)
+STATE_IN_PROGRAM = "Export the module itself, not its ExportedProgram, and pass stateful=True."
+STATE_OUT_OF_REACH = (
+    "Keep what the model remembers in tensor attributes of its own, none a view of another, and "
+    "pass stateful=True."
+)
+GROWING_LIST = "Keep one tensor in place of the list, and extend it with torch.cat."
+FIRST_CALL_DIFFERS = (
+    "Give the state a starting value in __init__, or call the model once before the export."
+)
 TOO_STRICT = "Raise rtol and atol, or compute in a wider type."
 OUR_BUG = _see(
     "This is a bug in opferry, not in your model: please report it. Until it is mended, give the "
