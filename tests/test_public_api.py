@@ -17,8 +17,9 @@ SIGNATURES = {
     "custom_op": "(name, shape=None, onnx=None)",
     "scatter_max": "(src, index, dim=-1, out=None, dim_size=None)",
     "scatter_min": "(src, index, dim=-1, out=None, dim_size=None)",
-    "export": "(model, args=(), f=None, *, fallback=False, native=False, check=True, rtol=None, "
-    "atol=None, examples=(), exact=True, stateful=False, **torch_onnx_export_options)",
+    "export": "(model, args=(), f=None, *old_exporter_options, fallback=False, native=False, "
+    "check=True, rtol=None, atol=None, examples=(), exact=True, stateful=False, "
+    "**torch_onnx_export_options)",
     "diagnose": "(model, args=(), **export_options)",
     "verify": "(model, exported, *more_args, rtol=None, atol=None)",
     "Report": "(findings=<factory>, notes=<factory>, steps=<factory>)",

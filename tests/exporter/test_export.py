@@ -168,7 +168,7 @@ def test_float64_constants_keep_their_digits():
     [
         ((torch.sin, (X,)), {}, TypeError, "torch.nn.Module"),
         ((Function(torch.sin), (X,)), {"opset": 18}, TypeError, "opset"),
-        ((Function(torch.sin), (X,)), {"dynamo": False}, ValueError, "dynamo"),
+        ((Function(torch.sin), (X,)), {"training": True}, TypeError, "TrainingMode"),
         ((Function(torch.sin), (X,), "no/such/folder.onnx"), {}, FileNotFoundError, "folder"),
         ((Function(torch.sin), (X,), "."), {}, IsADirectoryError, "folder"),
         ((torch.nn.ReLU(), (X, X)), {}, opferry.ExportError, "positional argument"),
@@ -209,7 +209,7 @@ def test_one_tensor_may_be_the_example_for_two_inputs():
 
 def test_an_opset_is_met_or_refused():
     model = Function(lambda x, index: opferry.scatter_max(x, index, 0, dim_size=3))
-    with pytest.raises(opferry.ExportError, match="opset 17.*'max'"):
+    with pytest.raises(opferry.ExportError, match="opset 17.*ScatterElements"):
         opferry.export(model, (X, torch.tensor([0, 1, 1, 2, 0])), opset_version=17)
 
 

@@ -1,6 +1,5 @@
 """The inside of ``torch.onnx.ONNXProgram``."""
 
-import warnings
 from typing import Any
 
 import onnx_ir as ir
@@ -35,10 +34,3 @@ class OpenProgram(torch.onnx.ONNXProgram):
         options = onnxruntime.RunOptions()
         options.log_severity_level = 3
         return tuple(map(from_ort_value, session.run_with_ort_values(None, feeds, options)))
-
-
-def name_axes(program: torch.onnx.ONNXProgram, dynamic_shapes: Any) -> None:
-    with warnings.catch_warnings():
-        # PyTorch warns of two names for one size even when they are the same name.
-        warnings.filterwarnings("ignore", r".*axis name: (.+) will not .* axis: \1\.$")
-        program._rename_dynamic_axes(dynamic_shapes)

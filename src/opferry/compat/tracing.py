@@ -17,7 +17,8 @@ from torch._subclasses.fake_tensor import (
 from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.onnx._internal.exporter import _capture_strategies, _dynamic_shapes, _flags
+from torch.onnx._internal.exporter import _capture_strategies, _flags
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opferry.compat.patching import patched
@@ -32,21 +33,34 @@ VALUE_NEEDED = (
 DimHint = _DimHint
 #: A decorator under which ``torch.onnx.is_in_onnx_export()`` is true.
 as_onnx_export = _flags.set_onnx_exporting_flag
-shapes_from_axes = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes
 
 
 def without_names(dynamic_shapes: Any) -> tuple[Any, bool]:
     """The shapes with a ``Dim`` for each string, and whether any size has a name."""
-    return _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
+    dims = _pytree.tree_leaves(dynamic_shapes)
+    unnamed = _pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
+    return unnamed, any(isinstance(dim, str | torch.export.Dim) for dim in dims)
 
 
-def visit_shapes(
-    visit: Callable[[Any, Any, Any], None], model: torch.nn.Module, inputs: Any, shapes: Any
-) -> None:
-    """Call ``visit(path, leaf, dims)`` on each leaf of the inputs."""
+def shapes_of_leaves(
+    visit: Callable[..., Any], model: torch.nn.Module, inputs: Any, *shapes: Any
+) -> Any:
+    """``visit(name, leaf, *dims)`` of each leaf of the inputs, laid out as ``dynamic_shapes``."""
     arguments = _combine_args(model, *inputs)
-    by_name = shapes if isinstance(shapes, dict) else dict(zip(arguments, shapes, strict=True))
-    _tree_map_with_path(visit, arguments, by_name, tree_name="inputs")
+    paths = {id(leaf): path for path, leaf in _pytree.tree_leaves_with_path(arguments)}
+    by_name = (s if isinstance(s, dict) else dict(zip(arguments, s, strict=True)) for s in shapes)
+
+    def with_name(_: Any, leaf: Any, *dims: Any) -> Any:
+        path: Any = paths.get(id(leaf))
+        return visit(path[0].key + _pytree.keystr(path[1:]) if path else "", leaf, *dims)
+
+    return _tree_map_with_path(with_name, arguments, *by_name, tree_name="inputs")
+
+
+def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) -> Any:
+    """The arguments by name or by position, as ``shapes`` has them."""
+    arguments = _combine_args(model, *inputs)
+    return dict(arguments) if isinstance(shapes, dict) else list(arguments.values())
 
 
 @contextlib.contextmanager

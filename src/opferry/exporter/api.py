@@ -10,10 +10,12 @@ from opferry.compat.operators import pytree
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics.report import Caution, ExportError, Report
+from opferry.exporter.old_exporter import by_name, in_mode
 from opferry.exporter.pipeline import LOCK, run_pipeline
-from opferry.exporter.program import require_writable, save
 from opferry.exporter.request import Inputs, Model, as_inputs, read_request, require_model
+from opferry.exporter.saving import require_writable, save
 from opferry.exporter.stateful import has_state, verify_steps
+from opferry.exporter.structures import register_dataclasses
 from opferry.exporter.verification import check_inputs
 
 
@@ -21,7 +23,7 @@ def export(
     model: Model,
     args: Any = (),
     f: Any = None,
-    *,
+    *old_exporter_options: Any,
     fallback: bool = False,
     native: bool = False,
     check: bool = True,
@@ -39,6 +41,8 @@ def export(
     :param model: A ``torch.nn.Module`` or a ``torch.export.ExportedProgram``.
     :param args: The example inputs: a tensor, or a tuple of arguments.
     :param f: Where to save the model. It is written only on success.
+    :param old_exporter_options: ``export_params``, ``verbose`` and so on, in the order in which the
+        TorchScript exporter took them. They imply ``dynamo=False``.
     :param fallback: Let PyTorch run the operators that have no standard translation. The file then
         needs ``opferry.InferenceSession(f, allow_torch=True)``; a warning names the operators.
     :param native: Use the native kernels. The file then needs :func:`library_path` registered.
@@ -54,10 +58,12 @@ def export(
     :raises ExportError: With a report of all that stands in the way.
     """
     ours = {"fallback": fallback, "native": native, "exact": exact, "stateful": stateful}
-    request = read_request(model, args, examples=examples, **ours, **torch_onnx_export_options)
+    theirs = by_name(old_exporter_options, torch_onnx_export_options)
+    request = read_request(model, args, examples=examples, **ours, **theirs)
     tolerance = Tolerance(rtol, atol)
     require_writable(f)
-    outcome = run_pipeline(request, tolerance if check else None)
+    with LOCK, in_mode(request.model, request.options["training"]):
+        outcome = run_pipeline(request, tolerance if check else None)
     report = outcome.report
     if outcome.program is None or not report.ok:
         report.findings += outcome.ignored_symbolics
@@ -89,7 +95,8 @@ def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
     tolerance = Tolerance(options.pop("rtol", None), options.pop("atol", None))
     check = options.pop("check", True)
     request = read_request(model, args, **options)
-    outcome = run_pipeline(request, tolerance if check else None)
+    with LOCK, in_mode(request.model, request.options["training"]):
+        outcome = run_pipeline(request, tolerance if check else None)
     outcome.report.findings += outcome.ignored_symbolics
     return outcome.report
 
@@ -113,6 +120,7 @@ def verify(
     """
     require_model(model)
     tolerance, subject = Tolerance(rtol, atol), Subject(exported)
+    register_dataclasses(more_args)
     tensors = sum(map(torch.is_tensor, pytree.tree_leaves(more_args)))
     is_one_call = len(more_args) > 1 and tensors == len(subject.input_names)
     calls = [as_inputs(args) for args in ([more_args] if is_one_call else more_args)]

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim
 
-from opferry.compat.operators import pytree
-from opferry.compat.tracing import DimHint, visit_shapes
+from opferry.compat.tracing import DimHint, shapes_of_leaves
 from opferry.exporter.request import Request, flat_inputs
 
 
@@ -29,14 +28,13 @@ def declared_sizes(request: Request) -> list[Declared]:
     ):
         return found
 
-    def note(path: Any, tensor: Any, dims: Any) -> None:
+    def note(name: str, tensor: Any, dims: Any) -> None:
         if isinstance(tensor, torch.Tensor) and dims:
-            name = path[0].key + pytree.keystr(path[1:])
             for axis, dim in dims.items() if isinstance(dims, dict) else enumerate(dims):
                 if isinstance(dim, str | Dim | DimHint) and not is_hint(dim, Dim.STATIC):
                     found.append(Declared(name, tensor, axis % tensor.dim(), dim))
 
-    visit_shapes(note, request.model, request.inputs, shapes)
+    shapes_of_leaves(note, request.model, request.inputs, shapes)
     return found
 
 

@@ -9,8 +9,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from opferry.compat import programs
-from opferry.compat.tracing import as_onnx_export, without_names
+from opferry.compat.tracing import as_onnx_export
 from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
 from opferry.exporter.capture.failures import explain_capture, watch_symbolic_methods
@@ -24,11 +23,13 @@ from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
+from opferry.exporter.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
 from opferry.exporter.program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
 from opferry.exporter.request import Request
+from opferry.exporter.saving import weights_kept_apart
 from opferry.exporter.verification import check_export
 from opferry.ort.missing_kernels import nodes_without_kernel
 
@@ -133,17 +134,15 @@ def _convert(
 
 def _finish(program: Program, request: Request, report: Report) -> None:
     model: ir.Model = program.model
-    for each in passes_for(request):
-        each(model)
+    with weights_kept_apart(program, request.options):
+        for each in passes_for(request):
+            each(model)
     if request.fallback:
         model.metadata_props[FALLBACK_KEY] = "1"
     elif report.findings:
         # The check runs fallback nodes in our session, which would hide these.
         report.findings += map(no_kernel, nodes_without_kernel(model))
-    programs.rename_inputs(model, request.options["input_names"] or ())
-    programs.rename_outputs(model, request.options["output_names"] or ())
-    if without_names(request.dynamic_shapes)[1]:
-        programs.name_axes(program, request.dynamic_shapes)
+    give_names(program, request)
 
 
 def _unexpected(error: Exception) -> Finding:

@@ -1,16 +1,15 @@
-"""The exported program, and how it is saved."""
+"""The exported program."""
 
-import os
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
+from torch.export.graph_signature import ConstantArgument
 
 from opferry.compat.programs import OpenProgram
+from opferry.exporter.request import Inputs, flat_inputs
+from opferry.exporter.structures import register_dataclasses
 from opferry.ort.session import InferenceSession
 from opferry.ort.torch_fallback import node_format
 
@@ -32,8 +31,32 @@ def call_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]
             yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
+def carried(
+    leaves: list[Any], specs: Sequence[Any], count: int, tensor: type = torch.Tensor
+) -> list[Any]:
+    """Drop the leaves that export made constant: by its record, or else all but the tensors."""
+    specs = [spec for spec in specs if spec.kind.name in ("USER_INPUT", "USER_OUTPUT")]
+    if specs and len(specs) == len(leaves):
+        pairs = zip(leaves, specs, strict=True)
+        return [leaf for leaf, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, tensor)]
+    numbers = [leaf for leaf in leaves if isinstance(leaf, (tensor, int, float))]
+    return numbers if len(numbers) == count else tensors
+
+
 class Program(OpenProgram):
-    """An ``ONNXProgram`` that can be called even if it holds native or fallback nodes."""
+    """An ``ONNXProgram`` that is called as its model is, even with native or fallback nodes."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        register_dataclasses((args, kwargs))
+        leaves = flat_inputs(Inputs(args, kwargs), self.exported_program)
+        count = len(self.model.graph.inputs)
+        if len(leaves) > count and self.exported_program is not None:
+            leaves = carried(leaves, self.exported_program.graph_signature.input_specs, count)
+        return super().__call__(*leaves)
+
+    def optimize(self) -> None:
+        """Do nothing: ``export`` optimises, and without the stock rules that change results."""
 
     def initialize_inference_session(self, initializer: Any = None) -> None:
         if initializer is not None:
@@ -42,33 +65,3 @@ class Program(OpenProgram):
             self.use_session(InferenceSession(self, allow_torch=True))
         else:
             super().initialize_inference_session()
-
-
-def require_writable(f: Any) -> None:
-    """Fail before the export, not after it."""
-    if f is None or hasattr(f, "write"):
-        return
-    if Path(f).is_dir():
-        raise IsADirectoryError(f"Cannot save the model as {str(f)!r}: that is a folder.")
-    if not Path(f).resolve().parent.is_dir():
-        raise FileNotFoundError(f"Cannot save the model as {str(f)!r}: its folder does not exist.")
-
-
-def save(program: torch.onnx.ONNXProgram, f: Any, options: dict[str, Any]) -> None:
-    """Write beside the destination and rename, so that a failure leaves the old files whole."""
-    if hasattr(f, "write"):
-        onnx.save(program.model_proto, f)
-        return
-    path = Path(f).resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        staged = Path(folder, path.name)
-        program.save(
-            staged,
-            include_initializers=options["export_params"],
-            keep_initializers_as_inputs=options["keep_initializers_as_inputs"],
-            external_data=options["external_data"],
-        )
-        for data in Path(folder).iterdir():
-            if data != staged and data.stat().st_size:
-                os.replace(data, path.with_name(data.name))
-        os.replace(staged, path)

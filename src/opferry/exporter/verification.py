@@ -10,7 +10,7 @@ from opferry.exporter.checking.resize import Resizer
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.report import Caution, Report, one_line
+from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line
 from opferry.exporter.request import Inputs, Model, Request
 
 
@@ -36,10 +36,28 @@ def check_inputs(
         return Report([unlocated(outcome.got, outcome.expected, tolerance)], [note])
 
 
+def check_examples(
+    request: Request, subject: Subject, tolerance: Tolerance, report: Report
+) -> None:
+    """Add to the report what the reader's further examples show."""
+    for place, inputs in enumerate(request.examples):
+        if difference := subject.misfit(inputs):
+            other = Report([Finding("run", "", "", difference, advice.BAD_EXAMPLE)])
+        else:
+            other = check_inputs(request.model, subject, inputs, tolerance)
+        report.findings += [each.prefixed(f"With examples[{place}]: ") for each in other.findings]
+        report.notes += [note for note in other.notes if note not in report.notes]
+        if other.findings:
+            report.steps = other.steps
+            return
+
+
 def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance) -> Report:
-    """On the example, and where sizes are dynamic, on other sizes that PyTorch accepts."""
+    """On the examples, and where sizes are dynamic, on other sizes that PyTorch accepts."""
     subject = Subject(program)
     report = check_inputs(request.model, subject, request.inputs, tolerance)
+    if report.ok:
+        check_examples(request, subject, tolerance, report)
     resizer = Resizer(program.exported_program, request)  # type: ignore[arg-type]
     if not report.ok or not resizer.example:
         return report

@@ -15,6 +15,7 @@ from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request import Inputs, Model
 from opferry.exporter.state import preserved
+from opferry.exporter.structures import register_dataclasses
 
 
 @dataclass
@@ -100,6 +101,7 @@ def run_eager(model: Model, inputs: Inputs) -> EagerRun:
         try:
             with _ShapeFunctionCheck(run.wrong_shapes):
                 results = origin.call_model(module, *args, **kwargs)
+            register_dataclasses(results)
             # An output may be a buffer, which is about to be restored.
             run.leaves = copied(pytree.tree_leaves(results))
         except Exception as error:

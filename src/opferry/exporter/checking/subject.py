@@ -15,7 +15,7 @@ from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
-from opferry.exporter.program import has_domain, needs_python
+from opferry.exporter.program import carried, has_domain, needs_python
 from opferry.exporter.request import Inputs, flat_inputs
 from opferry.graph.loading import is_program, load_ir
 from opferry.ort.library import library_path
@@ -71,7 +71,7 @@ class Subject:
             in_order = sorted(inputs.kwargs, key=self.input_names.index)
             inputs = Inputs(inputs.args, {name: inputs.kwargs[name] for name in in_order})
         specs = self.program.graph_signature.input_specs if self.program else ()
-        values = _carried(flat_inputs(inputs, self.program), specs, len(self.input_names))
+        values = carried(flat_inputs(inputs, self.program), specs, len(self.input_names))
         if len(values) != len(self.input_names):
             raise ValueError(
                 f"The exported model takes {len(self.input_names)} inputs "
@@ -79,10 +79,26 @@ class Subject:
             )
         return dict(zip(self.input_names, values, strict=True))
 
+    def misfit(self, inputs: Inputs) -> str:
+        """Why the exported model cannot stand for this call, if it cannot."""
+        try:
+            self.feeds(inputs)
+        except ValueError as error:
+            return str(error)
+        specs = self.program.graph_signature.input_specs if self.program else ()
+        arguments = [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
+        leaves = flat_inputs(inputs, self.program)
+        pairs = zip(arguments, leaves, strict=True) if len(arguments) == len(leaves) else ()
+        for argument, leaf in pairs:
+            is_constant = isinstance(argument, ConstantArgument)
+            if is_constant and (torch.is_tensor(leaf) or leaf != argument.value):
+                return f"{argument.name} is the constant {argument.value!r} in the exported model."
+        return ""
+
     def outputs_among(self, leaves: list[Any], tensor: type = Tensor) -> list[Any]:
         """Those leaves of PyTorch's result that the ONNX model returns too."""
         specs = self.program.graph_signature.output_specs if self.program else ()
-        return _carried(leaves, specs, self.output_count, tensor)
+        return carried(leaves, specs, self.output_count, tensor)
 
     def run(self, feeds: dict[str, Any], session: Any = None) -> list[Tensor]:
         options = onnxruntime.RunOptions()
@@ -130,19 +146,6 @@ class Subject:
 def as_tensor(leaf: Any) -> Tensor:
     """A tensor or a number, as the ONNX model holds it."""
     return as_real(torch.as_tensor(leaf).detach())
-
-
-def _carried(
-    leaves: list[Any], specs: Sequence[Any], count: int, tensor: type = Tensor
-) -> list[Any]:
-    """Drop the leaves that export made constant: by its record, or else all but the tensors."""
-    specs = [spec for spec in specs if spec.kind.name in ("USER_INPUT", "USER_OUTPUT")]
-    if specs and len(specs) == len(leaves):
-        pairs = zip(leaves, specs, strict=True)
-        return [leaf for leaf, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
-    tensors = [leaf for leaf in leaves if isinstance(leaf, tensor)]
-    numbers = [leaf for leaf in leaves if isinstance(leaf, (tensor, int, float))]
-    return numbers if len(numbers) == count else tensors
 
 
 def no_kernel(node: ir.Node, error: Exception | None = None) -> Finding:

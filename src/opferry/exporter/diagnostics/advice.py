@@ -39,6 +39,10 @@ SIZE_ALGEBRA = (
     "Divide tensors rather than sizes: torch.arange(n) / n, not torch.arange(0, 1, 1 / n). "
     "Or leave that size out of dynamic_shapes."
 )
+BAD_EXAMPLE = (
+    "Give each example the arguments of the export, and change only its tensors. To vary a number, "
+    "pass it as a tensor."
+)
 NO_OUTPUT = "Return a tensor from forward, or a tuple, list or dict of tensors."
 OTHER_OPSET = "Leave opset_version out, or give one from 18 on that your onnx package knows."
 IGNORED_SYMBOLIC = _see(

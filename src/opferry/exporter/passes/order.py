@@ -8,6 +8,7 @@ from opferry.exporter.passes.empty_results import FoldEmptyResults
 from opferry.exporter.passes.fourier import WidenFourierTransforms
 from opferry.exporter.passes.long_sums import WidenLongSums
 from opferry.exporter.passes.missing_types import WidenMissingTypes
+from opferry.exporter.passes.old_opsets import LowerOpset
 from opferry.exporter.passes.optimize import ConvertOpset, NameSubgraphsApart, Optimize, UseNative
 from opferry.exporter.passes.scalar_axes import DropScalarAxes
 from opferry.exporter.passes.scatter_elements import MendScatterElements
@@ -19,6 +20,7 @@ from opferry.graph.builder import OPSET
 
 def passes_for(request: Request) -> list[passes.PassBase]:
     inference = common.ShapeInferencePass(strict_mode=False, data_prop=False)
+    lower = LowerOpset(request.opset, or_later=not request.options["dynamo"])
     return [
         common.InlinePass(),
         common.NameFixPass(),
@@ -38,5 +40,5 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         *([common.NameFixPass(), UseNative()] if request.native else []),
         common.NameFixPass(),
         NameSubgraphsApart(),
-        *([ConvertOpset(request.opset)] if request.opset < OPSET else []),
+        *([lower] if request.opset < OPSET else []),
     ]
