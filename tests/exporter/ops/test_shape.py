@@ -42,6 +42,10 @@ def test_other_lengths(name, example):
     assert_exports(CALLS[name], make_inputs, sizes=(3, 4, 9, 70), example=example)
 
 
+def test_an_empty_axis_rolls_by_a_dynamic_shift():
+    assert_exports(CALLS["roll"], lambda n, g: (torch.randn(n, 3, generator=g),), sizes=(0, 1))
+
+
 def test_the_check_accepts_two_halves_of_a_batch():
     def guided(x):
         plain, prompted = x.chunk(2)

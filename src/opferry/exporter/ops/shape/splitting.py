@@ -41,8 +41,9 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
         return NotImplemented
     rolled = x if dims else x.flatten()
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        length = rolled.shape[dim]
-        rolled = rolled.index_select(dim, (torch.arange(length, device=x.device) - shift) % length)
+        places = torch.arange(rolled.shape[dim], device=x.device)
+        length = places.new_full((), places.shape[0]).clamp_min(1)  # The axis may be empty.
+        rolled = rolled.index_select(dim, (places - shift) % length)
     return rolled.view(x.shape)
 
 
