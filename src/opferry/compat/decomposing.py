@@ -1,20 +1,38 @@
 """The steps that ``torch.onnx`` takes between capture and translation."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table as pytorch_decompositions
+from torch._decomp import decomposition_table
 from torch._export import config as export_config
 from torch._library import simple_registry
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 
+from opferry.compat.operators import OpOverload
 from opferry.compat.patching import patched
-
-__all__ = ["pytorch_decompositions"]
 
 translated_by = _decomp.get_onnx_implemented_overloads
 decompositions_down_to = _decomp.create_onnx_friendly_decomposition_table
+
+
+def pytorchs_decomposition(operator: OpOverload) -> Callable[..., Any]:
+    """From its table, or else in C++: ``operator.decompose`` is switched off during an export."""
+    composite = functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
+    return decomposition_table.get(operator, composite)
+
+
+@contextlib.contextmanager
+def without_wrong_shapes() -> Iterator[None]:
+    """Tracing finds dynamic shapes by this table, whose ``nll_loss`` always gives a scalar."""
+    operator = torch.ops.aten.nll_loss.default
+    taken = {operator: decomposition_table.pop(operator)} if operator in decomposition_table else {}
+    try:
+        yield
+    finally:
+        decomposition_table.update(taken)
 
 
 def decomposed(

@@ -21,6 +21,7 @@ from torch.onnx._internal.exporter import _capture_strategies, _flags
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opferry.compat.decomposing import without_wrong_shapes
 from opferry.compat.patching import patched
 
 __all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException", "UserError"]
@@ -70,6 +71,7 @@ def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
     with (
         config.patch(backed_size_oblivious=True),
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic_shapes),
+        without_wrong_shapes(),
         warnings.catch_warnings(),
     ):
         # PyTorch trips over its own deprecations when it copies a program or traces a loop.

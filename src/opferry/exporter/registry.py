@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from opferry.compat.decomposing import pytorchs_decomposition
 from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -83,6 +84,16 @@ def _register(
 
 decomposition = functools.partial(_register, DECOMPOSITIONS)
 translation = functools.partial(_register, TRANSLATIONS)
+
+
+def prefer_pytorchs(*operators: OpOverload, when: Callable[..., Any] | None = None) -> None:
+    """Use PyTorch's decomposition instead of the stock translation, if ``when(*arguments)``."""
+
+    def rule(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return theirs(*args, **kwargs) if when is None or when(*args, **kwargs) else NotImplemented
+
+    for operator in operators:
+        decomposition(operator)(functools.partial(rule, pytorchs_decomposition(operator)))
 
 
 def primitive(signature: str, shape: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

@@ -38,6 +38,17 @@ def test_cross_entropy_with_smoothing_and_probabilities():
     assert_exports(model, make_inputs)
 
 
+def test_the_loss_of_each_example_in_a_dynamic_batch():
+    def model(x, labels):
+        losses = F.nll_loss(x, labels, reduction="none")
+        return losses, losses.sum() / losses.numel(), F.cross_entropy(x, labels, reduction="none")
+
+    def make_inputs(n, generator):
+        return torch.randn(n, 4, generator=generator), torch.randint(4, (n,), generator=generator)
+
+    assert_exports(model, make_inputs)
+
+
 def test_batch_norm_uses_the_batch_when_asked_to():
     def model(x, mean, variance):
         return (

@@ -1,14 +1,13 @@
 """For operators that stock gives float32 constants, or a node with no float64 kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opferry.compat.decomposing import pytorch_decompositions
-from opferry.compat.operators import OpOverload
-from opferry.exporter.registry import Function, Operator, decomposition
+from opferry.exporter.registry import Function, Operator, decomposition, prefer_pytorchs
 
 
 def for_float64(operator: Operator) -> Callable[[Function], Function]:
@@ -22,7 +21,6 @@ def for_float64(operator: Operator) -> Callable[[Function], Function]:
     return decorate
 
 
-def pytorchs_for_float64(*operators: OpOverload) -> None:
-    """Prefer PyTorch's own decomposition to the stock translation."""
-    for operator in operators:
-        for_float64(operator)(pytorch_decompositions[operator])
+pytorchs_for_float64 = functools.partial(
+    prefer_pytorchs, when=lambda x, *_, **__: x.dtype == torch.float64
+)

@@ -8,7 +8,7 @@ import torch
 from torch import SymInt, Tensor
 
 from opferry.exporter.ops.float64 import pytorchs_for_float64
-from opferry.exporter.registry import decomposition
+from opferry.exporter.registry import decomposition, prefer_pytorchs
 
 aten = torch.ops.aten
 
@@ -67,19 +67,8 @@ pytorchs_for_float64(aten.addcmul.default, aten.addcdiv.default)
 
 
 # The stock exporter promotes mixed types only under an operator's usual name.
-_USUAL_NAMES = {
-    aten.divide: aten.div,
-    aten.true_divide: aten.div,
-    aten.multiply: aten.mul,
-    aten.subtract: aten.sub,
-    aten.greater: aten.gt,
-    aten.greater_equal: aten.ge,
-    aten.less: aten.lt,
-    aten.less_equal: aten.le,
-    aten.not_equal: aten.ne,
-}
-
-
-for _alias, _usual in _USUAL_NAMES.items():
-    decomposition(_alias.Tensor)(_usual.Tensor)
-    decomposition(_alias.Scalar)(_usual.Scalar)
+for _alias in (
+    *(aten.divide, aten.true_divide, aten.multiply, aten.subtract),
+    *(aten.greater, aten.greater_equal, aten.less, aten.less_equal, aten.not_equal),
+):
+    prefer_pytorchs(_alias.Tensor, _alias.Scalar)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import (
     formula,
@@ -13,7 +12,7 @@ from opferry.exporter.ops.elementwise.formulas import (
     with_sign,
 )
 from opferry.exporter.ops.order.axes import is_floating
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import prefer_pytorchs, translation
 from opferry.graph.builder import DOUBLE, INT32, Traced, op, widened
 
 aten = torch.ops.aten
@@ -24,17 +23,9 @@ def signbit(x: Traced) -> Any:
     return is_negative(widened(x))
 
 
-@formula(aten.copysign.Tensor)
+@formula(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(magnitude: Traced, sign: Traced) -> Traced:
     return with_sign(abs(magnitude), sign)
-
-
-@decomposition(aten.copysign.Scalar)
-def copysign_of_number(x: Tensor, sign: Any) -> Tensor:
-    magnitude = x.to(torch.result_type(x, 1.0)).abs()
-    if not isinstance(sign, int | float):  # It depends on a dynamic size.
-        return magnitude.copysign(magnitude.new_full((), sign))
-    return -magnitude if math.copysign(1, sign) < 0 else magnitude
 
 
 @translation(aten.frexp.Tensor)
@@ -54,6 +45,4 @@ def sign(x: Traced) -> Any:
     return op.Where(op.IsNaN(x), 0, op.Sign(x)) if is_floating(x) else NotImplemented
 
 
-@decomposition(aten.heaviside.default)
-def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
-    return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
+prefer_pytorchs(aten.heaviside.default)

@@ -1,6 +1,5 @@
 """Activation functions. Most need a rule only in float64."""
 
-import math
 from typing import Any
 
 import torch
@@ -17,23 +16,7 @@ aten = torch.ops.aten
 
 pytorchs_for_float64(aten.elu.default, aten.leaky_relu.default, aten.mish.default)
 pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hardtanh.default)
-
-
-@for_float64(aten.selu.default)
-def selu(x: Tensor) -> Tensor:
-    return aten.elu(x, 1.6732632423543772, 1.0507009873554805, 1.0)
-
-
-@for_float64(aten.celu.default)
-def celu(x: Tensor, alpha: float) -> Tensor:
-    return aten.elu(x, alpha, 1.0, 1 / alpha)
-
-
-@for_float64(aten.gelu.default)
-def gelu(x: Tensor, *, approximate: str) -> Tensor:
-    if approximate == "tanh":
-        return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
-    return x * torch.special.ndtr(x)
+pytorchs_for_float64(aten.selu.default, aten.celu.default, aten.gelu.default)
 
 
 @for_float64(aten.prelu.default)

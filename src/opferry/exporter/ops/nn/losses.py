@@ -5,44 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import capture_patch, decomposition
+from opferry.exporter.registry import capture_patch, prefer_pytorchs
 
 aten = torch.ops.aten
 
 
-_NONE, _MEAN = 0, 1
+def _stock_lacks(x: Tensor, target: Tensor, *options: Any) -> bool:
+    """It has no smoothed labels and no probabilities as the target, and it needs a batch."""
+    label_smoothing = options[-1]
+    return x.dim() < 2 or label_smoothing != 0 or target.is_floating_point()
 
 
-@decomposition(aten.cross_entropy_loss.default)
-def cross_entropy(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-    label_smoothing: float,
-) -> Any:
-    """With smoothed labels, with probabilities as the target, or without a batch."""
-    if x.dim() > 1 and not (label_smoothing or target.is_floating_point()):
-        return NotImplemented
-    axis = min(x.dim() - 1, 1)
-    classes = x.shape[axis]
-    weight = x.new_ones(classes) if weight is None else weight
-    costs = -x.log_softmax(axis) * weight[(..., *(None,) * (x.dim() - 2))]
-    if target.is_floating_point():
-        losses = (costs * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(axis)
-        shares = torch.ones_like(losses)
-    else:
-        ignored = target == ignore_index
-        labels = target.long().masked_fill(ignored, 0).unsqueeze(axis)
-        losses = costs.gather(axis, labels).squeeze(axis)
-        if label_smoothing:
-            losses = losses * (1 - label_smoothing) + costs.mean(axis) * label_smoothing
-        losses = losses.masked_fill(ignored, 0)
-        shares = weight[labels].squeeze(axis).masked_fill(ignored, 0)
-    if reduction == _NONE:
-        return losses
-    return losses.sum() / shares.sum() if reduction == _MEAN else losses.sum()
+prefer_pytorchs(aten.cross_entropy_loss.default, when=_stock_lacks)
 
 
 @capture_patch(torch.nn.functional.gaussian_nll_loss)
