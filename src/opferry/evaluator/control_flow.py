@@ -3,14 +3,12 @@
 Each takes its attributes, in which a graph is a ``Body``, and then its inputs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opferry.evaluator.kernels import Expected
-
-Attributes = Mapping[str, Any]
+from opferry.evaluator.kernels import Attributes, Expected
 
 
 class Body(NamedTuple):

@@ -6,15 +6,15 @@ Each returns an array, or a tuple with every output that the operator can have.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from opferry.evaluator.kernels import Attributes
 from opferry.evaluator.recurrent import recurrent
 
 Original = Callable[..., np.ndarray]
-Attributes = Mapping[str, Any]
 
 _exact_erf = np.vectorize(math.erf, otypes=[np.float64])
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import onnx
 
+Attributes = Mapping[str, Any]
 Kernel = Callable[..., Any]
 Key = tuple[str, str]
 

@@ -1,11 +1,11 @@
 """RNN, GRU and LSTM. ``onnx.reference`` ignores their lengths, clipping and activations."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-Attributes = Mapping[str, Any]
+from opferry.evaluator.kernels import Attributes
 
 # Each activation, and the defaults of as many of alpha and beta as it takes.
 _ACTIVATIONS: dict[bytes, tuple[Callable[..., np.ndarray], tuple[float, ...]]] = {

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 from matplotlib.path import Path
 
-from opferry.graph.loading import load_model
+from opferry.graph.loading import all_nodes, load_model
 
 _COLOURS = {"input or output": "#e4e4e4", "standard node": "#cfe3f7", "custom node": "#ffd9a8"}
 _POINTS = 72  # An inch, in the units of a layout.
@@ -59,20 +59,15 @@ def _lay_out(graph: onnx.GraphProto) -> pygraphviz.AGraph:
         if value.name not in constants:
             add(value.name, "input or output", (), [value.name])
     for node in graph.node:
+        reads = [name for each in all_nodes([node]) for name in each.input]  # In subgraphs too.
         if node.domain not in ("", "ai.onnx"):
-            add(f"{node.domain}::{node.op_type}", "custom node", _reads(node), node.output)
+            add(f"{node.domain}::{node.op_type}", "custom node", reads, node.output)
         elif node.op_type != "Constant":
-            add(node.op_type, "standard node", _reads(node), node.output)
+            add(node.op_type, "standard node", reads, node.output)
     for value in graph.output:
         add(value.name, "input or output", [value.name], ())
     layout.layout("dot")
     return layout
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """The inputs of a node, and the names that its subgraphs use."""
-    inner = (each for attribute in node.attribute for each in attribute.g.node)
-    return [*node.input, *(name for each in inner for name in _reads(each))]
 
 
 def _paint(axes: Axes, layout: pygraphviz.AGraph) -> None:

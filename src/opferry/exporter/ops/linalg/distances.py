@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opferry.exporter.ops.linalg.elimination import broadcast_batch
+from opferry.exporter.ops.linalg.stacks import transposed
 from opferry.exporter.registry import capture_patch, translation
 from opferry.graph.builder import DOUBLE, Traced, constant, loop, op
 
@@ -37,9 +39,8 @@ def _norms(differences: Callable[..., Traced], pairs: Traced, width: Traced, p: 
 def _euclidean(a: Traced, b: Traced, rank: int, near: float) -> Traced:
     """A matrix product, then plain differences for the pairs that it loses to cancellation."""
     lengths = [op.ReduceSumSquare(each, [-1]) for each in (a, b)]
-    swap = [*range(rank - 2), rank - 1, rank - 2]
-    scale = lengths[0] + op.Transpose(lengths[1], perm=swap)
-    squares = scale - (a + a) @ op.Transpose(b, perm=swap)
+    scale = lengths[0] + transposed(lengths[1], rank)
+    squares = scale - (a + a) @ transposed(b, rank)
     lost = op.NonZero(~(squares > scale * near))  # Pairs with NaN or an infinity too.
     ends = [op.Transpose(op.Gather(lost, [*range(rank - 2), axis])) for axis in (-2, -1)]
 
@@ -56,10 +57,7 @@ def cdist(x1: Traced, x2: Traced, p: float, compute_mode: int | None) -> Traced:
     rank = max(x1.rank, x2.rank)
     a, b = x1.to(DOUBLE), x2.to(DOUBLE)
     if rank > 2:
-        a, b = (
-            op.Expand(each, op.Concat(op.Shape(other, end=-2), [1, 1], axis=0))
-            for each, other in ((a, b), (b, a))
-        )
+        a, b = broadcast_batch(a, b), broadcast_batch(b, a)
     if p == 2:
         return _euclidean(a, b, rank, 1e-3 if x1.dtype == DOUBLE else 1e-7).to(x1.dtype)
 

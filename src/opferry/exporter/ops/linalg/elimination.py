@@ -115,9 +115,16 @@ def solve_factored(packed: Traced, order: Traced, b: Traced) -> Traced:
     return substitute(packed, y, upper=True)
 
 
-def solve_transposed(packed: Traced, order: Traced, b: Traced, rank: int) -> Traced:
-    """Solve ``A.T @ x = b`` from the factors of ``A``, which have ``rank`` axes."""
-    packed = transposed(packed, rank)
-    y = substitute(packed, broadcast_batch(b, packed), upper=False)
-    z = substitute(packed, y, upper=True, unit=True)
-    return op.ScatterElements(z, op.Expand(order, op.Shape(z)), z, axis=-2)
+def solve_on_a_side(
+    packed: Traced, order: Traced, rank: int, b: Traced, left: bool, adjoint: bool = False
+) -> Traced:
+    """Solve ``A @ x = b`` or ``x @ A = b``, or with ``A.T``. The factors have ``rank`` axes."""
+    wide = (b if left else transposed(b, b.rank)).to(DOUBLE)
+    if adjoint != left:
+        x = solve_factored(packed, order, wide)
+    else:
+        packed = transposed(packed, rank)
+        y = substitute(packed, broadcast_batch(wide, packed), upper=False)
+        z = substitute(packed, y, upper=True, unit=True)
+        x = op.ScatterElements(z, op.Expand(order, op.Shape(z)), z, axis=-2)
+    return (x if left else transposed(x, max(rank, b.rank))).to(b.dtype)

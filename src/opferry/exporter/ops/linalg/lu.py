@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.linalg.elimination import (
-    exchanged,
-    factor,
-    solve_factored,
-    solve_transposed,
-)
+from opferry.exporter.ops.linalg.elimination import exchanged, factor, solve_on_a_side
 from opferry.exporter.ops.linalg.stacks import (
     Batch,
     diagonal,
@@ -93,13 +88,7 @@ def lu_unpack(packed: Traced, pivots: Traced, data: bool, permutation: bool) -> 
 @translation(aten.linalg_lu_solve.default)
 def lu_solve(packed: Traced, pivots: Traced, b: Traced, *, left: bool, adjoint: bool) -> Traced:
     order = Batch(packed).restore(_row_order(pivots, packed.size(-2)), dtype=INT64)
-    rank = max(packed.rank, b.rank)
-    wide = (b if left else transposed(b, b.rank)).to(DOUBLE)
-    if adjoint == left:
-        x = solve_transposed(packed.to(DOUBLE), order, wide, packed.rank)
-    else:
-        x = solve_factored(packed.to(DOUBLE), order, wide)
-    return (x if left else transposed(x, rank)).to(b.dtype)
+    return solve_on_a_side(packed.to(DOUBLE), order, packed.rank, b, left, adjoint)
 
 
 def _signed_pivots(batch: Batch) -> Traced:

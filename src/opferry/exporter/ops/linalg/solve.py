@@ -8,7 +8,7 @@ from opferry.exporter.ops.linalg.elimination import (
     broadcast_batch,
     factor,
     solve_factored,
-    solve_transposed,
+    solve_on_a_side,
     substitute,
 )
 from opferry.exporter.ops.linalg.stacks import Batch, identity, spoiled, transposed
@@ -58,12 +58,7 @@ def _solve(a: Traced, b: Traced, left: bool) -> tuple[Traced, Traced]:
     packed, _, order, info = factor(batch)
     packed = batch.restore(spoiled(info > 0, packed), dtype=DOUBLE)
     order = batch.restore(order, dtype=order.dtype)
-    if left:
-        x = solve_factored(packed, order, b.to(DOUBLE))
-    else:
-        x = solve_transposed(packed, order, transposed(b, b.rank).to(DOUBLE), a.rank)
-        x = transposed(x, max(a.rank, b.rank))
-    return x.to(b.dtype), batch.restore(info, 0, INT32)
+    return solve_on_a_side(packed, order, a.rank, b, left), batch.restore(info, 0, INT32)
 
 
 @decomposition(aten.linalg_solve_ex.default)
