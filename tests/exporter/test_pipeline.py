@@ -11,6 +11,7 @@ from onnxscript import opset18 as op
 
 import opferry
 from opferry.exporter import registry
+from opferry.exporter.ops.shape import splitting
 from opferry.exporter.passes import empty_results
 
 aten = torch.ops.aten
@@ -45,6 +46,13 @@ def test_our_bug_is_reported_though_the_stock_translation_takes_over(monkeypatch
     break_rule(monkeypatch, registry.DECOMPOSITIONS, aten.clamp.default)
     with pytest.warns(UserWarning, match="(?s)own rule for aten.clamp.*bug in opferry"):
         opferry.export(Function(lambda x: x.clamp(0.2, 0.7)), (X,))
+
+
+def test_an_exception_in_a_capture_patch_is_reported_as_our_bug(monkeypatch):
+    monkeypatch.setattr(splitting, "_pieces", None)
+    model, sizes = Function(lambda x: x.tensor_split(2)), (({0: torch.export.Dim.DYNAMIC},),)
+    with pytest.warns(UserWarning, match="(?s)capture patch raised TypeError.*bug in opferry"):
+        opferry.diagnose(model, (X,), dynamic_shapes=sizes, check=False)
 
 
 def test_an_exception_in_a_graph_pass_is_reported_as_our_bug(monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import sys
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fix
 
 from opferry.compat import messages
 from opferry.compat.tracing import UserError, as_onnx_export, symbolic_sizes, without_names
+from opferry.exporter.capture.failures import explain_capture
 from opferry.exporter.capture.patches import patches_applied
 from opferry.exporter.capture.sizes import relaxed
 from opferry.exporter.capture.writes import writes_watched
-from opferry.exporter.diagnostics import origin
+from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.registry import load_rules
 from opferry.exporter.request import Inputs
 from opferry.exporter.state import preserved
@@ -73,8 +75,13 @@ def capture(
         try:
             with patches_applied(model, translated):
                 return _export(model, inputs, dynamic_shapes, strict=False)
-        except Exception:
+        except Exception as error:
             # Strict mode reads bytecode, and so gets through some NumPy. Its errors say less.
+            program = None
             with contextlib.suppress(Exception):
-                return _export(model, inputs, dynamic_shapes, strict=True)
-            raise
+                program = _export(model, inputs, dynamic_shapes, strict=True)
+            if program is None:
+                raise
+            if (finding := explain_capture(error)).advice is advice.OUR_BUG:
+                warnings.warn(str(finding), stacklevel=2)  # Strict mode went without the patches.
+            return program
