@@ -1,4 +1,7 @@
-"""The layout that docs/contributing.rst describes."""
+"""The layout that docs/contributing.rst describes.
+
+The exporter is imported only inside tests, so that this file loads when a private name has gone.
+"""
 
 import ast
 import functools
@@ -12,9 +15,6 @@ import torch
 from onnx_ir import passes
 
 from opferry.compat import messages
-from opferry.exporter import registry
-from opferry.exporter.passes.order import passes_for
-from opferry.exporter.request import read_request
 
 SOURCE = Path(__file__).parents[1] / "src" / "opferry"
 TREES = {
@@ -120,27 +120,51 @@ def their_source():
     )
 
 
-@pytest.mark.parametrize("module", [name for name in TREES if name.startswith("compat.")])
-def test_every_private_name_is_still_there(module):
+def missing_names(module):
     """It reads the source, so that a new version of torch gets a list and not one ImportError."""
     imported = imports_of(TREES[module])
     theirs = {k: v for k, v in imported.items() if v.startswith(("torch", "onnxscript"))}
     names, of_instances = set(theirs.values()), set()
-    for node in ast.walk(TREES[module]):
-        if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
-            root, _, rest = ast.unparse(node).partition(".")
-            if root in theirs and not ast.unparse(node).startswith("torch.ops."):
-                names.add(f"{theirs[root]}.{rest}")
-    for node in private_attributes(TREES[module]):
+    attributes = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.Attribute)]
+    patched = list(patched_attributes(TREES[module]))
+    for node in (*private_attributes(TREES[module]), *patched):
         if ast.unparse(node).partition(".")[0] not in theirs:
             of_instances.add(node.attr)
+    for node in (*attributes, *patched):
+        root, _, rest = ast.unparse(node).partition(".")
+        if root in theirs and re.fullmatch(r"[\w.]+", rest) and not rest.startswith("ops."):
+            names.add(f"{theirs[root]}.{rest}")
     missing = [name for name in names if not exists(name)]
-    missing += [f".{name}" for name in of_instances if name.encode() not in their_source()]
+    return missing + [f".{name}" for name in of_instances if name.encode() not in their_source()]
+
+
+def patched_attributes(tree):
+    """``patched(owner, "name", ...)`` would add a name that has gone, without an error."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "patched":
+            owner, name = node.args[:2]
+            if isinstance(name, ast.Constant):
+                yield ast.Attribute(owner, name.value)
+
+
+@pytest.mark.parametrize("module", [name for name in TREES if name.startswith("compat.")])
+def test_every_private_name_is_still_there(module):
+    missing = missing_names(module)
     assert not missing, f"torch {torch.__version__} or onnxscript lacks {sorted(missing)}"
 
 
-def test_a_missing_name_is_noticed():
-    assert exists("torch._ops.OpOverload.name") and not exists("torch._ops.Gone")
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("compat.tracing", "torch.export.dynamic_shapes._combine_args"),  # It is imported,
+        ("compat.programs", "torch.onnx._internal.exporter._ir_passes.rename_inputs"),  # read,
+        ("compat.optimizer", "onnxscript.version_converter.logger"),  # or only patched.
+    ],
+)
+def test_a_name_that_has_gone_is_named(monkeypatch, module, name):
+    assert missing_names(module) == []
+    monkeypatch.delattr(name)
+    assert missing_names(module) == [name]
 
 
 def test_every_error_text_is_still_there():
@@ -150,19 +174,24 @@ def test_every_error_text_is_still_there():
 
 
 @pytest.mark.parametrize(
-    ("register", "target"),
+    ("kind", "target"),
     [
-        (registry.decomposition, torch.ops.aten.remainder.Scalar),
-        (registry.translation, torch.ops.aten.linalg_inv_ex.default),
-        (registry.capture_patch, torch.cov),
+        ("decomposition", torch.ops.aten.remainder.Scalar),
+        ("translation", torch.ops.aten.linalg_inv_ex.default),
+        ("capture_patch", torch.cov),
     ],
 )
-def test_a_second_rule_for_an_overload_is_an_error(register, target):
+def test_a_second_rule_for_an_overload_is_an_error(kind, target):
+    from opferry.exporter import registry
+
     registry.load_rules()
     with pytest.raises(ValueError, match="two rules"):
-        register(target)(lambda *args: None)
+        getattr(registry, kind)(target)(lambda *args: None)
 
 
 def test_every_pass_is_an_onnx_ir_pass_that_states_its_rule():
+    from opferry.exporter.passes.order import passes_for
+    from opferry.exporter.request import read_request
+
     request = read_request(torch.nn.ReLU(), (torch.ones(1),), native=True)
     assert all(isinstance(each, passes.PassBase) and each.__doc__ for each in passes_for(request))
