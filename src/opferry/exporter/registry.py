@@ -32,7 +32,10 @@ Operator = OpOverload | OpOverloadPacket
 
 
 class Unsupported(Exception):
-    """A rule's way to refuse a call, with the reason. Any other exception in it is our bug."""
+    """A rule's way to refuse a call, with the reason. Any other exception in it is our bug.
+
+    A capture patch gives the advice as a second argument.
+    """
 
 
 @dataclass(frozen=True)
@@ -96,16 +99,21 @@ def prefer_pytorchs(*operators: OpOverload, when: Callable[..., Any] | None = No
         decomposition(operator)(functools.partial(rule, pytorchs_decomposition(operator)))
 
 
-def primitive(signature: str, shape: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def primitive(
+    signature: str, shape: Callable[..., Any], eager: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Any]:
     """The translation of a new operator, ``opferry::<function name>``, for other rules to call.
 
-    ``shape`` returns empty tensors like its results.
+    ``shape`` returns empty tensors like its results. One that a capture patch calls needs
+    ``eager`` too, which computes them in PyTorch, for the check to locate a mismatch.
     """
 
     def decorate(function: Callable[..., Any]) -> OpOverload:
         name = function.__name__.lstrip("_")
         torch.library.define(f"opferry::{name}", signature)
         torch.library.register_fake(f"opferry::{name}", shape)
+        if eager:
+            torch.library.register_kernel(f"opferry::{name}", "cpu", eager)
         operator = getattr(torch.ops.opferry, name).default
         translation(operator)(function)
         return operator

@@ -206,6 +206,19 @@ def loop(
     return outputs[0] if len(outputs) == 1 else outputs
 
 
+def scan(count: Traced, step: Callable[..., Any], *state: Traced) -> list[Traced]:
+    """As ``loop``, but ``step`` returns one more value, whose stack follows the last state."""
+
+    def body(index: Traced, going: Traced, *carried: Traced) -> list[Traced]:
+        index.shape = going.shape = ir.Shape([])
+        return [going, *step(index, *carried)]
+
+    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *(v.dtype for v in state))]
+    graph = _subgraph("body", body, inputs)
+    dtypes = [value.dtype for value in graph.outputs[1:]]
+    return emit("Loop", [count, constant(True), *state], {"body": graph}, dtypes)
+
+
 def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """``then() if condition else otherwise()``, as one ``If`` node."""
     graphs = {

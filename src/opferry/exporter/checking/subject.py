@@ -55,6 +55,8 @@ class Subject:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Packing copies every weight, to speed up runs that never come.
         options.add_session_config_entry("session.disable_prepacking", "1")
+        # Between QuantizeLinear nodes it would compute in integers, and round each bias.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.enable_cpu_mem_arena = False
         if needs_python(self.model):
             program = torch.onnx.ONNXProgram(self.model, None)

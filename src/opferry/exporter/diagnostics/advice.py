@@ -45,9 +45,16 @@ BAD_EXAMPLE = (
 )
 NO_OUTPUT = "Return a tensor from forward, or a tuple, list or dict of tensors."
 OTHER_OPSET = "Leave opset_version out, or give one from 18 on that your onnx package knows."
-IGNORED_SYMBOLIC = _see(
-    "Replace the class by @opferry.custom_op(name, onnx=...), or delete its symbolic method.",
-    "examples_export/plot_from_symbolic",
+TORCHSCRIPT = _see(
+    "Export the module as it was before torch.jit.script or torch.jit.trace.",
+    "examples_export/plot_from_torchscript",
+)
+LIVE_OBSERVER = (
+    "Calibrate the model, then call model.apply(torch.ao.quantization.disable_observer)."
+)
+QUANTISED_MODULE = (
+    "Export the float model and pass the file to onnxruntime.quantization.quantize_dynamic or "
+    "quantize_static; or export the model from prepare_qat, without convert."
 )
 WRONG_SHAPE = _see(
     "Give it a shape= function (or register_fake) that returns empty tensors like its results.",
