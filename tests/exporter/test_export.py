@@ -220,6 +220,7 @@ def test_a_model_without_results_is_told_so():
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_a_recurrent_layer_keeps_its_length_dynamic(kind):
     model = kind(3, 4, batch_first=True).eval()
+    opferry.export(model, (torch.randn(2, 2, 3),), check=False)  # PyTorch remembers fixed sizes.
     program = opferry.export(model, (torch.randn(2, 5, 3),), dynamic_shapes=({0: "b", 1: "t"},))
     assert kind.__name__ in [node.op_type for node in program.model.graph]
     x = torch.randn(1, 40, 3)

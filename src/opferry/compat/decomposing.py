@@ -11,6 +11,7 @@ from torch._export import config as export_config
 from torch._library import simple_registry
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 
+from opferry.compat import messages
 from opferry.compat.operators import OpOverload
 from opferry.compat.patching import patched
 
@@ -35,6 +36,29 @@ def without_wrong_shapes() -> Iterator[None]:
         decomposition_table.update(taken)
 
 
+def run_decompositions(
+    captured: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
+) -> torch.export.ExportedProgram:
+    """Attention may come out with other strides than in capture, so that a view of it must copy."""
+    try:
+        return captured.run_decompositions(table)
+    except (ValueError, RuntimeError) as error:
+        if not messages.says(error, messages.NO_VIEW):
+            raise
+    aten: Any = torch.ops.aten
+    copying = {
+        aten.view.default: aten.reshape.default,
+        aten.view_as.default: aten.reshape_as.default,
+    }
+    with contextlib.ExitStack() as stack:
+        for module in captured.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                if node.target in copying:
+                    stack.callback(setattr, node, "target", node.target)
+                    node.target = copying[node.target]
+        return captured.run_decompositions(table)
+
+
 def decomposed(
     captured: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
 ) -> torch.export.ExportedProgram:
@@ -44,7 +68,7 @@ def decomposed(
     # The first form of auto_functionalized names an operator's arguments as its schema does.
     plain_mutation = export_config.patch(enable_auto_functionalized_v2_for_export=False)
     with plain_mutation, patched(effect, "_effect", None):
-        program = captured.run_decompositions(table)
+        program = run_decompositions(captured, table)
         # The cast that this may put after a result is lost unless the signature follows it.
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
             _fx_passes.insert_type_promotion_nodes(program.graph_module)

@@ -3,6 +3,7 @@
 NO_FAKE_KERNEL = ("no fake impl",)
 NO_DATA = (*NO_FAKE_KERNEL, "Cannot access data pointer", "its data is not allocated")
 SIZES_REFINED = ("Suggested fixes",)
+NO_VIEW = ("Cannot view a tensor",)
 SIZE_FROZEN = ("inferred a static shape",)
 
 

@@ -68,6 +68,8 @@ def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) ->
 def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
     """Trace as ``torch.onnx.export`` does: sizes 0 and 1 stay dynamic, and RNNs become loops."""
     config: Any = fx_config
+    for layer in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        layer._dispatch_cache.clear()  # Or the choice of an earlier export would hold.
     with (
         config.patch(backed_size_oblivious=True),
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic_shapes),

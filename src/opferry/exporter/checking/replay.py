@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opferry.compat.decomposing import run_decompositions
 from opferry.compat.operators import short_name
 from opferry.compat.tracing import placeholder_values, symbolic_sizes
 from opferry.exporter.checking.eager import copied
@@ -20,7 +21,7 @@ class Replay:
 
     def __init__(self, captured: torch.export.ExportedProgram, inputs: Inputs) -> None:
         with symbolic_sizes(None):
-            self.program = captured.run_decompositions({})
+            self.program = run_decompositions(captured, {})
         graph = self.program.graph
         self.position = {node: place for place, node in enumerate(graph.nodes)}
         arguments = placeholder_values(self.program, copied(tuple(inputs)))
