@@ -3,13 +3,13 @@ Move from symbolic and register_custom_op_symbolic
 ==================================================
 
 The TorchScript exporter let you write ONNX nodes with ``g.op``, in the ``symbolic`` method of a
-``torch.autograd.Function`` or through ``register_custom_op_symbolic``. Today's exporter reads
-neither, and does not say so. Each has a direct replacement.
+``torch.autograd.Function`` or through ``register_custom_op_symbolic``. Today's
+``torch.onnx.export`` reads neither, and does not say so. :func:`opferry.export` reads both.
 """
 
 # %%
-# A symbolic method is ignored
-# ----------------------------
+# The stock exporter ignores a symbolic method
+# --------------------------------------------
 # This function rounds to 8 bits. Its ``symbolic`` method asks for the pair of nodes that
 # runtimes recognise as quantisation.
 
@@ -41,16 +41,19 @@ ignored = torch.onnx.export(Old().eval(), (x, scale), output_names=["y"], verbos
 print([node.op_type for node in ignored.model.graph])
 
 # %%
-# The exporter traced ``forward`` instead. :func:`opferry.diagnose` reports that, and
-# :func:`opferry.export` warns.
+# It traced ``forward`` instead. opferry writes the nodes that ``symbolic`` builds, and checks them
+# against ``forward``, which is therefore free to call NumPy or an extension. Nodes of an older
+# opset are converted. A node of a custom domain, such as a TensorRT plugin's, is written as it is,
+# and a warning says that ONNX Runtime could not check the file.
 
-report = opferry.diagnose(Old(), (x, scale))
-print(report)
-assert report.findings[0].operator == "FakeQuantise"
+honoured = opferry.export(Old(), (x, scale), output_names=["y"])
+assert [node.op_type for node in honoured.model.graph] == ["QuantizeLinear", "DequantizeLinear"]
+gallery.draw_graphs({"torch.onnx.export": ignored, "opferry": honoured}, title="Fake quantisation")
 
 # %%
-# Its replacement
-# ---------------
+# The same without g.op
+# ---------------------
+# PyTorch has deprecated the machinery behind ``g.op``, so write new code without it.
 # ``forward`` becomes a function under :func:`opferry.custom_op`, and ``symbolic`` becomes its
 # ``onnx=`` function. The code changes in three ways:
 #
@@ -78,16 +81,16 @@ class New(torch.nn.Module):
 
 program = opferry.export(New(), (x, scale), output_names=["y"])
 assert [node.op_type for node in program.model.graph] == ["QuantizeLinear", "DequantizeLinear"]
-gallery.draw_graphs({"symbolic, ignored": ignored, "custom_op": program}, title="Fake quantisation")
 
 (result,) = program(x, scale)
+np.testing.assert_array_equal(result, honoured(x, scale)[0])
 expected = np.clip(np.rint(x.numpy() / 0.25), 0, 255) * 0.25
 np.testing.assert_array_equal(result, expected)
 gallery.compare(expected, {"ONNX Runtime": result}, title="Steps of 0.25", x=x, xlabel="x")
 
 # %%
-# A registered symbolic is ignored too
-# ------------------------------------
+# A registered symbolic
+# ---------------------
 # Take an operator of an extension, registered the old way.
 
 
@@ -112,10 +115,17 @@ class UsesExtension(torch.nn.Module):
 torch.onnx.register_custom_op_symbolic("migrated::leaky", leaky_symbolic, 18)
 with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(UsesExtension().eval(), (x,), verbose=False)
+
+# %%
+# opferry uses a registered symbolic for any operator outside ``aten`` that has no other
+# translation.
+
+(result,) = opferry.export(UsesExtension(), (x,))(x)
+np.testing.assert_array_equal(result, np.maximum(x.numpy(), 0.125 * x.numpy()))
 torch.onnx.unregister_custom_op_symbolic("migrated::leaky", 18)
 
 # %%
-# Its replacement is an entry in ``custom_translation_table``, which holds for one export only.
+# Its modern form is an entry in ``custom_translation_table``, which holds for one export only.
 # It works with ``torch.onnx.export`` as well.
 
 table = {torch.ops.migrated.leaky.default: lambda x, slope: op.LeakyRelu(x, alpha=slope)}

@@ -171,27 +171,6 @@ def test_an_assumption_that_the_next_size_meets_too_is_caught(function):
     assert "input sizes" in only(diagnose(function, **ROWS)).message
 
 
-class Legacy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clamp(min=0)
-
-    @staticmethod
-    def symbolic(g, x):
-        return g.op("mine::Relu", x)
-
-
-def test_an_ignored_symbolic_method_is_reported():
-    def function(x):
-        return Legacy.apply(x)
-
-    finding = only(diagnose(function))
-    assert (finding.operator, finding.source) == ("Legacy", line_of(function, "apply"))
-    with pytest.warns(UserWarning, match="symbolic"):
-        opferry.export(Function(function), (X,))
-    assert diagnose(torch.relu).ok
-
-
 @pytest.mark.parametrize(
     ("stage", "translation"),
     [

@@ -12,7 +12,7 @@ from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics.report import Caution, ExportError, Report
 from opferry.exporter.old_exporter import by_name, in_mode
 from opferry.exporter.pipeline import LOCK, run_pipeline
-from opferry.exporter.request import Inputs, Model, as_inputs, read_request, require_model
+from opferry.exporter.request import Inputs, Model, as_inputs, as_model, read_request
 from opferry.exporter.saving import require_writable, save
 from opferry.exporter.stateful import has_state, verify_steps
 from opferry.exporter.structures import register_dataclasses
@@ -66,12 +66,8 @@ def export(
         outcome = run_pipeline(request, tolerance if check else None)
     report = outcome.report
     if outcome.program is None or not report.ok:
-        report.findings += outcome.ignored_symbolics
         raise ExportError(report) from report.findings[0].exception
-    remarks = [
-        *map(str, outcome.ignored_symbolics),
-        *(n for n in report.notes if isinstance(n, Caution)),
-    ]
+    remarks: list[str] = [note for note in report.notes if isinstance(note, Caution)]
     if outcome.fell_back:
         places = (" at ".join(filter(None, called)) for called in dict.fromkeys(outcome.fell_back))
         remarks.append(
@@ -97,7 +93,6 @@ def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
     request = read_request(model, args, **options)
     with LOCK, in_mode(request.model, request.options["training"]):
         outcome = run_pipeline(request, tolerance if check else None)
-    outcome.report.findings += outcome.ignored_symbolics
     return outcome.report
 
 
@@ -118,7 +113,7 @@ def verify(
     :param rtol: The relative tolerance. :doc:`/checking` gives the defaults.
     :param atol: The absolute tolerance.
     """
-    require_model(model)
+    model = as_model(model)
     tolerance, subject = Tolerance(rtol, atol), Subject(exported)
     register_dataclasses(more_args)
     tensors = sum(map(torch.is_tensor, pytree.tree_leaves(more_args)))

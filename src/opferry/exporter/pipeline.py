@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from opferry.compat.tracing import as_onnx_export
 from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
-from opferry.exporter.capture.failures import explain_capture, watch_symbolic_methods
+from opferry.exporter.capture.failures import explain_capture
 from opferry.exporter.capture.trace import capture
 from opferry.exporter.checking.eager import run_eager
 from opferry.exporter.checking.subject import no_kernel
@@ -43,7 +43,6 @@ class Outcome:
     report: Report = field(default_factory=Report)
     program: Program | None = None  # With findings, it serves only to find more of them.
     fell_back: list[Origin] = field(default_factory=list)
-    ignored_symbolics: list[Finding] = field(default_factory=list)
 
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
@@ -94,10 +93,7 @@ def _capture(request: Request, outcome: Outcome) -> ExportedProgram | None:
     if isinstance(request.model, ExportedProgram):
         return request.model
     try:
-        with watch_symbolic_methods() as outcome.ignored_symbolics:
-            return capture(
-                request.model, request.inputs, request.dynamic_shapes, request.translations
-            )
+        return capture(request.model, request.inputs, request.dynamic_shapes, request.translations)
     except Exception as error:
         eager = run_eager(request.model, request.inputs)
         cause = eager.failure("capture") if eager.error else explain_capture(error)

@@ -15,6 +15,8 @@ from opferry.ort.torch_fallback import node_format
 
 # In a model's metadata: it was exported for opferry.InferenceSession, not for plain ORT.
 FALLBACK_KEY = "opferry.fallback"
+# In a node's metadata: a symbolic function made it, in a domain that another runtime may know.
+FOREIGN_KEY = "opferry.foreign"
 
 
 def has_domain(model: ir.Model, domain: str) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch.onnx import OperatorExportTypes, TrainingMode
 
 from opferry.compat.operators import DropoutLayer, pytree
+from opferry.compat.torchscript import held
 from opferry.compat.tracing import shapes_beside_arguments
 from opferry.compat.translation import DEFAULT_OPSET
 from opferry.exporter import old_exporter
@@ -41,12 +42,14 @@ def as_inputs(args: Any, kwargs: dict[str, Any] | None = None) -> Inputs:
     return Inputs(args, dict(kwargs or {}))
 
 
-def require_model(model: Any) -> None:
+def as_model(model: Any) -> Model:
+    model = held(model)
     if not isinstance(model, Model):
         raise TypeError(
             "model must be a torch.nn.Module or a torch.export.ExportedProgram, not "
             f"{type(model).__name__}. Call a function from the forward method of a module."
         )
+    return model
 
 
 @dataclass
@@ -80,7 +83,7 @@ def read_request(
     examples: Sequence[Any] = (),
     **given: Any,
 ) -> Request:
-    require_model(model)
+    model = as_model(model)
     given = old_exporter.with_its_defaults(given)
     if isinstance(model, torch.onnx.ExportableModule) and _is_empty(args, given.get("kwargs")):
         args, given["kwargs"] = model.example_arguments()

@@ -1,5 +1,6 @@
 """Run the checking stage on sets of inputs. A mismatch is captured again, to be located."""
 
+import onnx_ir as ir
 import torch
 
 from opferry.exporter.capture.trace import capture
@@ -11,6 +12,7 @@ from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line
+from opferry.exporter.program import FOREIGN_KEY
 from opferry.exporter.request import Inputs, Model, Request
 
 
@@ -52,8 +54,17 @@ def check_examples(
             return
 
 
+def _for_another_runtime(model: ir.Model) -> list[str]:
+    """The custom nodes that ``symbolic`` functions asked for, such as a TensorRT plugin's."""
+    asked = (node for node in model.graph.all_nodes() if FOREIGN_KEY in node.metadata_props)
+    return sorted({f"{node.domain}::{node.op_type}" for node in asked})
+
+
 def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance) -> Report:
     """On the examples, and where sizes are dynamic, on other sizes that PyTorch accepts."""
+    if foreign := _for_another_runtime(program.model):
+        note = f"Nothing was checked, as ONNX Runtime has no kernel for {', '.join(foreign)}."
+        return Report(notes=[Caution(note)])
     subject = Subject(program)
     report = check_inputs(request.model, subject, request.inputs, tolerance)
     if report.ok:

@@ -14,7 +14,7 @@ import torch
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
-from opferry.exporter.convert import python_floats
+from opferry.exporter.convert import python_floats, symbolics
 from opferry.exporter.convert.decompose import Failures, has_complex
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
@@ -104,6 +104,8 @@ class _Site:
         for meta in stock_registry(self.request.opset).get_decomps(target):
             if meta.is_complex == is_complex:
                 yield functools.partial(self._through_onnxscript, meta.onnx_function)
+        if symbolic := isinstance(target, OpOverload) and symbolics.registered(target):
+            yield functools.partial(self._through_rule, symbolics.as_rule(symbolic, self.node))
 
     def _through_rule(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = with_defaults(self.target, args, kwargs)

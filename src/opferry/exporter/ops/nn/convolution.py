@@ -34,3 +34,9 @@ def transposed_convolution(
     )
     sides = [side for i in reversed(range(count)) for side in (-cuts[i], extras[i] - cuts[i])]
     return pad(full, sides) if bias is None else pad(full, sides) + bias.view(-1, *[1] * count)
+
+
+@decomposition(aten._convolution.default)
+def traced_convolution(*arguments: Any) -> Tensor:
+    """What ``torch.jit.trace`` records. Its last four arguments are for cuDNN."""
+    return aten.convolution(*arguments[:-4])
