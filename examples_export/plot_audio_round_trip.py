@@ -1,17 +1,19 @@
 """
-Export a denoiser that ends in torch.istft
-==========================================
+Export an audio model that uses torch.stft and torch.istft
+==========================================================
 
-A speech enhancer or a vocoder works on a spectrogram, and ``torch.istft`` turns the result back
-into sound. ONNX has an ``STFT`` node and no inverse. Here we export the whole round trip, for
-recordings of any length, with standard nodes only.
+A speech enhancer or a vocoder works on a spectrogram, and calls ``torch.istft`` to turn the result
+back into sound. ONNX has an ``STFT`` operator, but none for its inverse. This tutorial exports such
+a model to standard ONNX, for recordings of any length.
 """
 
 # %%
 # The model
 # ---------
-# It damps each cell of the spectrogram that is weak enough to be noise. The frames are 25 ms long
-# and 10 ms apart, as is usual for speech. ``length`` makes the output as long as the input.
+# The model is a denoiser. It turns down each cell of the spectrogram that is weak enough to be
+# noise. Its frames are 25 ms long and 10 ms apart, as is usual for speech, and the ``length``
+# argument makes the output as long as the input.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import torch
@@ -47,14 +49,16 @@ example = (torch.from_numpy(recording(2000)[1]),)
 any_length = ({0: torch.export.Dim.DYNAMIC},)
 
 # %%
-# What the stock exporter does
-# ----------------------------
-# It cannot keep the length dynamic, because the operator takes ``length`` as a plain number.
+# What goes wrong with torch.onnx.export
+# --------------------------------------
+# The stock exporter cannot keep the length of the recording dynamic, because ``istft`` takes
+# ``length`` as a plain Python number.
 with gallery.expect_error("inferred a static shape"):
     torch.onnx.export(model, example, dynamic_shapes=any_length, verbose=False)
 
 # %%
-# A fixed length does not help. Even the inverse alone gives a file that ONNX Runtime cannot load.
+# Fixing the length does not help. A model with nothing but a fixed-size ``istft`` does export, but
+# ONNX Runtime cannot load the file.
 
 
 class Inverse(torch.nn.Module):
@@ -67,20 +71,21 @@ with gallery.expect_error("ScatterND"):
     onnxruntime.InferenceSession(stock.model_proto.SerializeToString())
 
 # %%
-# Export with opferry
-# -------------------
-# :func:`opferry.export` writes the inverse as what it is: an inverse DFT of each frame, a window,
-# the sum of the overlapping frames, and a division by the sum of the squared windows. The length
-# stays a value in the graph. The file runs in plain ONNX Runtime.
+# Export it with opferry
+# ----------------------
+# :func:`opferry.export` writes ``istft`` as its four steps. It takes the inverse Fourier transform
+# of each frame, applies the window, adds up the overlapping frames, and divides by the sum of the
+# squared windows. The graph computes the length from its input. All nodes are standard, so plain
+# ONNX Runtime loads the model.
 program = opferry.export(model, example, dynamic_shapes=any_length)
 session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-print("domains:", {node.domain or "ai.onnx" for node in program.model_proto.graph.node})
+assert all(node.domain == "" for node in program.model.graph.all_nodes())
 
 # %%
-# Check against NumPy
-# -------------------
-# The reference does the same steps one frame at a time, in float64. None of the lengths is the
-# example's, and only one is a multiple of the hop.
+# Compare with NumPy
+# ------------------
+# The reference takes the same steps one frame at a time, in float64. We try three lengths that
+# differ from the example's, and two of them are not a multiple of the hop length.
 
 
 def denoise(audio):
@@ -104,12 +109,13 @@ for samples in (401, 4800, 16_001):
     np.testing.assert_allclose(cleaned, expected, rtol=0, atol=1e-5)
     print(f"{samples:>6} samples: largest error {np.abs(cleaned - expected).max():.1e}")
 
-print(f"noise before: {np.std(noisy - tone):.3f}, after: {np.std(cleaned - tone):.3f}")
+print(f"Noise level before: {np.std(noisy - tone):.3f}, after: {np.std(cleaned - tone):.3f}")
 
 # %%
-# Most of the noise is gone, and the error against NumPy is float32 rounding. That takes some care:
-# ONNX Runtime's float32 transform keeps only about four digits when its size, here 400, is no power
-# of two, so opferry runs such a transform in float64.
+# The model removes most of the noise, and at every length it differs from NumPy only by float32
+# rounding. ONNX Runtime's float32 Fourier transform keeps only about four digits when its size,
+# here 400, is not a power of two, so opferry runs such a transform in float64. The plot shows a
+# short stretch of the longest recording.
 shown = slice(8000, 8160)
 gallery.compare(
     expected[shown],
@@ -119,10 +125,12 @@ gallery.compare(
     xlabel="milliseconds",
     ylabel="amplitude",
 )
+plt.show()
 
 # %%
-# Next
-# ----
+# Next steps
+# ----------
 # - :doc:`/lowerings` lists the other signal operators and their limits.
-# - :ref:`sphx_glr_auto_export_plot_median_filter.py` removes spikes from a signal.
-# - :ref:`sphx_glr_auto_export_plot_own_lowering.py` adds an operator that opferry lacks.
+# - To remove spikes from a signal, read :ref:`sphx_glr_auto_export_plot_median_filter.py`.
+# - If you need an operator that opferry lacks, read
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`.

@@ -1,19 +1,22 @@
 """
-Score counts with a likelihood: lgamma and small probabilities
-==============================================================
+Export torch.lgamma, and keep small probabilities accurate
+==========================================================
 
 A model of counts, such as visits in an hour or reads of a gene, scores an observation by its log
-probability. That needs ``lgamma``, which the stock exporter refuses. Once that is out of the way
-the export succeeds, and gives wrong scores to the rare events that one is looking for.
+probability. That needs ``torch.lgamma``, which ``torch.onnx.export`` does not support. If you work
+around that by hand, the export succeeds, but it gives wrong scores to rare events. This tutorial
+shows both problems and their fix.
 """
 
 # %%
 # The model
 # ---------
-# The negative binomial distribution: the number of successes before a given number of failures,
-# where a network predicts the logit of a success.
+# The model computes the log probability of a count under a negative binomial distribution. That is
+# the distribution of the number of successes before a given number of failures. In a real model, a
+# network would predict the logit of a success.
 import math
 
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import scipy.special
@@ -42,10 +45,11 @@ with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(LogLikelihood(torch.lgamma).eval(), example, **options)
 
 # %%
-# By hand: Stirling's series
-# --------------------------
-# The series is accurate for a large argument, so we move the argument up by four and divide those
-# factors out again. This serves for positive arguments in float32, and the stock exporter takes it.
+# A fix by hand: Stirling's series
+# --------------------------------
+# Stirling's series approximates ``lgamma`` with operators that ONNX has. It is accurate only for a
+# large argument, so we add four to the argument and then divide the four extra factors out. This is
+# good enough for positive float32 arguments, and the stock exporter accepts it.
 
 
 def stirling(x):
@@ -57,8 +61,8 @@ def stirling(x):
 by_hand = torch.onnx.export(LogLikelihood(stirling).eval(), example, **options)
 
 # %%
-# We score a count of three under logits from -24 to 4. The scores agree with SciPy where the count
-# is likely, and drift off where it is not, although PyTorch computes the same formula well.
+# Now we score a count of three under logits from -24 to 4, and compare with SciPy. PyTorch computes
+# this formula correctly over the whole range, which the first assertion checks.
 logit = np.linspace(-24, 4, 57, dtype=np.float32)
 count = np.full_like(logit, 3)
 expected = scipy.stats.nbinom.logpmf(3, 2.5, scipy.special.expit(-logit.astype(float)))
@@ -78,22 +82,24 @@ for place in (48, 16, 4):
 assert np.abs(stock - expected).max() > 1
 
 # %%
-# The series is not to blame. ONNX Runtime's ``Sigmoid`` is accurate to about 1e-7 in absolute
-# terms, which is all of a probability of 1e-7, and the logarithm brings that error to light. By
-# hand, one would now replace ``sigmoid(x).log()`` with ``-softplus(-x)``.
+# The exported model is right where the count is likely, and wrong where it is rare. The series is
+# not the cause. ONNX Runtime's ``Sigmoid`` has an absolute error of about 1e-7, so a probability
+# near 1e-7 has no correct digits, and the logarithm makes that visible. To fix it by hand, you
+# would also replace ``sigmoid(x).log()`` with ``-softplus(-x)``.
 #
-# With opferry
-# ------------
-# :func:`opferry.export` takes ``torch.lgamma`` as it is. It also sees that these sigmoids reach a
-# logarithm, and writes them with ``Exp``, which keeps small values. Other sigmoids stay one node.
+# Export it with opferry
+# ----------------------
+# :func:`opferry.export` supports ``torch.lgamma``. It also sees that these sigmoids feed a
+# logarithm, and computes them with ``Exp``, which keeps small values accurate. Any other sigmoid
+# remains a single ``Sigmoid`` node.
 program = opferry.export(LogLikelihood(torch.lgamma).eval(), example, **options)
 ours = run(program)
 np.testing.assert_allclose(ours, expected, rtol=1e-6, atol=1e-6)
-print(f"largest error: {np.abs(ours - expected).max():.1e}")
+print(f"Largest difference from SciPy: {np.abs(ours - expected).max():.1e}")
 
 # %%
-# That error is the rounding of a float32 near -70. Where the stock export has no marker, its score
-# is minus infinity.
+# That error is the float32 rounding of a score near -70. In the plot, the stock export leaves
+# SciPy's line as the logit falls, and where its markers are missing it returned minus infinity.
 gallery.compare(
     expected,
     {"opferry": ours, "stock, with Stirling's series": stock},
@@ -103,10 +109,13 @@ gallery.compare(
     ylabel="log probability",
     reference="SciPy",
 )
+plt.show()
 
 # %%
-# Next
-# ----
+# Next steps
+# ----------
 # - :doc:`/lowerings` lists the special functions and their accuracy.
-# - :ref:`sphx_glr_auto_export_plot_wrong_numbers.py` finds the operator behind a wrong result.
-# - :ref:`sphx_glr_auto_export_plot_own_lowering.py` turns a formula of your own into a lowering.
+# - To find the operator behind a wrong result, read
+#   :ref:`sphx_glr_auto_export_plot_wrong_numbers.py`.
+# - To export a formula of your own without editing the model, read
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`.

@@ -1,18 +1,20 @@
 """
-Move from symbolic and register_custom_op_symbolic
-==================================================
+Export a model that relies on symbolic functions and g.op
+=========================================================
 
-The TorchScript exporter let you write ONNX nodes with ``g.op``, in the ``symbolic`` method of a
-``torch.autograd.Function`` or through ``register_custom_op_symbolic``. Today's
-``torch.onnx.export`` reads neither, and does not say so. :func:`opferry.export` reads both.
+With the old TorchScript exporter you wrote ONNX nodes with ``g.op``, either in the ``symbolic``
+method of a ``torch.autograd.Function`` or through ``register_custom_op_symbolic``. The current
+``torch.onnx.export`` ignores both, and does not tell you. :func:`opferry.export` uses both. This
+tutorial shows that, and what to write instead in new code.
 """
 
 # %%
 # The stock exporter ignores a symbolic method
 # --------------------------------------------
-# This function rounds to 8 bits. Its ``symbolic`` method asks for the pair of nodes that
-# runtimes recognise as quantisation.
+# This function simulates 8-bit quantisation. Its ``symbolic`` method asks for ``QuantizeLinear``
+# and ``DequantizeLinear``, which is the pair of nodes that runtimes recognise as quantisation.
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from onnxscript import opset18 as op
@@ -38,28 +40,32 @@ class Old(torch.nn.Module):
 
 x, scale = torch.linspace(-0.6, 3, 70), torch.tensor(0.25)
 ignored = torch.onnx.export(Old().eval(), (x, scale), output_names=["y"], verbose=False)
-print([node.op_type for node in ignored.model.graph])
+print("Nodes in the file:", ", ".join(node.op_type for node in ignored.model.graph))
 
 # %%
-# It traced ``forward`` instead. opferry writes the nodes that ``symbolic`` builds, and checks them
-# against ``forward``, which is therefore free to call NumPy or an extension. Nodes of an older
-# opset are converted. A node of a custom domain, such as a TensorRT plugin's, is written as it is,
-# and a warning says that ONNX Runtime could not check the file.
+# The file has neither node, because the exporter traced ``forward`` instead.
+#
+# opferry writes the nodes that ``symbolic`` builds, and checks their results against ``forward``.
+# It does not trace ``forward``, which may therefore call NumPy or a C++ extension. Nodes of an
+# older opset are converted. A node in a custom domain, such as that of a TensorRT plugin, is
+# written unchanged, and a warning says that ONNX Runtime could not check the file.
 
 honoured = opferry.export(Old(), (x, scale), output_names=["y"])
 assert [node.op_type for node in honoured.model.graph] == ["QuantizeLinear", "DequantizeLinear"]
 gallery.draw_graphs({"torch.onnx.export": ignored, "opferry": honoured}, title="Fake quantisation")
 
 # %%
+# The graph on the right has the two nodes that we asked for.
+#
 # The same without g.op
 # ---------------------
-# PyTorch has deprecated the machinery behind ``g.op``, so write new code without it.
-# ``forward`` becomes a function under :func:`opferry.custom_op`, and ``symbolic`` becomes its
-# ``onnx=`` function. The code changes in three ways:
+# PyTorch has deprecated the code behind ``g.op``, so avoid it in new models. Turn ``forward`` into
+# a function that is decorated with :func:`opferry.custom_op`, and pass the body of ``symbolic`` as
+# its ``onnx=`` argument. That body changes in three ways:
 #
-# - ``g.op("Name", ...)`` is ``op.Name(...)``, and there is no ``g``.
-# - An attribute loses its suffix: ``axis_i=1`` is ``axis=1``.
-# - A number arrives as a number, so ``parse_args`` is not needed.
+# - Write ``op.Name(...)`` instead of ``g.op("Name", ...)``. There is no ``g`` argument.
+# - Drop the type suffix of each attribute, so that ``axis_i=1`` becomes ``axis=1``.
+# - Remove ``parse_args``, because Python numbers now arrive as Python numbers.
 #
 # Gradients come from the function's own PyTorch code. To keep a custom ``backward``, pass it to
 # ``torch.library.register_autograd`` under the operator's name.
@@ -87,11 +93,15 @@ np.testing.assert_array_equal(result, honoured(x, scale)[0])
 expected = np.clip(np.rint(x.numpy() / 0.25), 0, 255) * 0.25
 np.testing.assert_array_equal(result, expected)
 gallery.compare(expected, {"ONNX Runtime": result}, title="Steps of 0.25", x=x, xlabel="x")
+plt.show()
 
 # %%
-# A registered symbolic
-# ---------------------
-# Take an operator of an extension, registered the old way.
+# This version exports to the same two nodes, and its results equal NumPy's exactly.
+#
+# A registered symbolic function
+# ------------------------------
+# The next operator stands for one from a C++ extension, with its ONNX translation registered the
+# old way. The stock exporter behaves as if there were no translation.
 
 
 @torch.library.custom_op("migrated::leaky", mutates_args=())
@@ -117,7 +127,7 @@ with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(UsesExtension().eval(), (x,), verbose=False)
 
 # %%
-# opferry uses a registered symbolic for any operator outside ``aten`` that has no other
+# opferry uses a registered symbolic function for any operator outside ``aten`` that has no other
 # translation.
 
 (result,) = opferry.export(UsesExtension(), (x,))(x)
@@ -125,15 +135,17 @@ np.testing.assert_array_equal(result, np.maximum(x.numpy(), 0.125 * x.numpy()))
 torch.onnx.unregister_custom_op_symbolic("migrated::leaky", 18)
 
 # %%
-# Its modern form is an entry in ``custom_translation_table``, which holds for one export only.
-# It works with ``torch.onnx.export`` as well.
+# In new code, pass the translation in ``custom_translation_table`` instead. The table applies to
+# that one export only, and ``torch.onnx.export`` accepts it too.
 
 table = {torch.ops.migrated.leaky.default: lambda x, slope: op.LeakyRelu(x, alpha=slope)}
 (result,) = opferry.export(UsesExtension(), (x,), custom_translation_table=table)(x)
 np.testing.assert_array_equal(result, np.maximum(x.numpy(), 0.125 * x.numpy()))
 
 # %%
-# Next
-# ----
-# - Longer translations: :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
-# - If your ``g.op`` named a custom domain: :ref:`sphx_glr_auto_ort_plot_python_kernel.py`.
+# Next steps
+# ----------
+# - For a translation of more than one or two nodes, read
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
+# - If your ``g.op`` call named a custom domain, the node needs a kernel at run time. Read
+#   :ref:`sphx_glr_auto_ort_plot_python_kernel.py`.

@@ -1,16 +1,18 @@
 """
-Remove spikes with a median filter
-==================================
+Export torch.median and nanmedian: a median filter
+==================================================
 
-A sliding median takes spikes out of a signal and keeps its steps sharp. It is one line of
-PyTorch, but ONNX has no median. A sort stands in for it only as long as no reading is missing.
+A sliding median removes spikes from a signal and keeps its steps sharp. It takes one line of
+PyTorch, but ONNX has no median operator. The usual workaround is to sort and take the middle value.
+This tutorial shows where that goes wrong, and exports the original model instead.
 """
 
 # %%
 # The model
 # ---------
-# The sensor reports NaN when it has no reading, so the filter uses ``nanmedian``: the median of
-# those readings of a window that exist.
+# The sensor reports NaN when it has no reading. The filter therefore uses ``nanmedian``, which
+# ignores the NaN values in each window.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import scipy.ndimage
@@ -38,9 +40,10 @@ with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(MedianFilter().eval(), example, **options)
 
 # %%
-# By hand: sort, and take the middle
-# ----------------------------------
-# The stock exporter can sort, and on a complete signal this gives SciPy's median filter exactly.
+# A fix by hand: sort, and take the middle value
+# ----------------------------------------------
+# The stock exporter supports ``sort``. On a signal with no missing readings, this version gives
+# exactly the same result as SciPy's median filter.
 
 
 class SortFilter(torch.nn.Module):
@@ -63,32 +66,32 @@ smooth = scipy.ndimage.median_filter(complete, WIDTH, mode="nearest")
 np.testing.assert_array_equal(run(by_hand, complete), smooth)
 
 # %%
-# With gaps it fails. The middle of a window is no longer the middle of its readings, so the filter
-# returns NaN or, worse, a plausible number that is too large. NumPy gives the reference; of two
-# middle readings, PyTorch takes the lower.
+# When readings are missing, the middle of the sorted window is no longer the middle of its valid
+# readings. The filter then returns NaN or, worse, a plausible number that is too large. Our
+# reference uses ``method="lower"``, because PyTorch takes the lower of two middle values.
 signal = complete.copy()
 signal[[16, 17, 19, 40, 41, 42, 43, 68, 69, 71]] = np.nan
 every = np.lib.stride_tricks.sliding_window_view(np.pad(signal, WIDTH // 2, "edge"), WIDTH)
 expected = np.nanquantile(every, 0.5, axis=1, method="lower")
 
 sorted_middle = run(by_hand, signal)
-print("wrong by hand:", np.sum(sorted_middle != expected), "of", len(signal))
+print(f"Sorting gets {np.sum(sorted_middle != expected)} of {len(signal)} outputs wrong.")
 assert np.nanmax(np.abs(sorted_middle - expected)) > 1
 
 # %%
-# With opferry
-# ------------
-# :func:`opferry.export` takes the model as it was written. It sorts NaN to the end, counts the
-# readings of each window, and picks the middle one of those. No arithmetic touches a value, so the
-# result is equal to the last bit.
+# Export it with opferry
+# ----------------------
+# :func:`opferry.export` takes the model as it was written. The graph sorts NaN to the end of each
+# window, counts the valid readings, and picks the middle one. It does no arithmetic on the values,
+# so the result equals NumPy's exactly.
 program = opferry.export(MedianFilter().eval(), example, **options)
 filtered = run(program, signal)
 np.testing.assert_array_equal(filtered, expected)
 np.testing.assert_array_equal(run(program, complete), smooth)
 
 # %%
-# The hand-written filter lets a spike through wherever three readings of its window are missing.
-import matplotlib.pyplot as plt
+# In the plot, opferry's export follows NumPy everywhere. The hand-written filter is wrong around
+# each of the three gaps, and lets a spike through where three readings of its window are missing.
 
 gallery.compare(
     expected,
@@ -102,8 +105,10 @@ axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
 plt.show()
 
 # %%
-# Next
-# ----
-# - :doc:`/lowerings` covers ``median``, ``kthvalue``, ``mode``, the stable sort and their ties.
-# - :ref:`sphx_glr_auto_export_plot_spline_lookup.py` searches a sorted axis.
-# - :ref:`sphx_glr_auto_export_plot_wrong_numbers.py` finds the operator behind a wrong result.
+# Next steps
+# ----------
+# - :doc:`/lowerings` describes ``median``, ``kthvalue``, ``mode`` and the stable sort, and how each
+#   handles ties.
+# - To search in a sorted tensor, read :ref:`sphx_glr_auto_export_plot_spline_lookup.py`.
+# - To find the operator behind a wrong result, read
+#   :ref:`sphx_glr_auto_export_plot_wrong_numbers.py`.

@@ -2,16 +2,22 @@
 Export a model that calls NumPy or SciPy
 ========================================
 
-A model that hands a tensor to NumPy runs well in PyTorch, and fails to export. The exporter runs
-``forward`` on tensors that have a shape but no data, and NumPy needs data. The cure is to make
-the call an operator of its own, and to say which ONNX nodes stand for it.
+A model that passes a tensor to NumPy or SciPy runs in PyTorch, but fails to export. The exporter
+runs ``forward`` on fake tensors, which have a shape but no data, and NumPy needs the data. The fix
+is to wrap the call in a custom operator, and to tell the exporter which ONNX nodes compute the same
+function.
+
+NumPy then runs only while the model runs in PyTorch. The exported file holds your ONNX nodes in its
+place, so it needs neither NumPy nor Python. If you need the NumPy or SciPy function itself to run
+inside ONNX Runtime, read :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py` instead.
 """
 
 # %%
 # The error
 # ---------
-# The model works, and ``torch.export.export`` refuses it.
+# This model gives the right result in PyTorch, but ``torch.export.export`` cannot capture it.
 
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -36,14 +42,17 @@ with gallery.expect_error(".numpy() is not supported for tensor subclasses"):
     torch.export.export(CallsNumpy(), (x,))
 
 # %%
-# ``torch.onnx.export`` then tries again in strict mode, which reads the bytecode and knows some
-# NumPy functions, the sine among them. That does not help with the rest of NumPy, or with SciPy.
-# Do not escape to ``dynamo=False``: it stores the example's result as a constant, without an error.
+# After this error, ``torch.onnx.export`` tries again in strict mode, which replaces some NumPy
+# functions with their PyTorch versions. It would rescue ``np.sin``, but not the NumPy functions
+# that it does not know, and nothing from SciPy. Do not switch to
+# ``torch.onnx.export(..., dynamo=False)``. That exporter only warns, and stores the example's
+# result in the file as a constant.
 #
-# By hand: an operator, a shape function, a translation
-# -----------------------------------------------------
-# Capture does not look inside a registered operator. It asks the shape function what would come
-# out, and writes one node into the FX graph.
+# A fix by hand, in three steps
+# -----------------------------
+# First, register the function as a custom operator. Second, give it a shape function, which returns
+# an empty tensor with the shape and type of the real result. The exporter calls the shape function
+# instead of NumPy, and records the operator as a single node, as the printed graph shows.
 
 
 @torch.library.custom_op("mylib::numpy_sin", mutates_args=())
@@ -64,8 +73,9 @@ class ByHand(torch.nn.Module):
 print(torch.export.export(ByHand(), (x,)).graph)
 
 # %%
-# A translation is a function that builds ONNX nodes with onnxscript. Here one ``Sin`` is enough,
-# and the file needs neither Python nor NumPy to run.
+# Third, write a *translation*, which is a function that builds the operator's ONNX nodes with
+# onnxscript. Here a single ``Sin`` node is enough. When the file runs, ONNX Runtime's own ``Sin``
+# kernel computes the result, and ``numpy_sin`` is not called.
 
 
 def sin_in_onnx(x):
@@ -82,11 +92,12 @@ session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 np.testing.assert_allclose(by_hand, expected, atol=1e-6)
 
 # %%
-# With opferry
-# ------------
-# :func:`opferry.custom_op` takes the three steps at once. A parameter annotated ``np.ndarray``
-# gets an array, and the result is like the first input unless you give ``shape=``.
-# :func:`opferry.export` then runs the ONNX model and compares it with PyTorch.
+# The same with opferry
+# ---------------------
+# :func:`opferry.custom_op` takes all three steps at once. A parameter that is annotated
+# ``np.ndarray`` receives a NumPy array. The result is assumed to have the shape and type of the
+# first input, unless you pass a ``shape=`` function. :func:`opferry.export` then checks that your
+# ONNX nodes give the same numbers as your NumPy function.
 
 
 @opferry.custom_op("mylib::short_sin", onnx=sin_in_onnx)
@@ -103,12 +114,18 @@ class WithOpferry(torch.nn.Module):
 np.testing.assert_allclose(with_opferry, expected, atol=1e-6)
 
 results = {"by hand": by_hand, "opferry": with_opferry}
-gallery.compare(expected, results, title="np.sin in ONNX Runtime", x=x, xlabel="x", ylabel="sin x")
+title = "ONNX Runtime's Sin node, which replaced np.sin"
+gallery.compare(expected, results, title=title, x=x, xlabel="x", ylabel="sin x")
+plt.show()
 
 # %%
-# SciPy, which no capture mode gets through
-# -----------------------------------------
-# :func:`opferry.diagnose` says what is in the way, and on which line.
+# Both files hold the same ``Sin`` node, so their markers coincide. They differ from NumPy's float64
+# result only by float32 rounding.
+#
+# A model that calls SciPy
+# ------------------------
+# No mode of the exporter can capture a call to SciPy. :func:`opferry.diagnose` reports the call and
+# the line that makes it.
 
 
 class CallsScipy(torch.nn.Module):
@@ -121,8 +138,9 @@ print(report)
 assert report.findings[0].stage == "capture"
 
 # %%
-# The cure is the same. SciPy's ``expit`` is ONNX's ``Sigmoid``; had we named a wrong node, the
-# export would have raised an error.
+# The fix is the same. SciPy's ``expit`` is the function that ONNX calls ``Sigmoid``. If we had
+# chosen the wrong node, the export would have raised an error, because the results would differ
+# from SciPy's.
 
 
 @opferry.custom_op("mylib::expit", onnx=lambda x: op.Sigmoid(x))
@@ -130,16 +148,18 @@ def expit(x: np.ndarray) -> np.ndarray:
     return scipy.special.expit(x)
 
 
-class Cured(torch.nn.Module):
+class Wrapped(torch.nn.Module):
     def forward(self, x):
         return expit(x)
 
 
-(result,) = opferry.export(Cured(), (x,))(x)
+(result,) = opferry.export(Wrapped(), (x,))(x)
 np.testing.assert_allclose(result, 1 / (1 + np.exp(-x.numpy())), atol=1e-6)
 
 # %%
-# Next
-# ----
-# - If no ONNX nodes can express the function: :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py`.
-# - If the operator comes from an extension: :ref:`sphx_glr_auto_export_plot_scatter_max.py`.
+# Next steps
+# ----------
+# - If no ONNX nodes can express your function, read
+#   :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py`.
+# - If the operator comes from a C++ extension, read
+#   :ref:`sphx_glr_auto_export_plot_scatter_max.py`.

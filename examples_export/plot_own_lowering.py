@@ -1,17 +1,21 @@
 """
-Add a lowering of your own
-==========================
+Export an unsupported operator by writing it yourself
+=====================================================
 
-opferry leaves rare operators to the fallback, which needs Python at run time. If you need one
-of them in standard ONNX, write it in simpler operators yourself. That is a *lowering*. Here we
-lower a Chebyshev polynomial in two ways, and see the check catch a mistake.
+opferry has no ONNX translation for some rare operators. They can run through the fallback, but that
+needs Python and PyTorch at run time. To get a standard ONNX file instead, you can rewrite the
+operator in terms of simpler ones, which is called *lowering* it. This tutorial lowers a Chebyshev
+polynomial in two ways, without editing the model, and shows how the export's check catches a
+mistake.
 """
 
 # %%
-# The operator
-# ------------
-# The finding names the overload to replace.
+# Find the operator's name
+# ------------------------
+# :func:`opferry.diagnose` reports the unsupported operator. Its advice includes the full
+# ``torch.ops`` name, which we need as the key for our replacement.
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from onnxscript import opset18 as op
@@ -32,10 +36,10 @@ chebyshev = torch.ops.aten.special_chebyshev_polynomial_t.n_scalar
 expected = np.polynomial.Chebyshev.basis(4)(x.double().numpy())
 
 # %%
-# In PyTorch
-# ----------
-# This is the shortest way, and you can test it without ONNX. The function takes the operator's
-# arguments. The degree is a Python number, so the loop is unrolled.
+# Option 1: write it in PyTorch
+# -----------------------------
+# This is the shorter way, and you can test it without ONNX. The function takes the same arguments
+# as the operator. The degree is a Python number, so the exporter unrolls the loop.
 
 
 def by_recurrence(x, degree):
@@ -48,18 +52,22 @@ def by_recurrence(x, degree):
 np.testing.assert_allclose(by_recurrence(x, 4), expected, atol=1e-5)
 
 # %%
-# Apply it to the captured program, and export that. :func:`opferry.export` then checks against
-# the lowered program, so use :func:`opferry.verify` to compare with the original model.
+# Capture the model with ``torch.export``, replace the operator with ``run_decompositions``, and
+# export the result. The export's check can only compare with the program that it was given, which
+# already holds our replacement. So we call :func:`opferry.verify` to compare with the original
+# model as well.
 
 captured = torch.export.export(Ripple(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-lowered = opferry.export(captured.run_decompositions({chebyshev: by_recurrence}), (x,))
+decomposed = captured.run_decompositions({chebyshev: by_recurrence})
+lowered = opferry.export(decomposed, (x,), output_names=["y"])
 assert opferry.verify(Ripple(), lowered, (torch.linspace(-3, 3, 500),)).ok
 
 # %%
-# In ONNX nodes
-# -------------
-# Write a translation when you need a certain node. It gets ONNX values for tensors, and Python
-# values for the rest. This first attempt uses the closed form, cos(n arccos x).
+# Option 2: write it in ONNX nodes
+# --------------------------------
+# Write a *translation* when you want to choose the nodes yourself. It receives ONNX values for the
+# tensor arguments, and Python values for the others. Our first attempt uses the closed form of the
+# polynomial, cos(n arccos x).
 
 
 def by_cosine(x, degree):
@@ -71,8 +79,9 @@ print(report)
 assert report.findings[0].stage == "mismatch"
 
 # %%
-# That formula holds only from -1 to 1. The check saw the fault because the example goes beyond
-# that range, so choose examples that reach the edges. Outside, the hyperbolic functions take over.
+# The check reports a mismatch, because that formula holds only from -1 to 1. It found the mistake
+# only because our example goes beyond that range, so choose examples that reach the edge cases.
+# Outside the range, the formula needs hyperbolic functions.
 
 
 def by_cases(x, degree):
@@ -83,7 +92,9 @@ def by_cases(x, degree):
 
 
 table = {chebyshev: by_cases}
-translated = opferry.export(Ripple(), (x,), dynamic_shapes=sizes, custom_translation_table=table)
+translated = opferry.export(
+    Ripple(), (x,), dynamic_shapes=sizes, custom_translation_table=table, output_names=["y"]
+)
 
 results = {"lowered in PyTorch": lowered(x)[0], "translated to nodes": translated(x)[0]}
 for result in results.values():
@@ -92,10 +103,15 @@ gallery.compare(expected, results, title="A Chebyshev polynomial in ONNX Runtime
 gallery.draw_graphs(
     {"lowered in PyTorch": lowered, "translated to nodes": translated}, title="One operator, twice"
 )
+plt.show()
 
 # %%
-# Next
-# ----
-# - Your table wins over opferry's own rules. To add a rule to opferry itself, which takes one
-#   decorated function and one test row, see :doc:`/contributing`.
-# - Look an operator up first: :doc:`/coverage`.
+# Both versions now agree with NumPy to float32 rounding, inside and outside the range from -1 to 1.
+# The graphs show the unrolled loop on the left, and the two formulas joined by ``Where`` on the
+# right.
+#
+# Next steps
+# ----------
+# - Before you write an operator yourself, look it up in :doc:`/coverage`.
+# - Your ``custom_translation_table`` takes precedence over opferry's own rules. To add a rule to
+#   opferry itself, read :doc:`/contributing`.

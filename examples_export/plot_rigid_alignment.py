@@ -1,17 +1,19 @@
 """
-Align two point clouds: SVD and solve
-=====================================
+Export SVD and linalg.solve: align two point clouds
+===================================================
 
-Two scans of one object differ by a rotation and a shift. The best rotation comes from the
-singular value decomposition (SVD) of a 3 x 3 matrix, and the best affine map from a linear
-system. ONNX has a node for neither, so the stock exporter refuses the model.
+ONNX has no operator for a singular value decomposition (SVD), a linear solve or a matrix inverse,
+so ``torch.onnx.export`` refuses a model that uses one. This tutorial exports such a model to
+standard ONNX. It aligns two 3D scans of the same object, which differ by a rotation and a shift.
 """
 
 # %%
 # The model
 # ---------
-# The rotation is Kabsch's: the orthogonal matrix nearest to the cross-covariance of the points,
-# with its last axis turned over if it would be a mirror image.
+# The model returns two alignments. The rigid one uses the Kabsch algorithm, which finds the best
+# rotation from the SVD of the points' 3 x 3 cross-covariance matrix. It flips the last axis if the
+# result would otherwise be a reflection. The affine one solves a least-squares problem.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import torch
@@ -45,15 +47,15 @@ with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(model, example, verbose=False)
 
 # %%
-# Export it
-# ---------
-# :func:`opferry.export` writes both algorithms with standard nodes: Jacobi rotations for the SVD,
-# and elimination with pivoting for the system. Their steps repeat inside ``Loop`` nodes, so a
-# 64 x 64 matrix needs no larger a graph than this one. Plain ONNX Runtime runs the result.
+# Export it with opferry
+# ----------------------
+# :func:`opferry.export` writes both algorithms with standard nodes. It uses Jacobi rotations for
+# the SVD, and Gaussian elimination with pivoting for the solve. Their steps repeat inside ``Loop``
+# nodes, so the graph does not grow with the matrix. Plain ONNX Runtime runs the result.
 points = torch.export.Dim("points")
 program = opferry.export(model, example, dynamic_shapes=({0: points}, {0: points}))
 nodes = list(program.model.graph.all_nodes())
-print(len(nodes), "nodes, of which", sum(node.op_type == "Loop" for node in nodes), "are loops")
+print("Nodes:", len(nodes), "in all, loops:", sum(node.op_type == "Loop" for node in nodes))
 assert all(node.domain == "" for node in nodes)
 
 session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
@@ -61,8 +63,9 @@ session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 # %%
 # Compare with SciPy
 # ------------------
-# The example had 20 points and these scans have 150. The signs of singular vectors are free, and
-# ours may differ from PyTorch's. They cancel in ``u @ vh``, so the aligned points agree.
+# The example had 20 points, and these scans have 150. An SVD does not fix the signs of its singular
+# vectors, so ours may differ from PyTorch's. The signs cancel in ``u @ vh``, which is why the
+# aligned points still agree.
 source, target = scans(150)
 rigid, affine = session.run(None, {"source": source, "target": target})
 
@@ -70,12 +73,11 @@ a, b = (x - x.mean(0, dtype=float) for x in (source, target))
 expected = Rotation.align_vectors(b, a)[0].apply(a) + target.mean(0, dtype=float)
 np.testing.assert_allclose(rigid, expected, atol=1e-5)
 np.testing.assert_allclose(affine, a @ np.linalg.lstsq(a, b)[0] + target.mean(0), atol=2e-5)
-print(f"largest difference from SciPy: {np.abs(rigid - expected).max():.1e}")
+print(f"Largest difference from SciPy: {np.abs(rigid - expected).max():.1e}")
 
 # %%
-# The moved scan lies on the target, up to the noise that we added. Its distance from SciPy's
-# answer is the rounding of float32.
-import matplotlib.pyplot as plt
+# In the upper plot, the source scan has been moved onto the target, up to the noise that we added.
+# The lower plot shows how far each point is from SciPy's answer, which is only float32 rounding.
 
 _, (above, error) = plt.subplots(2, 1, figsize=(7, 5.6), height_ratios=(2, 1), layout="constrained")
 above.plot(*source.T[:2], ".", color="0.75", label="source")
@@ -92,8 +94,9 @@ plt.show()
 # %%
 # When the matrix is singular
 # ---------------------------
-# The points of a flat object still fix a rotation, but no affine map. PyTorch raises an error. A
-# graph cannot, so the solution is NaN, and what does not depend on it stays right.
+# The points of a flat object still determine a rotation, but not an affine map. PyTorch raises an
+# error for the singular matrix. The exported solve returns NaN instead, and the outputs that do not
+# depend on it stay correct.
 flat = source * np.float32([1, 1, 0])
 with gallery.expect_error("singular"):
     model(torch.from_numpy(flat), torch.from_numpy(flat + 1))
@@ -101,11 +104,13 @@ with gallery.expect_error("singular"):
 rigid, affine = session.run(None, {"source": flat, "target": flat + 1})
 np.testing.assert_allclose(rigid, flat + 1, atol=1e-5)
 assert np.isnan(affine).all()
-print("first point, rigid:", rigid[0], "affine:", affine[0])
+print("First point, rigid alignment: ", rigid[0].round(4))
+print("First point, affine alignment:", affine[0])
 
 # %%
-# Next
-# ----
+# Next steps
+# ----------
 # - :doc:`/lowerings` lists the linear algebra that exports, with its accuracy and limits.
-# - :ref:`sphx_glr_auto_export_plot_own_lowering.py` adds an operator that is missing.
-# - :ref:`sphx_glr_auto_ort_plot_torch_fallback.py` runs a rare one, such as ``eig``, in PyTorch.
+# - If an operator is missing, you can write it yourself, as in
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`, or leave it to PyTorch, as in
+#   :ref:`sphx_glr_auto_ort_plot_torch_fallback.py`.

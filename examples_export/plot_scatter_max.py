@@ -1,22 +1,27 @@
 """
-"unrecognized namespace torch_scatter::scatter_max"
-===================================================
+Export scatter_max: "unrecognized namespace torch_scatter"
+==========================================================
 
-A graph network sends a message along each edge, and each node keeps the largest that it gets:
-``scatter_max(messages, target, dim=0)``. ONNX exporters do not know this operator of
-torch-scatter, but standard ONNX can express it: ``ScatterElements`` with ``reduction="max"``,
-from opset 18 on.
+In a graph neural network, each edge carries a message and each node keeps the largest one that it
+receives. Many models compute this with ``scatter_max`` from the torch-scatter package, which
+PyTorch's ONNX exporters do not know. This tutorial exports it as standard ONNX, using
+``ScatterElements`` with ``reduction="max"``, which exists from opset 18 on. You do not need
+torch-scatter to run it.
 """
 
 # %%
 # The error
 # ---------
-# The operator returns the values, and ``arg``: the edge that each came from. A tie takes the first
-# edge. A node without a message gets 0, and an ``arg`` one past the last edge. Here it is in NumPy.
-# Registered as an extension's operator, it stops the old exporter just as torch-scatter's does.
+# ``scatter_max`` returns each node's maximum, and ``arg``, the index of the edge that it came from.
+# In a tie, the first edge wins. A node without messages gets the value 0, and an ``arg`` equal to
+# the number of edges.
+#
+# We write this in NumPy, as the reference for the whole tutorial. We also register it as a custom
+# operator, which stops the TorchScript exporter with the same error as torch-scatter's does.
 
 import io
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
@@ -56,10 +61,11 @@ with gallery.expect_error("unrecognized namespace"):
     torch.onnx.export(WithExtension(), example, io.BytesIO(), dynamo=False)
 
 # %%
-# By hand: PyTorch's own ``scatter_reduce``
-# -----------------------------------------
-# If you can edit the model and need no ``arg``, use ``"amax"``. It does not broadcast the index,
-# so expand that yourself. ``include_self=False`` keeps the zeros out of the maximum.
+# A fix by hand: use scatter_reduce
+# ---------------------------------
+# If you can edit the model and do not need ``arg``, use PyTorch's own ``scatter_reduce`` with
+# ``"amax"``. It does not broadcast the index, so you have to expand the index yourself.
+# ``include_self=False`` keeps the initial zeros out of the maximum.
 
 
 class ByHand(torch.nn.Module):
@@ -73,9 +79,9 @@ by_hand = opferry.export(ByHand(), example, dynamic_shapes=sizes)
 np.testing.assert_array_equal(by_hand(*example)[0], reference(x[source], target, 6)[0])
 
 # %%
-# PyTorch also allows an index that is smaller than the source, and ignores the rest of the source.
-# ``ScatterElements`` wants both in one shape, so the stock export fails to run. opferry cuts
-# the source to size.
+# There is one trap. PyTorch allows an index that is smaller than the source, and ignores the rest
+# of the source. ``ScatterElements`` needs both to have the same shape, so the stock exporter's file
+# fails when it runs. opferry slices the source to the shape of the index.
 
 
 class FirstEdges(torch.nn.Module):
@@ -93,11 +99,12 @@ with gallery.expect_error("Indices vs updates dimensions differs"):
 np.testing.assert_array_equal(values, reference(x[source][:9], target[:9], 6)[0])
 
 # %%
-# With opferry: values and ``arg``
-# --------------------------------
-# :func:`opferry.scatter_max` and :func:`opferry.scatter_min` take torch-scatter's arguments and
-# give its results, without that package. A model that imports the real torch-scatter needs no
-# edit at all: :func:`opferry.export` redirects its calls.
+# With opferry: the values and their indices
+# ------------------------------------------
+# :func:`opferry.scatter_max` and :func:`opferry.scatter_min` take the same arguments as
+# torch-scatter's functions and return the same results, without that package. If your model imports
+# the real torch-scatter, you do not have to edit it, because :func:`opferry.export` redirects its
+# calls.
 
 
 class Layer(torch.nn.Module):
@@ -111,12 +118,13 @@ reductions = [
     for node in program.model.graph
     if node.op_type == "ScatterElements"
 ]
-print("ScatterElements reductions:", reductions)
+print("Reductions of the ScatterElements nodes:", reductions)
 assert reductions == ["max", "min"]
 
 # %%
-# The first finds the values. The second finds, among the edges that hold a node's value, the
-# first. The same file serves any number of nodes and edges.
+# The first ``ScatterElements`` computes each node's maximum. The second computes the index of the
+# edge that it came from, as the smallest index among the edges that hold that maximum. The same
+# file works for any number of nodes and edges, and even for a graph without edges.
 
 for nodes, edges in [(1, 1), (2, 0), (500, 4000), (16, 30)]:
     x, source, target = random_graph(nodes, edges)
@@ -132,12 +140,15 @@ gallery.compare(
     xlabel="node",
     ylabel="first feature",
 )
+plt.show()
 
 # %%
-# Another axis, and no ``dim_size``
-# ---------------------------------
-# A 1-D index is broadcast along ``dim``. Without ``dim_size``, the model counts the groups as it
-# runs: one more than the largest index.
+# Both exports equal NumPy exactly, since a maximum involves no rounding.
+#
+# Another dimension, and no dim_size
+# ----------------------------------
+# A one-dimensional index is broadcast along ``dim``. If you leave out ``dim_size``, the exported
+# model computes the number of groups at run time, as the largest index plus one.
 
 
 class ByColumn(torch.nn.Module):
@@ -153,7 +164,9 @@ np.testing.assert_array_equal(values.T, expected_values)
 np.testing.assert_array_equal(arg.T, expected_arg)
 
 # %%
-# Next
-# ----
-# - The real package, unedited: :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.
-# - ``ScatterElements`` is slow at scale: :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.
+# Next steps
+# ----------
+# - To export a model that uses the real package, read
+#   :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.
+# - ``ScatterElements`` is slow on large graphs. To speed it up, read
+#   :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.

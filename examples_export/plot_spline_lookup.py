@@ -1,17 +1,20 @@
 """
-Look values up in a spline: searchsorted
-========================================
+Export torch.searchsorted: look values up in a spline
+=====================================================
 
-A calibration curve, a tone map and a spline flow all begin by finding the interval that each
-value falls in. That is ``torch.searchsorted``, which the stock exporter refuses. The usual way
-around it is right, but its memory grows with the values times the knots.
+Calibration curves, tone maps and spline flows all start by finding the interval that each value
+falls in. They do that with ``torch.searchsorted``, which ``torch.onnx.export`` does not support.
+The usual workaround gives the right result, but can need gigabytes of memory. This tutorial exports
+a binary search instead.
 """
 
 # %%
 # The model
 # ---------
-# A cubic Hermite spline: a height and a slope at each knot, and a cubic between neighbours. The
-# knots crowd towards zero, so no division can replace the search.
+# The model is a cubic Hermite spline. It has a height and a slope at each knot, and a cubic
+# polynomial between neighbouring knots. The knots are unevenly spaced, so the interval cannot be
+# found by a simple division.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import scipy.interpolate
@@ -50,10 +53,10 @@ with gallery.expect_error("No ONNX function found"):
     torch.onnx.export(Spline(*table).eval(), example, **options)
 
 # %%
-# By hand: count the knots below
-# ------------------------------
-# The number of an interval is the number of inner knots that do not exceed the value. The stock
-# exporter accepts that, and builds a table that compares every value with every knot.
+# A fix by hand: count the knots below each value
+# -----------------------------------------------
+# The index of a value's interval is the number of inner knots that are less than or equal to it.
+# The stock exporter accepts this version, but its graph compares every value with every knot.
 
 
 class CountingSpline(Spline):
@@ -64,11 +67,11 @@ class CountingSpline(Spline):
 by_hand = torch.onnx.export(CountingSpline(*table).eval(), example, **options)
 
 # %%
-# With opferry
-# ------------
-# :func:`opferry.export` writes a binary search as one ``Loop``. All values take each of its steps
-# together, and nine steps are enough for 500 knots. We ask both graphs for their widest tensor
-# that has a row for each value.
+# Export it with opferry
+# ----------------------
+# :func:`opferry.export` writes a binary search as one ``Loop`` node. Each step handles all values
+# at once, and nine steps are enough for 500 knots. To compare the memory of the two graphs, we find
+# how many elements their largest tensor holds for each input value.
 program = opferry.export(Spline(*table).eval(), example, **options)
 
 
@@ -79,17 +82,17 @@ def cells_per_value(program):
 
 
 for name, each in {"by hand": by_hand, "opferry": program}.items():
-    print(f"{name}: {cells_per_value(each)} for each value")
+    print(f"Elements for each input value, {name}: {cells_per_value(each)}")
 assert cells_per_value(program) == 1
 
 # %%
-# Each cell of that table is an int64. For the million pixels of an image that makes 4 GB, where
-# each tensor of the search takes 8 MB.
+# Those elements are int64. For the million pixels of an image, the hand-written version therefore
+# builds a tensor of 4 GB, while the largest tensor of the binary search takes 8 MB.
 #
 # Compare with SciPy
 # ------------------
-# The values include some that lie exactly on a knot, and both ends of the range. Both graphs
-# differ from SciPy's float64 spline by the rounding of float32.
+# The test values include both ends of the range, and some that lie exactly on a knot. The plot
+# shows that both graphs differ from SciPy's float64 spline only by float32 rounding.
 x = np.sort(np.concatenate([np.linspace(0, 4, 80, dtype=np.float32), knots[::25]]))
 expected = scipy.interpolate.CubicHermiteSpline(*np.float64(table))(x)
 
@@ -102,10 +105,11 @@ for name, each in {"opferry": program, "by hand": by_hand}.items():
 gallery.compare(
     expected, results, title="A spline of 500 uneven knots", x=x, xlabel="x", reference="SciPy"
 )
+plt.show()
 
 # %%
-# Next
-# ----
-# - :doc:`/lowerings` covers ``searchsorted``, ``bucketize`` and the histograms built on them.
-# - :ref:`sphx_glr_auto_export_plot_median_filter.py` reads a statistic from a sorted axis.
-# - :ref:`sphx_glr_auto_export_plot_control_flow.py` exports loops and branches of your own.
+# Next steps
+# ----------
+# - :doc:`/lowerings` describes ``searchsorted``, ``bucketize`` and the histograms that use them.
+# - To export a median, read :ref:`sphx_glr_auto_export_plot_median_filter.py`.
+# - To export loops and branches of your own, read :ref:`sphx_glr_auto_export_plot_control_flow.py`.

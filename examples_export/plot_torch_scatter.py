@@ -2,20 +2,23 @@
 Export a torch-scatter model without editing it
 ===============================================
 
-Point-cloud and graph models often pool with torch-scatter. Its operators are C++ that reads its
-inputs' data, and an exporter traces with tensors that have none. Here such a model goes to
-standard ONNX as it is, with any number of points and of clouds.
+Point-cloud and graph models often pool with the torch-scatter package. Its operators are written in
+C++ and read their inputs' data, but the exporter traces the model with fake tensors that have no
+data. This tutorial exports such a model to standard ONNX unchanged, for any number of points and
+clouds.
 
-This tutorial needs the ``torch-scatter`` package, which builds from source:
-``pip install --no-build-isolation torch-scatter``, or ``make extensions`` in a checkout.
+To run it you need torch-scatter, which compiles from source and takes several minutes to install.
+Run ``pip install --no-build-isolation torch-scatter``, or ``make extensions`` in a clone.
 """
 
 # %%
 # The model
 # ---------
-# All the points of a batch lie in one tensor, and ``cloud`` says which cloud each belongs to. The
-# model centres each cloud, and pools its points twice: by their maximum, and by attention. It never
-# says how many clouds there are: torch-scatter counts them, as ``cloud.max() + 1``.
+# All points of a batch are stored in one tensor, and ``cloud`` says which cloud each point belongs
+# to. The model centres each cloud, and then pools its points in two ways, by their maximum and by
+# attention. It never states the number of clouds, so torch-scatter computes that as
+# ``cloud.max() + 1``.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import scipy.special
@@ -51,29 +54,31 @@ example = tuple(map(torch.from_numpy, batch(20, clouds=3)))
 any_size = ({0: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC})
 
 # %%
-# What the stock exporter does
-# ----------------------------
-# It stops at the first call, where torch-scatter turns ``cloud.max()`` into a Python number. With
-# ``dim_size`` given, it would get as far as the C++ of ``scatter_max``, and stop there.
+# What goes wrong with torch.onnx.export
+# --------------------------------------
+# The stock exporter stops at the first call, where torch-scatter converts ``cloud.max()`` to a
+# Python number. If the model passed ``dim_size``, the exporter would get as far as the C++ code of
+# ``scatter_max``, and fail there.
 with gallery.expect_error("data-dependent expression"):
     torch.onnx.export(model, example, dynamic_shapes=any_size, verbose=False)
 
 # %%
-# Export with opferry
-# -------------------
-# While :func:`opferry.export` captures the model, plain PyTorch stands in for each C++ operator,
-# and the count becomes a value that the graph computes. The output's first axis shows it: its
-# size has a name, and not the example's 3.
+# Export it with opferry
+# ----------------------
+# While :func:`opferry.export` captures the model, it replaces each C++ operator with plain PyTorch,
+# and makes the graph compute the number of clouds. You can see that in the output's first
+# dimension, which has a symbolic name instead of the example's 3.
 program = opferry.export(model, example, dynamic_shapes=any_size)
 session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-print("output shape:", session.get_outputs()[0].shape)
-print("domains:", {node.domain or "ai.onnx" for node in program.model_proto.graph.node})
+print("Output shape:", session.get_outputs()[0].shape)
+assert all(node.domain == "" for node in program.model.graph.all_nodes())
 
 # %%
-# Check against NumPy
-# -------------------
-# The reference encodes one cloud at a time. The batches have one point, more clouds than points,
-# and 5,000 points. A cloud without points gives zeros, as it does in torch-scatter.
+# Compare with NumPy
+# ------------------
+# The reference encodes one cloud at a time. We try a batch with a single point, one with more
+# clouds than points, and one with 5,000 points. A cloud without points gives zeros, as it does in
+# torch-scatter.
 weight, bias = (parameter.detach().numpy() for parameter in model.embed.parameters())
 
 
@@ -90,21 +95,24 @@ for count, clouds in ((1, 1), (4, 9), (5000, 7)):
     (encoded,) = session.run(None, {"points": points, "cloud": cloud})
     expected = np.stack([encode(points[cloud == number]) for number in range(clouds)])
     np.testing.assert_allclose(encoded, expected, rtol=0, atol=1e-5)
-    print(f"{count:>4} points in {clouds} clouds: error {np.abs(encoded - expected).max():.1e}")
+    error = np.abs(encoded - expected).max()
+    print(f"Points: {count:>4}, clouds: {clouds}, largest error: {error:.1e}")
 
 # %%
-# The last batch, cloud after cloud: four maxima, and then four attention sums. What error there is
-# comes from adding some 700 float32 numbers for each cloud.
+# The plot shows the last batch. Each cloud has eight outputs, which are four maxima followed by
+# four attention sums. The small errors come from adding about 700 float32 numbers for each cloud.
 gallery.compare(
     expected,
     {"ONNX Runtime": encoded},
     title="Seven point clouds, encoded",
     xlabel="output (8 for each cloud)",
 )
+plt.show()
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_export_plot_scatter_max.py` builds ``scatter_max`` from standard nodes.
-# - :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py` makes the scatters fast.
+# Next steps
+# ----------
+# - To see how ``scatter_max`` is built from standard nodes, read
+#   :ref:`sphx_glr_auto_export_plot_scatter_max.py`.
+# - To make the scatters fast, read :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.
 # - :doc:`/lowerings` lists the functions of torch-scatter and PyTorch Geometric that export.

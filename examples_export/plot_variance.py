@@ -1,18 +1,19 @@
 """
-"KeyError: 'var'": compose an operator that ONNX lacks
-======================================================
+torch.var loses its accuracy after export
+=========================================
 
-ONNX has no variance. Early PyTorch exporters stopped at it with ``KeyError: 'var'``, and the
-usual advice was to compose it from simpler operators. Today's exporter does that for you. But
-compositions that are equal on paper are not equal in float32, and two of the three below give a
-wrong number without a word.
+ONNX has no variance operator. Early PyTorch exporters failed on it with ``KeyError: 'var'``, and
+the usual advice was to build it from simpler operators. The current exporter does that for you. But
+formulas that are equal on paper are not equal in float32, and two of the three exports in this
+tutorial return a wrong number without any warning.
 """
 
 # %%
 # Three ways to export a variance
 # -------------------------------
-# The textbook formula is the mean of the squares minus the square of the mean. The stock exporter
-# subtracts the mean first. :func:`opferry.export` does so too, but in float64.
+# The textbook formula takes the mean of the squares and subtracts the square of the mean. The stock
+# exporter subtracts the mean first, and then takes the mean of the squares. :func:`opferry.export`
+# uses the same formula as the stock exporter, but guards its sums against rounding.
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -32,17 +33,19 @@ class Variance(torch.nn.Module):
         return x.var(0, correction=0)
 
 
-example, sizes = (torch.randn(8, 4),), ({0: "rows"},)
+example = (torch.randn(8, 4),)
+options = {"dynamic_shapes": ({0: "rows"},), "output_names": ["variance"], "verbose": False}
 programs = {
-    "textbook": torch.onnx.export(Textbook().eval(), example, dynamic_shapes=sizes, verbose=False),
-    "stock": torch.onnx.export(Variance().eval(), example, dynamic_shapes=sizes, verbose=False),
-    "opferry": opferry.export(Variance(), example, dynamic_shapes=sizes),
+    "textbook formula": torch.onnx.export(Textbook().eval(), example, **options),
+    "torch.onnx.export": torch.onnx.export(Variance().eval(), example, **options),
+    "opferry.export": opferry.export(Variance().eval(), example, **options),
 }
 
 # %%
-# The wrong number
-# ----------------
-# Take 200,000 readings of four sensors, each near 10,000 with variance 1.
+# Two of them give a wrong number
+# -------------------------------
+# We take 200,000 readings from each of four sensors. The readings lie near 10,000, and their true
+# variance is about 1.
 
 
 def readings(rows, offset):
@@ -52,53 +55,62 @@ def readings(rows, offset):
 x = readings(200_000, 1e4)
 expected = x.astype(np.float64).var(0)
 results = {name: program(torch.from_numpy(x))[0].numpy() for name, program in programs.items()}
+print("The variance of each sensor:")
 for name, result in {"NumPy, float64": expected, **results}.items():
-    print(f"{name:15}", " ".join(f"{value:14.6f}" for value in result))
+    print(f"{name:18}", " ".join(f"{value:14.6f}" for value in result))
 
-np.testing.assert_allclose(results["opferry"], expected, rtol=1e-6)
-assert not np.allclose(results["stock"], expected, rtol=0.5)
+np.testing.assert_allclose(results["opferry.export"], expected, rtol=1e-6)
+assert not np.allclose(results["torch.onnx.export"], expected, rtol=0.5)
 
 # %%
-# A float32 holds seven digits. The textbook formula subtracts two numbers near 1e8, so their
-# rounding errors are all that is left. The stock export avoids that, but its running sum reaches
-# 2e9, where each reading is rounded to a multiple of 128. So its mean is off, and the variance
-# measures that error.
+# Only opferry's export agrees with NumPy. A float32 number holds about seven digits. The textbook
+# formula subtracts two numbers near 1e8, so nothing is left but their rounding errors. The stock
+# export avoids that subtraction, but its running sum reaches 2e9, where every reading that is added
+# gets rounded to a multiple of 128. Its mean is therefore wrong, and the variance mostly measures
+# that error.
 #
 # When it matters
 # ---------------
-# The error grows with the offset and with the length.
+# The next plot varies the mean of the data on the left, and the number of rows on the right.
 
 
-def relative_error(program, x):
+def relative_errors(x):
     expected = x.astype(np.float64).var(0)
-    return np.abs(program(torch.from_numpy(x))[0].numpy() / expected - 1).max()
+    results = (program(torch.from_numpy(x))[0].numpy() for program in programs.values())
+    return [np.abs(result / expected - 1).max() for result in results]
 
 
-offsets, lengths = np.logspace(0, 5, 11), np.logspace(1, 6, 11).astype(int)
+offsets, lengths = np.logspace(0, 5, 6), np.logspace(1, 6, 6).astype(int)
+by_offset = np.array([relative_errors(readings(200_000, offset)) for offset in offsets])
+by_length = np.array([relative_errors(readings(rows, 1e4)) for rows in lengths])
+assert by_offset[:, -1].max() < 1e-6 and by_length[:, -1].max() < 1e-6
+
 figure, (left, right) = plt.subplots(1, 2, sharey=True, figsize=(8, 4.4), layout="constrained")
-for name, program in programs.items():
-    by_offset = [relative_error(program, readings(200_000, offset)) for offset in offsets]
-    by_length = [relative_error(program, readings(rows, 1e4)) for rows in lengths]
-    left.loglog(offsets, by_offset, "o-", label=name)
-    right.loglog(lengths, by_length, "o-")
-    assert name != "opferry" or max(by_offset + by_length) < 1e-6
-left.set(title="200,000 rows", xlabel="offset", ylabel="relative error against float64 NumPy")
-right.set(title="Offset 10,000", xlabel="rows")
+left.loglog(offsets, by_offset, "o-", label=list(programs))
+right.loglog(lengths, by_length, "o-")
+left.set(
+    title="200,000 rows", xlabel="mean of the data", ylabel="relative error against float64 NumPy"
+)
+right.set(title="A mean of 10,000", xlabel="rows")
 left.legend()
 figure.suptitle("A variance in ONNX Runtime")
 
 # %%
-# The graphs
-# ----------
-# opferry's graph makes the stock exporter's two passes, between casts to float64 and back.
+# The errors of the textbook formula and of the stock export grow with both, until no digit is
+# correct. The error of opferry's export stays below 1e-6 everywhere.
+#
+# The three graphs
+# ----------------
+# The stock graph and opferry's both make two passes over the data, one for the mean and one for the
+# squared distances from it. opferry's converts to float64 first, and back to float32 at the end.
 
 gallery.draw_graphs(programs, title="Three variances")
+plt.show()
 
 # %%
-# The whole family
-# ----------------
-# ``std``, ``var_mean`` and ``std_mean`` export in the same way, with any ``dim``, ``correction``
-# and ``keepdim``.
+# std, var_mean and std_mean
+# --------------------------
+# These functions export in the same way, with any ``dim``, ``correction`` and ``keepdim``.
 
 
 class Family(torch.nn.Module):
@@ -114,12 +126,14 @@ wanted = (
     wide.std(1, ddof=2),
     wide.mean(1),
 )
-family = opferry.export(Family(), example, dynamic_shapes=sizes)
+family = opferry.export(Family().eval(), example, dynamic_shapes=({0: "rows"},))
 for result, reference in zip(family(torch.from_numpy(x)), wanted, strict=True):
     np.testing.assert_allclose(result, reference, rtol=1e-6)
 
 # %%
-# Next
-# ----
-# - Find such a fault in your own model: :ref:`sphx_glr_auto_export_plot_wrong_numbers.py`.
-# - Compose an operator yourself: :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
+# Next steps
+# ----------
+# - To find a fault like this in your own model, read
+#   :ref:`sphx_glr_auto_export_plot_wrong_numbers.py`.
+# - To build an operator from simpler ones yourself, read
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`.

@@ -1,18 +1,23 @@
 """
-Write your own C++ kernel
-=========================
+Replace Abs with your own C++ kernel in ONNX Runtime
+====================================================
 
-This tutorial replaces ONNX Runtime's ``Abs`` with a kernel in C++, and counts its calls to prove
-that it ran. It needs a C++17 compiler, but not the headers or the libraries of ONNX Runtime.
-:ref:`sphx_glr_auto_ort_plot_python_kernel.py` is its twin in Python.
+This tutorial replaces ONNX Runtime's ``Abs`` with a kernel written in C++, and counts its calls to
+prove that it ran. You need a C++17 compiler, but not ONNX Runtime's headers or libraries. The
+result is a shared library that runs at full speed and needs no Python.
+
+Two other tutorials replace ``Abs`` with a Python function, which needs no compiler but does need
+Python at run time. :ref:`sphx_glr_auto_ort_plot_python_kernel.py` does it inside ONNX Runtime, and
+:ref:`sphx_glr_auto_runtime_plot_replace_kernel.py` does it in a slow evaluator that is meant for
+debugging.
 """
 
 # %%
 # The kernel
 # ----------
-# A kernel is a class that ONNX Runtime calls with a context, which gives it the inputs and
-# allocates the outputs. Calls may come from several threads at once, so the counter is atomic.
-# ``OPFERRY_OPERATORS`` defines the entry point of the library, and lists each operator with the
+# A kernel is a class that ONNX Runtime calls with a context. The context provides the inputs and
+# allocates the outputs. Several threads may call the kernel at once, so our counter is atomic. The
+# ``OPFERRY_OPERATORS`` macro defines the library's entry point, and lists each operator with the
 # types of its inputs and outputs.
 
 import ctypes
@@ -20,6 +25,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+# sphinx_gallery_parallel = False
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -52,11 +59,12 @@ OPFERRY_EXPORT int AbsCalls() { return calls; }
 """
 
 # %%
-# Point the model at it
+# Make the model use it
 # ---------------------
-# Do not register a kernel under the name of a standard operator. It would take over every element
-# type, and ONNX Runtime's fusions could still bypass it. Give the node a domain and a name of your
-# own.
+# Give the node a domain and a name of your own, instead of registering your kernel as the standard
+# ``Abs``. A kernel under the standard name would take over every element type, and ONNX Runtime's
+# graph optimiser could still bypass it. Until the library is loaded, ONNX Runtime refuses the
+# renamed node.
 
 original = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 18]>
@@ -73,9 +81,10 @@ with gallery.expect_error("not a registered function/op"):
     onnxruntime.InferenceSession(model.SerializeToString())
 
 # %%
-# Compile it and load it
-# ----------------------
-# :func:`opferry.get_include` is the folder of the header. There is nothing to link against.
+# Compile and load the library
+# ----------------------------
+# :func:`opferry.get_include` returns the folder that holds ``opferry/kernel.h``. There is no
+# library to link against.
 
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
@@ -94,12 +103,12 @@ with tempfile.TemporaryDirectory() as folder:
 # %%
 # Prove that it ran
 # -----------------
-# The result is NumPy's, and the counter has gone up by exactly one.
+# One run raises the counter by exactly one, and the result equals NumPy's.
 
 x = np.linspace(-3, 3, 25, dtype=np.float32)
 before = count_calls()
 (y,) = session.run(None, {"x": x})
-print("calls:", count_calls() - before)
+print("Calls of our kernel:", count_calls() - before)
 
 assert count_calls() - before == 1
 np.testing.assert_array_equal(y, np.abs(x))
@@ -107,10 +116,10 @@ np.testing.assert_array_equal(y, np.abs(x))
 gallery.compare(np.abs(x), {"CountedAbs": y}, x=x, xlabel="x", ylabel="|x|", title="Our own Abs")
 
 # %%
-# What it costs
-# -------------
-# A custom node adds little to the fixed cost of ``session.run``, on the left. On the right, both
-# kernels are bound by memory, as the copy is.
+# Measure its speed
+# -----------------
+# We time our kernel against the built-in one and against a plain copy of the input, for a range of
+# sizes.
 
 
 def time_on(size):
@@ -125,13 +134,17 @@ def time_on(size):
 
 sizes = [4**power for power in range(3, 12)]
 gallery.plot_speed(sizes, [time_on(size) for size in sizes], title="Abs on one thread")
+plt.show()
 
 # %%
-# To take attributes, give the class a constructor from ``opferry::Attributes``. To use ONNX
-# Runtime's threads, call ``context.parallel_for``. An exception becomes an ordinary error of the
-# session.
+# For small inputs, both sessions take about the same time, which is the fixed cost of
+# ``session.run``. For large inputs, all three lines come together, because memory bandwidth is the
+# limit.
 #
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_python_kernel.py` does the same with no compiler.
-# - :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py` loads a library from a C++ program.
+# Next steps
+# ----------
+# - To read attributes, give the class a constructor that takes ``opferry::Attributes``. To use ONNX
+#   Runtime's threads, call ``context.parallel_for``. If the kernel throws an exception, the session
+#   reports it as an ordinary error.
+# - To load a library from a C++ program, read
+#   :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py`.

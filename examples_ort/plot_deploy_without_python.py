@@ -1,16 +1,17 @@
 """
-Deploy without Python
-=====================
+Run a model with native kernels from C++, without Python
+========================================================
 
-A model on the native operators needs two shared libraries at run time, ONNX Runtime's and
-opferry's, and no Python. This tutorial puts them in a folder with a model and a small C++ program,
-and runs the program there.
+A model that uses opferry's native kernels needs two shared libraries at run time, ONNX Runtime's
+and opferry's. It does not need Python. This tutorial copies both libraries into a folder with a
+model and a small C++ program, and runs the program there. You need a C++17 compiler to follow it.
 """
 
 # %%
 # The model
 # ---------
-# It returns the logarithm of the variance of each row. Python is used only to prepare the file.
+# The model returns the logarithm of each row's variance. We use Python only to prepare two files,
+# one with standard nodes and one in which native operators replace them.
 
 import shutil
 import subprocess
@@ -18,6 +19,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+# sphinx_gallery_parallel = False
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -35,15 +38,16 @@ models = {"standard.onnx": standard, "native.onnx": opferry.use_native_kernels(s
 gallery.draw_graphs(models, title="The two files")
 
 # %%
-# The program
-# -----------
-# It reads rows from its standard input, and writes the results and then its best time. Only one
-# line is about opferry: the call of ``RegisterCustomOpsLibrary_V2``. In ONNX Runtime's C++
-# interface that line is ``options.RegisterCustomOpsLibrary(path)``.
+# The C++ program
+# ---------------
+# The program reads rows from its standard input. It writes the results to its standard output,
+# followed by its best time out of ten runs. The only line that is specific to opferry is the call
+# to ``RegisterCustomOpsLibrary_V2``. In ONNX Runtime's C++ API, you would write that line as
+# ``options.RegisterCustomOpsLibrary(path)``.
 #
-# The ``onnxruntime`` wheel has the shared library but no headers, so this program takes its
-# declarations from opferry. In your own, include ``onnxruntime_cxx_api.h`` from a release of ONNX
-# Runtime, version 1.17 or later.
+# The ``onnxruntime`` wheel includes the shared library but no headers, so this program uses
+# declarations that come with opferry. In your own program, include ``onnxruntime_cxx_api.h`` from
+# ONNX Runtime 1.17 or later.
 
 SOURCE = """
 #include <dlfcn.h>
@@ -91,9 +95,10 @@ int main(int, char** arguments) {  // The model, and the number of rows.
 """
 
 # %%
-# Fill a folder and run it
-# ------------------------
-# The program starts with an empty environment, in a folder that holds nothing else.
+# Copy the files and run the program
+# ----------------------------------
+# The program starts with no environment variables, in a folder that holds only the files listed
+# below.
 
 rng = np.random.default_rng(0)
 sizes = [4, 64, 1024, 16384]
@@ -120,8 +125,10 @@ with tempfile.TemporaryDirectory() as folder:
     outputs = [{name: run(folder, name, x) for name in models} for x in inputs]
 
 # %%
-# The numbers that come back are NumPy's, to the rounding of float32. The times hold no cost of
-# Python, and the plain copy is that of the input.
+# Check the results and the speed
+# -------------------------------
+# We compare the program's output with NumPy. The times were measured inside the C++ program, so
+# they include no Python overhead. For scale, we also time a plain copy of the input.
 
 timings = []
 for x, output in zip(inputs, outputs, strict=True):
@@ -134,9 +141,13 @@ expected = np.log(inputs[1].var(axis=1, dtype=np.float64))
 results = {name: values[:-1] for name, values in outputs[1].items()}
 gallery.compare(expected, results, title="What the C++ program wrote", xlabel="row")
 gallery.plot_speed(sizes, timings, title="Timed inside the C++ program", xlabel="rows of 256")
+plt.show()
 
 # %%
-# Next
-# ----
-# - :doc:`/format` tells how to build the library alone, for another machine.
-# - :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` builds a library of your own kernels.
+# Both files agree with NumPy to float32 rounding. On large inputs the native file is faster,
+# because it does not build the intermediate tensors that the standard nodes need.
+#
+# Next steps
+# ----------
+# - :doc:`/format` explains how to build the library on its own, for another machine.
+# - To build a library of your own kernels, read :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py`.

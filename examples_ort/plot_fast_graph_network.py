@@ -1,20 +1,23 @@
 """
-My graph network is slower in ONNX Runtime than in PyTorch
-==========================================================
+My graph neural network is slower in ONNX Runtime than in PyTorch
+=================================================================
 
-A graph network sends a message along each edge and reduces the messages at each node. Exported
-as it is, that runs several times slower than eager PyTorch. With ``native=True`` the same
-unedited layer runs several times faster.
+A graph neural network sends a message along each edge, and combines the messages at each node.
+After a stock export, that step runs several times slower in ONNX Runtime than in eager PyTorch.
+This tutorial exports the same layer with ``native=True``, which makes it several times faster than
+PyTorch instead.
 """
 
 # %%
 # The stock export
 # ----------------
-# The layer is PyTorch Geometric's GraphSAGE. Each node takes the maximum of its neighbours'
+# The layer is GraphSAGE from PyTorch Geometric. Each node takes the maximum of its neighbours'
 # features.
 
 import warnings
 
+# sphinx_gallery_parallel = False
+import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import torch
@@ -36,27 +39,27 @@ def random_graph(edges):
 
 
 example = random_graph(100)
-shapes = ({0: "nodes"}, {1: "edges"})
-stock = torch.onnx.export(layer, example, dynamic_shapes=shapes, verbose=False)
+settings = {"dynamic_shapes": ({0: "nodes"}, {1: "edges"}), "output_names": ["out"]}
+stock = torch.onnx.export(layer, example, verbose=False, **settings)
 
 # %%
 # The native export
 # -----------------
-# On the left, ``Gather`` copies a row of features for each edge, ``Expand`` repeats the edge's
-# target for each feature, and ``ScatterElements`` then walks over both one element at a time. On
-# the right, one ``opferry::Scatter`` reads the rows where they lie, so no tensor of edges times
-# features is ever built.
+# The figure shows why the stock graph, on the left, is slow. ``Gather`` copies a row of features
+# for each edge, ``Expand`` repeats the edge's target for each feature, and ``ScatterElements`` then
+# processes both tensors one element at a time. On the right, a single ``opferry::Scatter`` node
+# reads the rows in place, so neither of these large tensors is built.
 
-native = opferry.export(layer, example, dynamic_shapes=shapes, native=True)
+native = opferry.export(layer, example, native=True, **settings)
 gallery.draw_graphs(
     {"torch.onnx.export": stock, "opferry.export, native=True": native}, title="SAGEConv"
 )
 
 # %%
-# The same numbers
-# ----------------
-# The native file needs the operator library, which :class:`opferry.InferenceSession` loads. The
-# reference is the layer's formula in NumPy, on a graph of another size than the example.
+# Check the results
+# -----------------
+# The native file needs opferry's kernel library, which :class:`opferry.InferenceSession` loads for
+# you. We compare both files with the layer's formula in NumPy, on a larger graph than the example.
 
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
@@ -87,10 +90,12 @@ gallery.compare(
 )
 
 # %%
-# The speed
-# ---------
-# Everything runs on one thread. The plain copy is that of one tensor of edges times features: the
-# least that it costs just to build the messages.
+# Both files agree with NumPy to float32 rounding.
+#
+# Measure the speed
+# -----------------
+# Everything runs on one thread. For scale, we also time a plain copy of a tensor with one row of
+# features for each edge. That is the least that it would cost just to build the messages.
 
 
 def time_on(edges):
@@ -108,7 +113,7 @@ def time_on(edges):
 
 threads = torch.get_num_threads()
 torch.set_num_threads(1)
-sizes = [200, 1000, 5000, 15_000, 50_000]
+sizes = [200, 1000, 5000, 25_000]
 timings = [time_on(edges) for edges in sizes]
 torch.set_num_threads(threads)
 
@@ -116,14 +121,19 @@ torch.set_num_threads(threads)
 gallery.plot_speed(sizes, timings, title="SAGEConv with 64 features", xlabel="edges")
 for name, seconds in timings[-1].items():
     print(f"{name:28} {1e3 * seconds:6.1f} ms for {sizes[-1]} edges")
+plt.show()
 
 # %%
-# The whole native layer, with its two matrix products, costs little more than that one copy. Sums,
-# means and minima are fused in the same way, and so is a weight on each edge, as in ``GCNConv``.
-# Given more threads, the kernel shares out the nodes, and its result stays the same bit for bit.
+# The native export is the fastest of the three ways to run the layer, and the stock export is the
+# slowest on large graphs. The whole native layer, including its two matrix products, takes a time
+# of the same order as that one copy.
 #
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_speed_up_onnx_file.py` does this to a file exported earlier.
-# - :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py` runs such a file from C++.
-# - :ref:`sphx_glr_auto_export_plot_torch_scatter.py` exports models that use torch-scatter.
+# Sums, means and minima are fused in the same way, and so is a weight on each edge, as in
+# ``GCNConv``. With more threads, the kernel divides the nodes among them, and the result stays the
+# same bit for bit.
+#
+# Next steps
+# ----------
+# - If you have only the ``.onnx`` file, read :ref:`sphx_glr_auto_ort_plot_speed_up_onnx_file.py`.
+# - To run the native file from C++, read :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py`.
+# - If your model uses torch-scatter, read :ref:`sphx_glr_auto_export_plot_torch_scatter.py`.

@@ -1,20 +1,21 @@
 """
-How fast and how exact is the native Log?
-=========================================
+Measure the speed and accuracy of the native Log
+================================================
 
-A faster logarithm is worth having only if it is as exact. This tutorial measures the error of
-``opferry::Log`` in units of the last place, then times it against ONNX Runtime's ``Log``, NumPy's
-and a plain copy.
+A faster logarithm is useful only if it is also accurate. This tutorial measures the error of
+opferry's native ``Log`` kernel, and then times it against ONNX Runtime's ``Log``, NumPy's and a
+plain copy.
 """
 
 # %%
-# Two sessions
-# ------------
-# :func:`opferry.use_native_kernels` swaps the standard node for the native one. Both sessions get
-# one thread, as NumPy has.
+# Create the two sessions
+# -----------------------
+# :func:`opferry.use_native_kernels` replaces the standard node with the native one. Both sessions
+# get one thread, because NumPy uses one.
 
 from functools import partial
 
+# sphinx_gallery_parallel = False
 import matplotlib.pyplot as plt
 import numpy as np
 import onnx
@@ -41,11 +42,11 @@ logs = {
 }
 
 # %%
-# The error
-# ---------
-# A unit in the last place (ULP) is the gap between two neighbouring float32 numbers. A perfectly
-# rounded result is off by at most 0.5 ULP. The inputs here are spread evenly over the bit patterns
-# of all normal positive numbers, and the reference is the float64 logarithm.
+# Measure the error
+# -----------------
+# We measure the error in units in the last place (ULP). One ULP is the gap between two neighbouring
+# float32 numbers, so a perfectly rounded result is off by at most 0.5 ULP. The inputs are spread
+# evenly over all normal positive float32 numbers, and the reference is the float64 logarithm.
 
 x = np.arange(0x00800000, 0x7F800000, 1024, dtype=np.uint32)
 x = (x + np.random.default_rng(0).integers(1024, size=x.size, dtype=np.uint32)).view(np.float32)
@@ -55,19 +56,20 @@ errors = {name: np.abs(log(x) - exact) / ulp for name, log in logs.items()}
 
 _, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
 for name, error in errors.items():
-    print(f"{name:20} at most {error.max():.2f} ULP")
+    print(f"{name:20} largest error: {error.max():.2f} ULP")
     axes.plot(np.arange(-126, 128), error.reshape(254, -1).max(axis=1), label=name)
-axes.set(title="The largest error between two powers of two", xlabel="exponent of x", ylabel="ULP")
+axes.set(title="The largest error between two powers of two", xlabel="log2 of x", ylabel="ULP")
 axes.legend()
 assert errors["opferry::Log"].max() < 1
 
 # %%
-# The error peaks near x = 1, where the result is small. The native kernel stays under 1 ULP there
-# too, and that bound has been checked on every float32.
+# The errors are largest near x = 1, in the middle of the plot, where the logarithm is close to
+# zero. The native kernel stays below 1 ULP there too, and opferry's tests can check that bound for
+# every float32 number.
 #
-# The speed
-# ---------
-# A logarithm has to read its input and write its output, so a plain copy is the floor.
+# Measure the speed
+# -----------------
+# A logarithm has to read its input and write its output, so it cannot be faster than a plain copy.
 
 rng = np.random.default_rng(0)
 sizes = [4**power for power in range(3, 11)]
@@ -82,13 +84,16 @@ for size in sizes:
 gallery.plot_speed(sizes, timings, title="The float32 logarithm on one thread")
 for name, seconds in timings[-1].items():
     print(f"{name:20} {1e6 * seconds:6.0f} microseconds for {sizes[-1]} elements")
+plt.show()
 
 # %%
-# On the left, both sessions pay only the fixed cost of ``session.run``, and the kernel does not
-# matter. On the right, the native kernel is the nearest to the copy. It picks AVX-512, AVX2 or
-# portable code when the session is created, so the gaps depend on the processor.
+# For small inputs, both sessions take the fixed time of ``session.run``, and the kernel makes no
+# difference. For large inputs, the native kernel comes closest to the copy. It chooses the widest
+# SIMD instructions that the processor has when the session is created, so the gaps depend on your
+# machine.
 #
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py` gains much more, on a whole model.
-# - :doc:`/benchmarks` has the figures from a quiet machine.
+# Next steps
+# ----------
+# - For a much larger gain on a whole model, read
+#   :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.
+# - :doc:`/benchmarks` has careful measurements, with the hardware that they were made on.

@@ -1,18 +1,21 @@
 """
-Call native operators from ONNX Runtime
-=======================================
+Load opferry's native operators into plain ONNX Runtime
+=======================================================
 
-A model may hold operators that ONNX does not define, if a shared library supplies their kernels.
-Here plain ``onnxruntime`` loads opferry's library and runs two of them, ``opferry::LeakyRelu``
+A model may use operators that ONNX does not define, as long as a shared library supplies their
+kernels. Files from ``opferry.export(..., native=True)`` are such models. This tutorial loads
+opferry's library into plain ``onnxruntime``, and runs two of its operators, ``opferry::LeakyRelu``
 and ``opferry::Log``.
 """
 
 # %%
 # A model with two custom nodes
 # -----------------------------
-# The prefix ``opferry.`` puts a node in the domain ``opferry``, which the model imports at version
-# 1. ONNX Runtime knows nothing of that domain, and refuses the model.
+# In ONNX's text format, the prefix ``opferry.`` puts a node in the domain ``opferry``, which this
+# model imports at version 1. ONNX Runtime does not know that domain, so it refuses to load the
+# model.
 
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -34,10 +37,11 @@ with gallery.expect_error("not a registered function/op"):
 # %%
 # Load the library
 # ----------------
-# :func:`opferry.library_path` is the path of the library. ONNX Runtime opens it and hands it a
-# table of its own functions. Through that table the kernels read their inputs, and have ONNX
-# Runtime allocate their outputs. So the library links against no version of ONNX Runtime, and no
-# execution provider is involved: the nodes run on the CPU among the built-in ones.
+# Pass :func:`opferry.library_path` to ``register_custom_ops_library``. ONNX Runtime opens the
+# library and gives it a table of functions, through which the kernels read their inputs and
+# allocate their outputs. The library is therefore not tied to one version of ONNX Runtime. You do
+# not need another execution provider, because the nodes run on the CPU along with the built-in
+# ones.
 
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library(opferry.library_path())
@@ -46,11 +50,11 @@ session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 signed = np.array([-4, -1, 0, 2], np.float32)
 positive = np.geomspace(0.01, 10, 21, dtype=np.float32).reshape(3, 7)
 leaky, logs = session.run(None, {"signed": signed, "positive": positive})
-print(leaky)
+print("LeakyRelu of", signed, "is", leaky)
 
 # %%
-# Negative values are scaled by ``alpha``, and a power of two scales them exactly. The logarithm
-# is opferry's own SIMD code; it differs from NumPy's float64 result only by float32's rounding.
+# ``LeakyRelu`` multiplied the negative values by ``alpha``. The plot shows the other output, the
+# logarithm, which differs from NumPy's float64 result only by float32 rounding.
 
 # sphinx_gallery_thumbnail_number = 2
 expected = np.log(positive.astype(np.float64))
@@ -64,25 +68,26 @@ gallery.compare(
     ylabel="log x",
     title="The native logarithm against NumPy",
 )
+plt.show()
 
 # %%
 # Special values and empty tensors
 # --------------------------------
-# Zero, negative numbers, subnormal numbers, infinity and NaN give what NumPy gives. An empty
-# tensor gives an empty one.
+# The logarithm of zero, a negative number, a subnormal number, infinity and NaN is the same as in
+# NumPy. An empty input gives an empty output.
 
 special = np.array([[0, -1, 1e-45, np.inf, np.nan]], np.float32)
 nothing, results = session.run(None, {"signed": signed[:0], "positive": special})
-print(results, nothing)
+print("Log of", special[0], "is", results[0])
 with np.errstate(all="ignore"):
     np.testing.assert_allclose(results, np.log(special.astype(np.float64)), rtol=2e-6)
 assert nothing.shape == (0,)
 
 # %%
-# In one line
-# -----------
-# :class:`opferry.InferenceSession` is an ONNX Runtime session that has loaded the library. Both
-# operators also take float64, and any rank.
+# Let opferry load the library
+# ----------------------------
+# :class:`opferry.InferenceSession` is an ONNX Runtime session that loads the library for you. This
+# example also shows that both operators accept float64, and tensors of any rank.
 
 doubles = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 18, "opferry": 1]>
@@ -93,11 +98,11 @@ doubles = onnx.parser.parse_model("""
 x = np.linspace(0.1, 3, 24).reshape(2, 3, 4)
 (y,) = opferry.InferenceSession(doubles).run(None, {"x": x})
 np.testing.assert_allclose(y, np.where(x < 1, 0.125, 1) * np.log(x), rtol=1e-14)
-print(y.dtype, y.shape)
+print(f"The result has type {y.dtype} and shape {y.shape}.")
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_log_speed.py` times this logarithm.
-# - :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` builds a library like this one.
+# Next steps
+# ----------
+# - To see how fast this logarithm is, read :ref:`sphx_glr_auto_ort_plot_log_speed.py`.
+# - To build a library like this one, read :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py`.
 # - :doc:`/format` specifies every native operator.

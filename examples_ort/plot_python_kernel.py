@@ -2,18 +2,24 @@
 Run a Python function as a kernel inside ONNX Runtime
 =====================================================
 
-ONNX Runtime takes new kernels only as compiled libraries. :class:`opferry.InferenceSession` is an
-``onnxruntime.InferenceSession`` that takes Python functions too. The graph stays in ONNX Runtime,
-which calls back into Python for the nodes that you name and for no others.
+ONNX Runtime accepts new kernels only as compiled libraries. :class:`opferry.InferenceSession` is an
+``onnxruntime.InferenceSession`` that also accepts Python functions. ONNX Runtime still runs the
+graph, and calls back into Python only for the nodes that you name. This tutorial supplies an
+operator that ONNX Runtime does not know, replaces the built-in ``Abs``, and proves that both
+functions ran.
 
-This tutorial serves an operator that ONNX Runtime has never heard of, replaces its own ``Abs``,
-and proves that both functions ran.
+Two other tutorials also replace ``Abs``. :ref:`sphx_glr_auto_runtime_plot_replace_kernel.py` runs
+the whole model in Python, which is slower but easier to debug.
+:ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` compiles the kernel, so that the model needs no Python
+at run time.
 """
 
 # %%
-# "is not a registered function/op"
-# ---------------------------------
-# The model computes the cube root of ``|2x|``. ``Cbrt`` is no ONNX operator, so it cannot load.
+# The error: "is not a registered function/op"
+# --------------------------------------------
+# The model computes the cube root of ``|2x|``. ONNX has no ``Cbrt`` operator, so ONNX Runtime
+# cannot load the model.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -36,10 +42,11 @@ with gallery.expect_error("is not a registered function/op"):
 
 
 # %%
-# Two kernels
-# -----------
-# A kernel takes the node and one array for each input. ``kernels`` maps a domain and an operator
-# to one; the empty domain is that of the standard operators.
+# Write the two kernels
+# ---------------------
+# A kernel is a function that takes the node and one NumPy array for each input. The ``kernels``
+# argument maps a domain and an operator name to such a function. The empty string is the domain of
+# the standard operators.
 def cube_root(node, x):
     return np.cbrt(x)
 
@@ -51,23 +58,24 @@ def my_abs(node, x):
 kernels = {("demo", "Cbrt"): cube_root, ("", "Abs"): my_abs}
 session = opferry.InferenceSession(model, kernels=kernels)
 (y,) = session.run(None, {"x": x})
-print(dict(session.kernel_calls))
+print("Kernel calls:", dict(session.kernel_calls))
 
 expected = np.abs(2 * x.astype(np.float64)) ** (1 / 3)
 np.testing.assert_allclose(y, expected, rtol=1e-6)
 assert session.kernel_calls == {"python:cpu:ai.onnx:Abs": 1, "python:cpu:demo:Cbrt": 1}
 
 # %%
-# Each function was called once, and the result is right to float32's last digit.
+# Each function was called once. The plot shows that the result differs from NumPy's only by float32
+# rounding.
 gallery.compare(
     expected, {"ONNX Runtime": y}, x=x, xlabel="x", ylabel="y", title="Two Python kernels"
 )
 
 # %%
-# What ONNX Runtime ran
-# ---------------------
-# For a second witness, ask ONNX Runtime itself. Your ``SessionOptions`` apply as usual: these
-# save its profile, and the graph as it stands after optimisation.
+# See what ONNX Runtime ran
+# -------------------------
+# ONNX Runtime's own profiler confirms this. Your ``SessionOptions`` work as usual, and the ones
+# below save a profile and the optimised graph.
 import json
 import pathlib
 import tempfile
@@ -82,23 +90,24 @@ with tempfile.TemporaryDirectory() as folder:
     events = json.loads(pathlib.Path(watched.end_profiling()).read_text())
     optimised = onnx.load(options.optimized_model_filepath)
 
-ran = {e["name"]: e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time")}
-print(ran)
-assert list(ran.values()) == ["Add", "PythonKernel", "PythonKernel"]
+ran = [event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time")]
+print("Kernels in the profile:", ", ".join(ran))
+assert ran == ["Add", "PythonKernel", "PythonKernel"]
 
 gallery.draw_graphs(
     {"your model": model, "inside the session": optimised}, title="Two nodes call Python"
 )
+plt.show()
 
 # %%
-# The session works on a copy of the model, in which each served node has become a
-# ``PythonKernel``. A node that kept the name ``Abs`` could be folded into a constant or fused with
-# its neighbour, and your function would be skipped. No optimiser knows the new name.
+# The session works on a copy of the model, in which each node that has a Python kernel is renamed
+# to ``PythonKernel``. If the node kept the name ``Abs``, ONNX Runtime's optimiser could fold it
+# into a constant or fuse it with a neighbour, and your function would be skipped.
 #
-# When a kernel raises
-# --------------------
-# The error names the node, and has your exception as its ``__cause__``. The session goes on
-# working. ONNX Runtime would log the failure as well, which these options turn off.
+# When a kernel raises an exception
+# ---------------------------------
+# The error names the node, and its ``__cause__`` is your exception. The session keeps working
+# afterwards. ONNX Runtime would also log the failure, so we lower its log level here.
 
 
 def careful_abs(node, x):
@@ -117,8 +126,9 @@ with gallery.expect_error("node 'magnitude'"):
 np.testing.assert_array_equal(careful.run(None, {"x": x})[0], y)
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py` starts from a PyTorch model that calls SciPy.
-# - :ref:`sphx_glr_auto_ort_plot_python_kernel_cost.py` measures what the call costs.
-# - :doc:`/kernels` has the contract and the limits.
+# Next steps
+# ----------
+# - To start from a PyTorch model that calls SciPy, read
+#   :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py`.
+# - To learn how much time the call takes, read :ref:`sphx_glr_auto_ort_plot_python_kernel_cost.py`.
+# - :doc:`/kernels` lists the rules that a kernel must follow, and the limits.

@@ -1,23 +1,25 @@
 """
-What does a Python kernel cost?
-===============================
+How much time does a Python kernel cost?
+========================================
 
-A Python kernel costs the time of your function, a fixed price for each call, and the copies of its
-inputs and outputs. This tutorial measures each part, so that you can tell when Python is good
-enough and when to write C++.
+A Python kernel takes the time of your function, plus a fixed overhead for each call, plus the time
+to copy its inputs and outputs. This tutorial measures the overhead and the copies, so that you can
+tell when Python is fast enough and when to write C++.
 
-The times below are from the machine that built this page. :doc:`/benchmarks` compares the same
+The times below come from the machine that built this page. :doc:`/benchmarks` compares the same
 costs with those of onnxruntime-extensions.
 """
 
 # %%
 # A chain of nodes
 # ----------------
-# ``Neg`` is about the cheapest operator there is, so nothing hides the cost of getting to it. Each
-# contender runs on one thread, and its result is checked before it is timed.
+# We use a chain of ``Neg`` nodes, because that operator does so little work that the overhead
+# stands out. We run it in three ways, each on one thread, and check every result before we time it.
 import functools
 import itertools
 
+# sphinx_gallery_parallel = False
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -52,48 +54,54 @@ def measure(runners, size):
 
 
 # %%
-# The price of a call
-# -------------------
-# On four numbers there is nothing to copy or compute. The difference between 51 nodes and one,
-# over 50, leaves out what ``run`` itself costs.
+# The overhead of a call
+# ----------------------
+# With an input of four numbers, there is almost nothing to copy or compute. To leave out the cost
+# of ``run`` itself, we subtract the time of one node from the time of 51 nodes, and divide by 50.
 short, long = contenders(1), contenders(51)
 one, many = measure(short, 4), measure(long, 4)
+print(f"{'Microseconds':31} {'for each node':>14} {'for a run of one node':>22}")
 for label in one:
     node, run = 1e6 * (many[label] - one[label]) / 50, 1e6 * one[label]
-    print(f"{label:31} {node:6.2f} us a node, {run:6.1f} us a run of one node")
+    print(f"{label:31} {node:14.2f} {run:22.1f}")
 
 assert long["Python kernel"].kernel_calls.total() % 51 == 0
 
 # %%
-# Inside ONNX Runtime the price is of the order of one small NumPy call. It matters in a ``Loop``
-# of a million steps, and not for a few nodes of a network. The evaluator checks and copies far
-# more, in Python; it is for debugging.
+# Inside ONNX Runtime, a Python node costs about as much as one small NumPy call. That matters in a
+# ``Loop`` with a million steps, but not for a few nodes of a network. The evaluator is much slower
+# because it does all its checking and copying in Python, so use it only for debugging.
 #
-# The price of the data
-# ---------------------
-# A kernel may keep its inputs, while ONNX Runtime reuses its buffers. So an input is copied, unless
-# it is a large array that you fed to ``run`` yourself. Each result is copied once, into ONNX
-# Runtime's memory. Three nodes show both kinds of input.
+# The cost of copying
+# -------------------
+# ONNX Runtime reuses its buffers, but a kernel is allowed to keep its inputs. Each input is
+# therefore copied, unless it is a large array that you passed to ``run`` yourself. Each result is
+# copied once, into ONNX Runtime's memory. A chain of three nodes has both kinds of input.
 sizes = [4**power for power in range(1, 11)]
 three = contenders(3)
 timings = [measure(three, size) for size in sizes]
 gallery.plot_speed(sizes, timings, title="Three Neg nodes in a row", xlabel="float32 elements")
 
 ratio = timings[-1]["Python kernel"] / timings[-1]["built-in kernel"]
-print(f"On {sizes[-1]:,} elements the Python kernels take {ratio:.1f} times the built-in's time.")
+print(f"On {sizes[-1]:,} elements, Python takes {ratio:.1f} times as long as the built-in.")
+plt.show()
 
 # %%
-# The lines are flat while the call dominates, and rise together once the data do. The gap on the
-# right is the copies, and the new array that NumPy makes for each result. It is the worst case:
-# the more a kernel computes for each element, the less they count.
+# The lines are flat for small inputs, where the overhead of the call dominates, and they rise
+# together for large inputs. The gap that remains on the right comes from the copies, and from the
+# new array that NumPy allocates for each result. This is the worst case. The more a kernel computes
+# for each element, the less the copies matter.
 #
-# What this does not show
-# -----------------------
-# - A kernel holds Python's global lock, except where NumPy or PyTorch releases it. Threads that
-#   share a session take turns in pure Python code; the rest of the graph still runs in parallel.
-# - ONNX Runtime cannot fuse a served node with its neighbours, or fold it into a constant.
+# Costs that this does not show
+# -----------------------------
+# - A kernel holds Python's global interpreter lock (GIL), except where NumPy or PyTorch releases
+#   it. Threads that share a session take turns in pure Python code, while the rest of the graph
+#   still runs in parallel.
+# - ONNX Runtime cannot fuse a Python node with its neighbours, or fold it into a constant.
 #
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` writes a kernel that has none of these costs.
-# - :ref:`sphx_glr_auto_ort_plot_native_operators.py` uses those that come with opferry.
+# Next steps
+# ----------
+# - To write a kernel that has none of these costs, read
+#   :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py`.
+# - To use the C++ kernels that come with opferry, read
+#   :ref:`sphx_glr_auto_ort_plot_native_operators.py`.

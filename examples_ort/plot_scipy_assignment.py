@@ -2,17 +2,20 @@
 Keep SciPy's linear_sum_assignment in an exported model
 =======================================================
 
-A tracker pairs the objects that it follows with the detections of the next frame, so that the
-total squared distance is least. The usual solver is SciPy's ``linear_sum_assignment``. ONNX has
-nothing like it, so people cut the model in two around the call.
+An object tracker pairs the objects that it follows with the detections in the next frame, so that
+the total squared distance is as small as possible. The usual solver is SciPy's
+``linear_sum_assignment``. ONNX has no such operator, so people often split the model into two files
+around the call.
 
-The model can stay whole: the call becomes one node, and SciPy serves that node in ONNX Runtime.
+This tutorial keeps the model in one file. The call becomes a single node, and ONNX Runtime calls
+SciPy to compute it. The file then needs Python, opferry and SciPy at run time, but not PyTorch.
 """
 
 # %%
-# Capture cannot look inside SciPy
-# --------------------------------
-# The exporter runs the model on tensors that hold no data, and SciPy needs the data.
+# The exporter cannot follow a call to SciPy
+# ------------------------------------------
+# The exporter runs the model on fake tensors, which have a shape but no data, and SciPy needs the
+# data.
 import itertools
 import textwrap
 import warnings
@@ -45,13 +48,14 @@ with gallery.expect_error("numpy() is not supported"):
 
 
 # %%
-# Make the call an operator
-# -------------------------
-# :func:`opferry.custom_op` needs to know only the sizes and types of the results: there are as
-# many pairs as the shorter side of the matrix. ``torch.sym_min`` keeps that size dynamic.
+# Make the call a custom operator
+# -------------------------------
+# :func:`opferry.custom_op` needs a function that gives the shapes and types of the results. The
+# number of pairs is the shorter side of the cost matrix, and ``torch.sym_min`` computes it in a way
+# that keeps the size dynamic.
 #
-# We give no ONNX translation. With ``fallback=True`` the call is written as a node of its own,
-# and a warning says so.
+# We give the operator no ONNX translation. With ``fallback=True``, the export writes it as a custom
+# node, and warns that it has done so.
 def pairs_like(cost):
     count = torch.sym_min(*cost.shape)
     return cost.new_empty(count, dtype=torch.int64), cost.new_empty(count, dtype=torch.int64)
@@ -78,11 +82,11 @@ gallery.draw_graphs(
 )
 
 # %%
-# Serve the node with SciPy alone
-# -------------------------------
-# The file holds the operator's name, and none of its code. Whoever runs the model supplies a
-# kernel under that name, in the domain ``opferry.torch``. This cell needs no PyTorch, and the
-# numbers of tracks and detections differ from the example's.
+# Run the node with SciPy
+# -----------------------
+# The orange node holds the operator's name, but none of its code. Whoever runs the model supplies a
+# kernel under that name, in the domain ``opferry.torch``. The next cell does not use PyTorch, and
+# its numbers of tracks and detections differ from the example's.
 kernels = {
     ("opferry.torch", "tracking.assign"): lambda node, c: scipy.optimize.linear_sum_assignment(c)
 }
@@ -90,14 +94,15 @@ session = opferry.InferenceSession(program.model_proto, kernels=kernels)
 
 tracks, detections = np.split(np.random.default_rng(3).random((13, 2), np.float32), [6])
 rows, columns = session.run(None, {"tracks": tracks, "detections": detections})
-print("track    ", rows, "\ndetection", columns)
+print("Tracks:          ", rows)
+print("Their detections:", columns)
 assert session.kernel_calls == {"python:cpu:opferry.torch:tracking.assign": 1}
 
 # %%
-# Check it against every possibility
-# ----------------------------------
-# Six tracks can take seven detections in 5,040 ways. NumPy tries them all, and the best is the one
-# that the model chose. Taking the nearest detection for each track would not do: some would be
+# Check the result by brute force
+# -------------------------------
+# There are 5,040 ways to assign six tracks to seven detections, so NumPy can try them all. Simply
+# taking the nearest detection for each track would not work here, because some detections would be
 # taken twice.
 ways = np.array(list(itertools.permutations(range(7), 6)))
 totals = np.square(tracks - detections[ways]).sum((1, 2))
@@ -121,15 +126,18 @@ scene.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2)
 
 excess = np.square(tracks[rows] - detections[columns]).sum() - totals.min()
 costs.hist(totals - totals.min(), bins=40, color="0.7", label="all 5,040 assignments")
-costs.axvline(excess, color="C3", label=f"ONNX Runtime: {excess:.1g}")
-costs.set(title="Distance from the best", xlabel="excess total cost", ylabel="assignments")
+costs.axvline(excess, color="C3", label="ONNX Runtime's assignment")
+costs.set(title="All assignments", xlabel="cost above the best", ylabel="assignments")
 costs.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13))
 plt.show()
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_torch_fallback.py` lets PyTorch serve such nodes, with no kernel
-#   to write.
-# - :ref:`sphx_glr_auto_export_plot_numpy_function.py` gives a function a standard translation, so
-#   that the file needs no Python.
+# On the left, ONNX Runtime's pairs are the ones that brute force found. On the right, its
+# assignment has the lowest cost of all 5,040.
+#
+# Next steps
+# ----------
+# - To let PyTorch run such nodes, so that you write no kernel, read
+#   :ref:`sphx_glr_auto_ort_plot_torch_fallback.py`.
+# - If standard ONNX nodes can express your function, the file does not need Python at all. Read
+#   :ref:`sphx_glr_auto_export_plot_numpy_function.py`.

@@ -1,21 +1,24 @@
 """
-Speed up an .onnx file that I already have
-==========================================
+Speed up an .onnx file without the PyTorch model
+================================================
 
-You have a file, but not the PyTorch model behind it. :func:`opferry.use_native_kernels` finds the
-scatters, variances and logarithms in its graph and puts native operators in their place. It needs
-neither PyTorch nor sample inputs.
+You may have an ``.onnx`` file, but not the PyTorch model that it came from.
+:func:`opferry.use_native_kernels` finds the scatters, variances and logarithms in the file's graph,
+and replaces them with opferry's faster native operators. It needs neither PyTorch nor example
+inputs.
 """
 
 # %%
 # The file
 # --------
-# This one stands for a file from any exporter. It adds up weighted rows by group, and returns the
-# logarithm of each group's variance.
+# We write a small model in ONNX's text format, to stand for a file from any exporter. It adds up
+# weighted rows by group, and returns the logarithm of each group's variance.
 
 import tempfile
 from pathlib import Path
 
+# sphinx_gallery_parallel = False
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import onnxruntime
@@ -43,10 +46,11 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 
 # %%
-# Rewrite it
-# ----------
-# The result is a new model with the same inputs and outputs, which ``onnx.save`` writes like any
-# other. Its sessions need the operator library: :class:`opferry.InferenceSession` loads it.
+# Rewrite the file
+# ----------------
+# ``use_native_kernels`` returns a new model with the same inputs and outputs, which you can save
+# with ``onnx.save``. To run it you need opferry's kernel library, which
+# :class:`opferry.InferenceSession` loads for you.
 
 with tempfile.TemporaryDirectory() as folder:
     slow_file, fast_file = Path(folder, "model.onnx"), Path(folder, "fast.onnx")
@@ -59,12 +63,13 @@ with tempfile.TemporaryDirectory() as folder:
     gallery.draw_graphs({"model.onnx": slow_file, "fast.onnx": fast_file}, title="Before and after")
 
 # %%
-# Three native nodes do all the arithmetic. The standard nodes that remain only work out the shape
-# that the messages would have had, so that the scatter still refuses inputs that do not match.
+# Three native nodes, shown in orange, now do all the arithmetic. The remaining standard nodes only
+# compute the shape that the messages would have had, so that the scatter still rejects inputs whose
+# shapes do not match.
 #
 # Check the result
 # ----------------
-# Both files agree with NumPy in float64, to the rounding of float32.
+# The plot shows that both files agree with NumPy's float64 result, up to float32 rounding.
 
 rng = np.random.default_rng(0)
 
@@ -90,10 +95,10 @@ for result in results.values():
 gallery.compare(expected, results, title="Both files", xlabel="group", ylabel="log variance")
 
 # %%
-# Time it
-# -------
-# The plain copy is that of ``messages``, one of three tensors of that shape that the original file
-# builds. The rewritten file builds none.
+# Measure the speed
+# -----------------
+# For scale, we also time a plain copy of ``messages``. The original file builds three tensors of
+# that shape, and the rewritten file builds none.
 
 
 def time_on(count):
@@ -107,27 +112,32 @@ def time_on(count):
     return gallery.time_calls(calls, seconds=0.1)
 
 
-sizes = [20, 200, 2000, 20_000, 200_000]
+sizes = [20, 200, 2000, 20_000, 100_000]
 timings = [time_on(count) for count in sizes]
 # sphinx_gallery_thumbnail_number = 3
 gallery.plot_speed(sizes, timings, title="Before and after, on one thread", xlabel="rows")
-print(f"{timings[-1]['model.onnx'] / timings[-1]['fast.onnx']:.0f} times faster at the last size")
+gain = timings[-1]["model.onnx"] / timings[-1]["fast.onnx"]
+print(f"On {sizes[-1]:,} rows, fast.onnx runs {gain:.0f} times as fast as model.onnx.")
+plt.show()
 
 # %%
-# What it leaves alone
-# --------------------
-# A part changes only if the graph proves that the native operator computes the same. With the mean
-# taken down the columns, the middle of this model is no longer a variance, and its nodes stay.
+# The gain grows with the input, because small inputs take only the fixed time of ``session.run``.
+#
+# What is not rewritten
+# ---------------------
+# Nodes are replaced only where the graph proves that the native operator computes the same result.
+# If we take the first mean along the other axis, the middle of this model is no longer a variance,
+# so those nodes stay as they are.
 
 other = TEXT.replace("ReduceMean(sums, last)", "ReduceMean(sums, first)")
 other = onnx.parser.parse_model(other.replace("last = {1}", "last = {1}, int64[1] first = {0}"))
 native = [node.op_type for node in opferry.use_native_kernels(other).graph.node if node.domain]
-print(native)
+print("Native nodes:", ", ".join(native))
 assert native == ["Scatter", "Log"]
 
 # %%
-# Next
-# ----
-# - :doc:`/format` lists the rules.
-# - :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py` runs a rewritten file from C++.
-# - :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py` starts from the PyTorch model.
+# Next steps
+# ----------
+# - :doc:`/format` lists the patterns that are rewritten.
+# - To run the rewritten file from C++, read :ref:`sphx_glr_auto_ort_plot_deploy_without_python.py`.
+# - If you do have the PyTorch model, read :ref:`sphx_glr_auto_ort_plot_fast_graph_network.py`.

@@ -1,18 +1,21 @@
 """
-"No ONNX function found": run torch.linalg.eig through the fallback
-===================================================================
+Let PyTorch run an operator that ONNX lacks: linalg.eig
+=======================================================
 
-A linear system that steps as ``x = A @ x`` is stable if every eigenvalue of ``A`` lies inside the
-unit circle. ONNX has no operator for the eigenvalues of a general matrix, and opferry has no
-translation either.
+ONNX has no operator for the eigenvalues of a general matrix, and opferry has no translation for
+``torch.linalg.eig`` either. With ``fallback=True``, that one call stays a PyTorch call, and the
+rest of the model becomes standard ONNX. The same works for other PyTorch operators, for your own
+custom operators, and for those of C++ extensions.
 
-With ``fallback=True`` that one call stays a PyTorch call, and the rest becomes standard ONNX. This
-works for ATen operators, for your own, and for those of extensions such as torch-cluster.
+The price is that the file needs Python, opferry and PyTorch at run time. You can do without PyTorch
+if you write a kernel for the node yourself, as this tutorial also shows.
 """
 
 # %%
 # The error
 # ---------
+# The model tests whether a linear system is stable. A system that repeats ``x = A @ x`` is stable
+# if every eigenvalue of ``A`` lies inside the unit circle.
 import textwrap
 import warnings
 
@@ -40,7 +43,8 @@ with gallery.expect_error("No ONNX function found"):
 # %%
 # Export with the fallback
 # ------------------------
-# A warning names each operator that fell back, and the line that called it.
+# The export warns you about each operator that it leaves to PyTorch, and names the line that calls
+# it.
 any_size = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
 with warnings.catch_warnings(record=True) as caught:
     program = opferry.export(
@@ -54,36 +58,40 @@ gallery.draw_graphs(
 )
 
 # %%
-# The node is plain data: the operator's name, and how the inputs map to its arguments. The file
-# holds no code and no pickle. :doc:`/format` specifies the attributes.
+# The orange node is the call to PyTorch. It holds only the operator's name and a description of its
+# arguments, so the file contains no code and no pickle. :doc:`/format` specifies these attributes.
 proto = program.model_proto
 (node,) = (node for node in proto.graph.node if node.domain == "opferry.torch")
-print(node.op_type)
+print("Operator:", node.op_type)
 for attribute in node.attribute:
     print(f"  {attribute.name} = {onnx.helper.get_attribute_value(attribute)}")
 
 # %%
-# Run it
-# ------
-# A file cannot make your process import PyTorch unless you agree.
+# Run the model
+# -------------
+# A file cannot make your process import and call PyTorch unless you allow it.
 with gallery.expect_error("needs PyTorch"):
     opferry.InferenceSession(proto)
 
 # %%
-# ``allow_torch=True`` is that agreement. ONNX Runtime has no complex numbers, so the eigenvalues
-# come back with a last axis of two: the real part and the imaginary part.
+# Pass ``allow_torch=True`` to allow it. ONNX Runtime has no complex numbers, so the eigenvalues
+# come back with an extra last dimension of size two, which holds the real part and the imaginary
+# part.
 coupling = np.random.default_rng(0).normal(size=(30, 30)).astype(np.float32)
 
 session = opferry.InferenceSession(proto, allow_torch=True)
 pairs, radius = session.run(None, {"coupling": coupling})
-print(pairs.shape, f"largest magnitude {radius:.4f}", dict(session.kernel_calls))
+print("Shape of the eigenvalues:", pairs.shape)
+print(f"Largest magnitude: {radius:.4f}")
+print("Kernel calls:", dict(session.kernel_calls))
 
 
 # %%
-# Or run it without PyTorch
-# -------------------------
-# A kernel of your own can serve the node instead, and then PyTorch need not be installed. It must
-# return both of the operator's results, in the same form.
+# Run it without PyTorch
+# ----------------------
+# You can supply your own kernel for the node instead, and then PyTorch does not have to be
+# installed. The kernel must return both of the operator's results, the eigenvalues and the
+# eigenvectors, with the same extra dimension.
 def numpy_eig(node, matrix):
     return tuple(np.stack([part.real, part.imag], -1) for part in np.linalg.eig(matrix))
 
@@ -92,10 +100,10 @@ light = opferry.InferenceSession(proto, kernels={("opferry.torch", "aten.linalg_
 light_pairs, _ = light.run(None, {"coupling": coupling})
 
 # %%
-# Compare with NumPy in float64
-# -----------------------------
-# Eigenvalues come in no fixed order, so each expected one is held against the nearest that we
-# got. All lie inside the circle: this system is stable.
+# Compare with NumPy
+# ------------------
+# Eigenvalues come in no fixed order, so we compare each of NumPy's float64 eigenvalues with the
+# nearest one that the model returned.
 expected = np.linalg.eigvals(0.25 * np.tanh(coupling.astype(np.float64)))
 np.testing.assert_allclose(radius, np.abs(expected).max(), rtol=1e-5)
 assert radius < 1
@@ -114,9 +122,12 @@ figure.legend(loc="outside lower center", ncols=3)
 plt.show()
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_export_plot_own_lowering.py` writes a standard translation, for a file that
-#   runs anywhere.
-# - :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py` does the same as here for a call to SciPy.
+# On the left, both sessions find NumPy's eigenvalues. They all lie inside the unit circle, so this
+# system is stable. On the right, their errors are at the level of float32 rounding.
+#
+# Next steps
+# ----------
+# - To get a standard ONNX file that needs no Python, read
+#   :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
+# - To keep a call to SciPy in the same way, read :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py`.
 # - :doc:`/kernels` lists the operators that are refused even with ``allow_torch=True``.

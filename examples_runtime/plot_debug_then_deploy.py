@@ -1,18 +1,21 @@
 """
-Debug a kernel in the evaluator, then run it in ONNX Runtime
-============================================================
+Debug a Python kernel, then run it in ONNX Runtime
+==================================================
 
-:class:`opferry.Evaluator` and :class:`opferry.InferenceSession` take the same kernels. The
-evaluator is slow, but it is plain Python: it shows any value inside the graph, and swaps a kernel
-between two runs. So get the kernel right there, and hand it to ONNX Runtime unchanged.
+:class:`opferry.Evaluator` and :class:`opferry.InferenceSession` accept the same Python kernels. The
+evaluator is slow, but it can show you any value inside the graph, and it lets you swap a kernel
+between two runs. This tutorial finds a bug in a kernel with the evaluator, and then runs the
+corrected function in ONNX Runtime.
 
-The model here raises an alarm when a temperature strays from its moving average.
+The model raises an alarm when a temperature is far from its moving average.
 """
 
 # %%
-# Alarms that should not be there
-# -------------------------------
-# The readings have one spike, at step 40. The first kernel is the obvious line of NumPy.
+# The model raises false alarms
+# -----------------------------
+# The readings have one spike, at step 40, so we expect one alarm. Our first kernel for the moving
+# average is the obvious call to ``np.convolve``.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 import scipy.ndimage
@@ -42,25 +45,25 @@ def first_try(node, x):
 
 evaluator = opferry.Evaluator(model, kernels={("demo", "MovingAverage"): first_try})
 (alarm,) = evaluator.run(None, feeds)
-print("alarms at", np.flatnonzero(alarm))
+print("Alarms at steps:", np.flatnonzero(alarm))
 assert alarm.sum() > 1
 
 # %%
 # Look inside the graph
 # ---------------------
-# The spike is found, but both ends raise alarms too. ``run`` accepts the name of any value in the
-# main graph, not only of its outputs, so ask for the average itself. A ``breakpoint()`` in the
-# kernel works as well.
+# The model finds the spike, but it also raises alarms at both ends. The evaluator's ``run`` accepts
+# the name of any value in the main graph, so we can ask for the average itself. You can also put a
+# ``breakpoint()`` in the kernel.
 evaluator.register_custom_kernel("demo", "MovingAverage", first_try)
 (faulty,) = evaluator.run(["average"], feeds)
-print("readings:", readings[:5].round(1))
-print("average: ", faulty[:5].round(1))
+print("First readings:", readings[:5].round(1))
+print("First averages:", faulty[:5].round(1))
 
 
 # %%
-# The average starts at four sevenths of the readings: ``np.convolve`` fills the window with zeros
-# beyond each end. Repeat the first and last reading instead, and put the new kernel into the same
-# evaluator.
+# The first average is only four sevenths of the readings, because ``np.convolve`` pads the signal
+# with zeros. The corrected kernel repeats the first and last reading instead. We register it on the
+# same evaluator.
 def moving_average(node, x):
     width = onnx.helper.get_node_attr_value(node, "width")
     padded = np.pad(x, (width // 2, (width - 1) // 2), mode="edge")
@@ -69,7 +72,7 @@ def moving_average(node, x):
 
 evaluator.register_custom_kernel("demo", "MovingAverage", moving_average)
 average, alarm = evaluator.run(["average", "alarm"], feeds)
-print("alarms at", np.flatnonzero(alarm))
+print("Alarms at steps:", np.flatnonzero(alarm))
 
 expected = scipy.ndimage.uniform_filter1d(readings.astype(np.float64), 7, mode="nearest")
 np.testing.assert_allclose(average, expected, rtol=1e-6)
@@ -83,27 +86,31 @@ gallery.compare(
     reference="SciPy",
     title="The first kernel is wrong at both ends",
 )
+plt.show()
 
 # %%
-# The same function in ONNX Runtime
-# ---------------------------------
-# Only the class changes. ``Sub``, ``Abs`` and ``Greater`` now run in C++, so the counts list just
-# the one Python kernel.
+# Only the real alarm is left. In the plot, the corrected kernel follows SciPy's moving average, and
+# the first one falls away from it over three steps at each end.
 #
-# ONNX Runtime must know each value's type before it runs. That is why the model declares
-# ``float[N] average``. Without a declaration the session deduces a type from the nodes around the
-# value, and reports a kernel that returns another.
+# Run the same function in ONNX Runtime
+# -------------------------------------
+# Only the class changes. ``Sub``, ``Abs`` and ``Greater`` now run in ONNX Runtime's C++ kernels, so
+# ``kernel_calls`` lists just our Python kernel.
+#
+# ONNX Runtime must know the type of each value before it runs, which is why the model declares
+# ``float[N] average``. Without that declaration, the session infers the type from the neighbouring
+# nodes, and raises an error if the kernel returns a different one.
 session = opferry.InferenceSession(model, kernels={("demo", "MovingAverage"): moving_average})
 (deployed,) = session.run(None, feeds)
-print("alarms at", np.flatnonzero(deployed))
-print(dict(session.kernel_calls))
+print("Alarms at steps:", np.flatnonzero(deployed))
+print("Kernel calls:", dict(session.kernel_calls))
 
 np.testing.assert_array_equal(deployed, np.abs(readings - expected) > 1.5)
 assert session.kernel_calls == {"python:cpu:demo:MovingAverage": 1}
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_ort_plot_python_kernel.py` shows what the session does to the graph.
-# - :ref:`sphx_glr_auto_ort_plot_python_kernel_cost.py` measures what the call costs.
-# - :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py` is the step after, for a machine without Python.
+# Next steps
+# ----------
+# - To see how the session calls your function, read :ref:`sphx_glr_auto_ort_plot_python_kernel.py`.
+# - To learn how much time that takes, read :ref:`sphx_glr_auto_ort_plot_python_kernel_cost.py`.
+# - If the target machine has no Python, read :ref:`sphx_glr_auto_ort_plot_cpp_kernel.py`.

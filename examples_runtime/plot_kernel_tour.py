@@ -2,21 +2,24 @@
 Write a kernel with attributes, optional inputs and several outputs
 ===================================================================
 
-ONNX has no operator that fits a polynomial. A model may still name one, in a domain of your own,
-and a Python function can serve it. This tour writes ``demo::Detrend``, which has
+A model may use operators that ONNX does not define, as long as they are in a domain of your own and
+you supply their kernels. This tutorial writes the Python kernel of ``demo::Detrend``, which fits a
+polynomial to a signal. The operator has:
 
 - an attribute, ``degree``;
-- a required input, the readings, and an optional one, a weight for each reading;
-- two outputs, the trend and what is left over.
+- a required input, the readings, and an optional input, a weight for each reading;
+- two outputs, the fitted trend and the residual.
 
-It ends with the errors that a faulty kernel gets.
+The last section shows the errors that you get when a kernel is faulty.
 """
 
 # %%
-# An operator that nobody has
-# ---------------------------
-# The model calls it twice. In the first call, ``""`` leaves the weights out. The data are a
-# parabola with noise, and a stretch in which the sensor stuck; the weights switch that off.
+# A model with a custom operator
+# ------------------------------
+# The model calls the operator twice. In the first call, the empty name ``""`` leaves the weights
+# out. The readings follow a noisy parabola, except for a stretch where the sensor was stuck, and
+# the weights are zero for that stretch. Without a kernel, the model cannot run.
+import matplotlib.pyplot as plt
 import numpy as np
 import onnx
 
@@ -44,11 +47,12 @@ with gallery.expect_error("There is no kernel"):
 # %%
 # The kernel
 # ----------
-# Attributes come from ``node``, which is the ``NodeProto``. An input written as ``""`` arrives as
-# ``None``. A model may also just stop short of its last inputs, so give those a default. Several
-# outputs are a tuple.
+# The first argument, ``node``, is the ``NodeProto``, which holds the attributes. An input that the
+# model writes as ``""`` arrives as ``None``. A model may also omit its last inputs altogether, so
+# give those parameters a default. Return several outputs as a tuple.
 #
-# The ``name`` attribute is optional. It replaces ``python:cpu:demo:Detrend`` in counts and errors.
+# Setting ``name`` on the function is optional. It replaces the default name,
+# ``python:cpu:demo:Detrend``, in call counts and error messages.
 def detrend(node, readings, weights=None):
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     if weights is None:
@@ -63,11 +67,11 @@ detrend.name = "tour:cpu:demo:Detrend"
 
 evaluator = opferry.Evaluator(model, kernels={("demo", "Detrend"): detrend})
 plain, weighted, residual = evaluator.run(None, feeds)
-print(dict(evaluator.kernel_calls))
+print("Kernel calls:", dict(evaluator.kernel_calls))
 
 # %%
-# Two nodes made two calls. NumPy's own polynomial fit, on all the readings and on the good ones
-# alone, gives the same curves.
+# The kernel was called once for each of the two nodes. We check both results against NumPy's own
+# polynomial fit, first on all readings and then on the good ones alone.
 good = weights > 0
 expected_plain = np.polynomial.Polynomial.fit(t, readings, 2)(t)
 expected = np.polynomial.Polynomial.fit(t[good], readings[good], 2)(t)
@@ -86,13 +90,17 @@ gallery.compare(
     reference="NumPy, on the good readings",
     title="One kernel, with and without its optional input",
 )
+plt.show()
 
 
 # %%
-# When a kernel is at fault
-# -------------------------
-# Every error names the kernel and the node. What the kernel raised is the error's ``__cause__``,
-# with its traceback.
+# With the weights, the trend matches the fit to the good readings. Without them, the stuck readings
+# pull the trend down, as they should.
+#
+# When a kernel is faulty
+# -----------------------
+# Every error names the kernel and the node. If the kernel raised an exception, that exception and
+# its traceback are the error's ``__cause__``.
 def run_with(kernel):
     return opferry.Evaluator(model, kernels={("demo", "Detrend"): kernel}).run(None, feeds)
 
@@ -101,8 +109,8 @@ with gallery.expect_error("raised IndexError"):
     run_with(lambda node, x, w: x[100])
 
 # %%
-# Results are held against the model: their number, their types, and any size that it fixes.
-# Nothing is cast for you, since a silent cast can lose digits.
+# The results must match the model in their number, their types and any fixed sizes. A result is
+# never cast for you, because a silent cast can lose digits.
 with gallery.expect_error("returned 1 output(s)"):
     run_with(lambda node, x, w: x)
 
@@ -110,13 +118,13 @@ with gallery.expect_error("returned float64"):
     run_with(lambda node, x, w: (np.zeros(len(x)), x))
 
 # %%
-# Inputs are read-only, because other nodes read them too. Copy one before you change it.
+# The inputs are read-only, because other nodes read them too. Copy an input before you change it.
 with gallery.expect_error("raised ValueError"):
     run_with(lambda node, x, w: np.negative(x, out=x))
 
 # %%
-# Next
-# ----
-# - :ref:`sphx_glr_auto_runtime_plot_debug_then_deploy.py` finds a wrong number in a kernel, and
-#   then moves that kernel to ONNX Runtime.
-# - :doc:`/kernels` has the whole contract.
+# Next steps
+# ----------
+# - To track down a wrong number in a kernel, read
+#   :ref:`sphx_glr_auto_runtime_plot_debug_then_deploy.py`.
+# - :doc:`/kernels` lists all the rules that a kernel must follow.

@@ -52,6 +52,6 @@ def plot_speed(
     _, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
     for label, marker in zip(timings[0], itertools.cycle(_MARKERS)):
         axes.loglog(sizes, [1e6 * timing[label] for timing in timings], marker=marker, label=label)
-    axes.set(title=title, xlabel=xlabel, ylabel="microseconds a call (lower is better)")
+    axes.set(title=title, xlabel=xlabel, ylabel="time per call in microseconds")
     axes.grid(alpha=0.3)
     axes.legend()
