@@ -4,14 +4,22 @@ import re
 from pathlib import Path
 from typing import Any
 
+import downloads
 import tutorials
 from sphinx_gallery import gen_rst
+from sphinx_gallery.gen_rst import generate_file_rst
+from sphinx_gallery.notebook import jupyter_notebook
 
-INSTALL = """\
-**Install opferry first.** It is not on PyPI, and building it needs a C++ compiler.
+INSTALL = f"""\
+**Install opferry first.** It is not on PyPI. Download `{downloads.SDIST}` from the Installation
+page of the site that this notebook came from, put it in this notebook's folder, and run this in a
+cell. It also installs PyTorch, SciPy and matplotlib, and needs Python 3.11 or later.
 
-- In a clone of the repository: `pip install ".[docs]"`
-- From the repository's git URL: `pip install "opferry[docs] @ git+URL"`
+```
+%{downloads.install_command("tutorials")}
+```
+
+In a clone of the repository, run `pip install ".[tutorials]"` instead.
 """
 _ROLE = re.compile(r":(\w+):`(?:([^`<]+?)\s*<([^`>]+)>|([^`]+))`")
 
@@ -36,22 +44,23 @@ def _inline_markdown(text: str) -> str:
     return _ROLE.sub(_without_role, text).replace("``", "`")
 
 
-def _standing_alone(make_notebook: Any) -> Any:
-    def make(blocks: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = [
-            block._replace(content=_inline_markdown(block.content))
-            if block.type == "text"
-            else block
-            for block in blocks
-        ]
-        notebook = make_notebook(plain, *args, **kwargs)
-        notebook["cells"].insert(0, {"cell_type": "markdown", "metadata": {}, "source": [INSTALL]})
-        return notebook
+def _make_notebook(blocks: Any, *args: Any, **kwargs: Any) -> Any:
+    plain = [
+        block._replace(content=_inline_markdown(block.content)) if block.type == "text" else block
+        for block in blocks
+    ]
+    notebook = jupyter_notebook(plain, *args, **kwargs)
+    notebook["cells"].insert(0, {"cell_type": "markdown", "metadata": {}, "source": [INSTALL]})
+    return notebook
 
-    return make
+
+def generate_tutorial(*args: Any, **kwargs: Any) -> Any:
+    """It patches at each call, since a worker process of the build never runs ``setup``."""
+    gen_rst.jupyter_notebook = _make_notebook
+    return generate_file_rst(*args, **kwargs)
 
 
 def setup(app: Any) -> dict[str, bool]:
     # Sphinx-Gallery has no hook between making a notebook and putting it into the zip files.
-    gen_rst.jupyter_notebook = _standing_alone(gen_rst.jupyter_notebook)
+    gen_rst.generate_file_rst = generate_tutorial
     return {"parallel_read_safe": True}

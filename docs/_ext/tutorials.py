@@ -6,24 +6,61 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
-# From first steps to advanced. A tutorial that is not listed comes last in its gallery.
-GALLERIES = {
-    "export": """
-        numpy_function scatter_max variance every_blocker wrong_numbers control_flow from_symbolic
-        index_add_race rigid_alignment median_filter spline_lookup count_likelihood
-        audio_round_trip torch_scatter own_lowering
-    """,
-    "runtime": "replace_kernel kernel_tour debug_then_deploy",
-    "ort": """
-        native_operators python_kernel scipy_assignment torch_fallback float64_kernels
-        python_kernel_cost log_speed fast_graph_network speed_up_onnx_file cpp_kernel
-        deploy_without_python
-    """,
-}
-_ORDER = [f"plot_{name}" for names in GALLERIES.values() for name in names.split()]
+FOLDERS = ("export", "runtime", "ort")
+# A tutorial that needs a package outside the "tutorials" extra runs only where that is installed.
+NEEDS = {"plot_torch_scatter": "torch_scatter"}
+
+
+class Group(NamedTuple):
+    title: str
+    summary: str
+    names: str
+
+
+# The gallery, in reading order. A tutorial that is not listed appears last, under "More tutorials".
+GROUPS = [
+    Group(
+        "First steps",
+        "Export a model, run the file, and learn what to do when an export fails.",
+        "first_export every_blocker",
+    ),
+    Group(
+        "The exporter cannot follow my code",
+        "The model branches, loops, or calls code outside PyTorch.",
+        "control_flow numpy_function torch_scatter from_symbolic",
+    ),
+    Group(
+        "An operator is not supported",
+        "ONNX has no operator for a function that the model calls.",
+        """rigid_alignment median_filter spline_lookup count_likelihood audio_round_trip scatter_max
+        own_lowering""",
+    ),
+    Group(
+        "The numbers are wrong",
+        "The export succeeds, but ONNX Runtime's results differ from PyTorch's.",
+        "wrong_numbers index_add_race variance",
+    ),
+    Group(
+        "I need Python at run time",
+        "Standard ONNX cannot express a node, or ONNX Runtime has no kernel for it.",
+        "torch_fallback scipy_assignment float64_kernels python_kernel python_kernel_cost",
+    ),
+    Group(
+        "The model is too slow",
+        "opferry's native C++ kernels replace the nodes that ONNX Runtime runs slowly.",
+        "fast_graph_network speed_up_onnx_file native_operators log_speed deploy_without_python",
+    ),
+    Group(
+        "I want to write a kernel",
+        "Write and debug the code behind an ONNX node in Python, and then in C++.",
+        "replace_kernel kernel_tour debug_then_deploy cpp_kernel",
+    ),
+]
+_ORDER = [f"plot_{name}" for group in GROUPS for name in group.names.split()]
 
 
 def reading_order(path: str) -> tuple[int, str]:
@@ -35,9 +72,20 @@ def paths() -> dict[str, Path]:
     return {path.stem: path for path in sorted(ROOT.glob("examples_*/plot_*.py"))}
 
 
+def grouped() -> dict[Group, list[Path]]:
+    files = paths()
+    groups = {group: [files[f"plot_{name}"] for name in group.names.split()] for group in GROUPS}
+    if unlisted := [path for name, path in files.items() if name not in _ORDER]:
+        groups[Group("More tutorials", "", "")] = unlisted
+    return groups
+
+
+def page_of(path: Path) -> str:
+    return f"{path.parent.name.replace('examples_', 'auto_')}/{path.stem}"
+
+
 def runnable() -> set[str]:
-    """All but the tutorial on torch-scatter, where ``make extensions`` has not compiled it."""
-    absent = set() if importlib.util.find_spec("torch_scatter") else {"plot_torch_scatter"}
+    absent = {name for name, package in NEEDS.items() if not importlib.util.find_spec(package)}
     return paths().keys() - absent
 
 

@@ -1,42 +1,36 @@
-// Look-up in the error index and the coverage table.
+// What every page shares: install commands, tables on a phone, and the box that filters a page.
 
-const squeeze = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
-
-// Whether a pasted error holds the row's message, whatever names stand in its gaps.
-function isPasted(row, query) {
-  const parts = squeeze(row.cells[0].textContent).split(" ... ");
-  return row.closest(".messages") && parts.every((part) => query.includes(part));
+// The site learns its own address only in the browser.
+function pointCommandAtSite(box) {
+  const file = box.querySelector("a[href^='downloads/']").href;
+  const command = box.querySelector("pre");
+  const [extra] = command.textContent.match(/\[\w+\]/);
+  command.textContent = `pip install "opferry${extra} @ ${file}"`;
+  box.querySelector(".download-first").remove();
 }
 
-function filterRows(query) {
-  for (const table of document.querySelectorAll("table.messages, table.look-up")) {
-    const rows = [...table.tBodies[0].rows];
-    const words = query.replace(/^torch\./, "");
-    for (const row of rows) {
-      row.hidden = !squeeze(row.cells[0].textContent).includes(words) && !isPasted(row, query);
-    }
-    if (table.matches(".messages")) table.closest("section").hidden = rows.every((r) => r.hidden);
+// On a phone, site.css shows each row of such a table as a card, and each cell under its heading.
+function labelCells(table) {
+  const headings = [...(table.tHead?.rows[0].cells ?? [])].map((cell) => cell.textContent.trim());
+  if (headings.length < (table.matches(".look-up") ? 5 : 3)) return;
+  table.classList.add("stacked");
+  for (const row of table.tBodies[0].rows) {
+    [...row.cells].forEach((cell, column) => (cell.dataset.label = headings[column]));
   }
 }
 
-// Sphinx's search wants every word on one page, which a whole traceback never has.
-async function showPastedErrors(results, query) {
-  const index = await fetch("errors.html").then((response) => response.text());
-  const page = new DOMParser().parseFromString(index, "text/html");
-  const rows = [...page.querySelectorAll("table.messages tbody tr")];
-  const found = rows.filter((row) => isPasted(row, query));
-  if (!found.length) return;
-  const table = rows[0].closest("table");
-  table.tBodies[0].replaceChildren(...found);
-  results.before(table);
+// Calls show(text) as the reader types. The text is kept in the history entry, so it survives Back
+// and Reload. It is not put in the address, where a traceback would be too long, and not private.
+function connectFilter(box, show) {
+  box.value = history.state?.query ?? new URLSearchParams(location.search).get("find") ?? "";
+  show(box.value.trim());
+  box.addEventListener("input", () => {
+    show(box.value.trim());
+    history.replaceState({ query: box.value }, "");
+  });
 }
 
 document.addEventListener("DOMContentLoaded", () => {
-  const filter = document.querySelector(".row-filter");
-  filter?.addEventListener("input", () => filterRows(squeeze(filter.value)));
-
-  const results = document.querySelector("body > :not(dialog) #search-results");
-  const query = squeeze(new URLSearchParams(location.search).get("q") ?? "");
-  // A page opened as a file may not fetch another.
-  if (results && query && location.protocol !== "file:") showPastedErrors(results, query);
+  document.querySelectorAll(".install").forEach(pointCommandAtSite);
+  document.querySelectorAll("article table.table").forEach(labelCells);
 });

@@ -1,15 +1,15 @@
 """The built site in headless Chromium. Screenshots go to _build/screenshots."""
 
 import functools
-import http.server
-import shutil
-import threading
+import shlex
+import subprocess
+import sys
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
-import error_index
+import onnxruntime
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.site
 
@@ -24,47 +24,12 @@ VIEWS = {
     "desktop": {"viewport": {"width": 1366, "height": 768}, "color_scheme": "light"},
     "phone": {"viewport": {"width": 375, "height": 740}, "color_scheme": "dark"},
 }
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-class QuietHandler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture(scope="module")
-def address():
-    handler = functools.partial(QuietHandler, directory=SITE)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "Install Chromium: these tests look for it on PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser, address):
-    """A tab that fails its test on a console error, a missing file or a foreign request."""
-    tab, faults = browser.new_page(base_url=address, **VIEWS["desktop"]), []
-
-    def refuse(route):
-        faults.append(route.request.url)
-        route.abort()
-
-    tab.route(lambda url: not url.startswith(address), refuse)
-    tab.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    tab.on("pageerror", lambda error: faults.append(error))
-    tab.on("response", lambda response: response.status >= 400 and faults.append(response.url))
-    yield tab
-    tab.close()
-    assert faults == []
+TABLES_THAT_SCROLL = """[...document.querySelectorAll(".pst-scrollable-table-container")]
+    .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 60))"""
+NARROW_FIGURES = """[...document.querySelectorAll(".sphx-glr-single-img, .sphx-glr-multi-img")]
+    .filter(img => img.width < 0.9 * img.closest("section").clientWidth).map(img => img.src)"""
+CODE_WITHOUT_BUTTON = """[...document.querySelectorAll(":not(.sphx-glr-script-out) > .highlight")]
+    .filter(box => !box.querySelector(".copybtn")).map(box => box.innerText)"""
 
 
 @functools.cache
@@ -91,6 +56,10 @@ def test_a_page_is_whole(name, view, page, address):
     assert [link for link in set(links) if link.startswith(address) and is_broken(link)] == []
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.src)") == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.evaluate(TABLES_THAT_SCROLL) == []
+    assert page.evaluate(NARROW_FIGURES) == []
+    assert page.evaluate(CODE_WITHOUT_BUTTON) == []
+    assert "git+" not in page.inner_text("body")
 
 
 def test_the_landing_page_fits_its_routes_on_one_screen(page):
@@ -98,6 +67,61 @@ def test_the_landing_page_fits_its_routes_on_one_screen(page):
     expect(page.locator(".sd-card")).to_have_count(3)
     for card in page.locator(".sd-card").all():
         expect(card).to_be_in_viewport(ratio=1)
+    assert "export PyTorch models to ONNX" in page.title()
+    expect(page.locator(".sd-card", has_text="fallback=True")).to_contain_text("and PyTorch")
+
+
+def test_the_gallery_starts_with_the_first_steps_and_holds_every_tutorial(page):
+    page.goto("tutorials.html")
+    expect(page.locator("article h2").first).to_contain_text("First steps")
+    links = page.eval_on_selector_all(".sphx-glr-thumbcontainer a", "all => all.map(a => a.href)")
+    names = [Path(urlsplit(link).path).stem for link in links]
+    assert names[0] == "plot_first_export"
+    assert sorted(names) == sorted(path.stem for path in BUILD.parent.glob("examples_*/plot_*.py"))
+
+
+def copied_from(page, block):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    block.locator(".copybtn").click()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def pip(*arguments):
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_a_copied_install_command_is_one_that_pip_can_carry_out(page, number):
+    page.goto("install.html")
+    expect(page.locator(".install")).to_have_count(3)
+    program, *arguments = shlex.split(copied_from(page, page.locator(".install").nth(number)))
+    said = pip(*arguments, "--dry-run", "--no-index", "--no-build-isolation")
+    assert program == "pip" and "Would install opferry" in said and "not provide" not in said
+
+
+def test_the_wheel_holds_a_library_that_loads(tmp_path):
+    (wheel,) = SITE.glob("downloads/*.whl")
+    pip("install", "--no-deps", "--no-index", "--target", tmp_path, wheel)
+    (library,) = tmp_path.glob("opferry/**/*opferry_ops.*")
+    onnxruntime.SessionOptions().register_custom_ops_library(str(library))
+
+
+@pytest.mark.parametrize("name", ["plot_cpp_kernel", "plot_deploy_without_python"])
+def test_cpp_is_highlighted_and_copied_whole(page, name):
+    page.goto(f"auto_ort/{name}.html")
+    block = page.locator(".highlight", has_text="#include").first
+    expect(block.locator(".cp").first).to_contain_text("#")
+    assert copied_from(page, block).strip() in (
+        BUILD.parent / "examples_ort" / f"{name}.py"
+    ).read_text("utf-8")
+
+
+def test_the_benchmarks_have_a_plot(page):
+    page.goto("benchmarks.html")
+    expect(page.locator("img.plot-directive").first).to_be_visible()
 
 
 def test_every_thumbnail_is_a_figure_of_its_own():
@@ -110,34 +134,6 @@ def test_every_thumbnail_is_a_figure_of_its_own():
         if not (SITE / f"_images/sphx_glr_{each.stem}_001.png").exists()
     ]
     assert without_figure in ([], ["plot_torch_scatter"])
-
-
-def test_search_finds_every_message(page):
-    for message in error_index.ALL:
-        page.goto(f"search.html?q={quote(message.replace(' ... ', ' '))}")
-        expect(page.locator("main ul.search a[href^='errors.html']").first).to_be_visible()
-
-
-PASTED = """Traceback (most recent call last):
-  File "serve.py", line 3, in <module>
-onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented: [ONNXRuntimeError] : 9 :
-NOT_IMPLEMENTED : Could not find an implementation for Conv(11) node with name '/stem/Conv_17'"""
-
-
-def test_a_pasted_traceback_leads_to_its_tutorial(page):
-    page.goto("errors.html")
-    page.fill(".row-filter", PASTED.replace("\n", " "))
-    expect(page.locator("table.messages tbody tr:visible")).to_have_count(1)
-
-    page.goto(f"search.html?q={quote(PASTED)}")
-    page.click("table.messages a")
-    assert "plot_float64_kernels" in page.url
-
-
-def test_an_operator_can_be_looked_up(page):
-    page.goto("coverage.html")
-    page.fill(".row-filter", "searchsorted")
-    expect(page.locator("table.look-up tbody tr:visible")).to_have_count(1)
 
 
 def test_the_api_links_to_the_tutorials_and_back(page):

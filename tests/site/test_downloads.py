@@ -32,18 +32,33 @@ def name(request):
     return request.param
 
 
-def test_a_script_runs_alone_and_leaves_no_files(name, tmp_path):
+def files_to_leave(name):
+    return {"model.onnx"} if name == "plot_first_export" else set()
+
+
+# Runs a script as Python does, and fails if a figure was made after the last call of plt.show().
+SHOWING = """
+import runpy, sys
+import matplotlib.pyplot as plt
+shown = set()
+plt.show = lambda: shown.update(plt.get_fignums())
+runpy.run_path(sys.argv[1], run_name="__main__")
+assert shown and shown >= set(plt.get_fignums()), "A figure is never shown."
+"""
+
+
+def test_a_script_runs_alone_and_shows_its_figures(name, tmp_path):
     script = tmp_path / f"{name}.py"
     script.write_bytes(download(script.name).read_bytes())
     done = subprocess.run(
-        [sys.executable, script.name],
+        [sys.executable, "-c", SHOWING, script.name],
         cwd=tmp_path,
         env={**os.environ, "MPLBACKEND": "agg"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert list(tmp_path.iterdir()) == [script]
+    assert set(os.listdir(tmp_path)) == {script.name} | files_to_leave(name)
 
 
 def test_a_notebook_runs_with_every_cell_twice(name, tmp_path, monkeypatch):
@@ -54,14 +69,14 @@ def test_a_notebook_runs_with_every_cell_twice(name, tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path, timeout=300)
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.outputs]
     assert any("image/png" in data for data in shown)
-    assert list(tmp_path.iterdir()) == []
+    assert set(os.listdir(tmp_path)) == files_to_leave(name)
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_notebook_says_how_to_install_and_holds_no_rest(path):
     notebook = nbformat.read(download(f"{path.stem}.ipynb"), as_version=4)
-    assert 'pip install ".[docs]"' in notebook.cells[0].source
-    assert "git+" in notebook.cells[0].source
+    (sdist,) = ROOT.glob("_build/html/downloads/*.tar.gz")
+    assert f'%pip install "./{sdist.name}[tutorials]"' in notebook.cells[0].source
     text = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     assert REST.findall(text) == []
 

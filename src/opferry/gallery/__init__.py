@@ -1,4 +1,4 @@
-"""Figures, timing and error display that the tutorials share. Needs the ``docs`` extra.
+"""Figures, timing and error display that the tutorials share. Needs the ``tutorials`` extra.
 
 Importing it hides two messages that ``torch.onnx.export`` prints about itself on every call.
 """
