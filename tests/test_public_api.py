@@ -78,3 +78,9 @@ def test_imports_go_one_way(code, absent):
     command = [sys.executable, "-c", f"import sys, opferry; {code}; print(*sys.modules)"]
     loaded = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
     assert absent.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("name", [name for name in opferry.__all__ if name.islower()])
+def test_a_function_documents_what_it_returns_and_raises(name):
+    text = getattr(opferry, name).__doc__
+    assert ":return:" in text and ":raises " in text

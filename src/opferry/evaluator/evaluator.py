@@ -38,6 +38,11 @@ class Evaluator:
         model: A path, bytes, a ``ModelProto`` or an ``ONNXProgram``. It is not changed.
         kernels: Maps ``(domain, op_type)`` to a function ``kernel(node, *arrays)``.
 
+    Raises:
+        TypeError: If ``model`` or ``kernels`` has the wrong type.
+        ValueError: If the model is truncated or is not ONNX.
+        OSError: If the file cannot be read.
+
     Attributes:
         kernel_calls: A ``Counter`` from kernel name to the number of calls so far.
     """
@@ -56,12 +61,19 @@ class Evaluator:
         self._kernels.update(checked_kernels({(domain, op_type): kernel}))
 
     def unregister_custom_kernel(self, domain: str, op_type: str) -> None:
-        """Remove your kernel, so that the built-in one, if there is any, runs again."""
+        """Remove your kernel, so that the built-in one, if there is any, runs again.
+
+        :raises KeyError: If you have registered no kernel for this operator.
+        """
         if self._kernels.pop(key_of(domain, op_type), None) is None:
             raise KeyError(f"No custom kernel is registered for ({domain!r}, {op_type!r}).")
 
     def kernel_name(self, domain: str, op_type: str) -> str:
-        """Name the kernel that would run now, as ``<library>:<device>:<domain>:<op_type>``."""
+        """Name the kernel that would run for this operator now.
+
+        :return: A name of the form ``<library>:<device>:<domain>:<op_type>``.
+        :raises KeyError: If the operator has no kernel.
+        """
         key = key_of(domain, op_type)
         if key in self._kernels:
             return name_of(self._kernels[key], key)
@@ -77,6 +89,11 @@ class Evaluator:
         """Compute the named values, or the model's outputs for ``None``.
 
         Any value of the main graph may be named, which helps to find where a number goes wrong.
+
+        :return: A list with an array for each name.
+        :raises ValueError: If a name is unknown, or an input is missing.
+        :raises TypeError: If an input has the wrong type.
+        :raises RuntimeError: If a node has no kernel, or its kernel fails.
         """
         if isinstance(output_names, str):
             raise TypeError(f"output_names is a list of names, such as [{output_names!r}].")

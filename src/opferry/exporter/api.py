@@ -55,7 +55,13 @@ def export(
         outputs ``next_state.<name>``.
     :param torch_onnx_export_options: As for ``torch.onnx.export``: ``kwargs``, ``dynamic_shapes``,
         ``custom_translation_table``, ``opset_version``, ``input_names`` and so on.
-    :raises ExportError: With a report of all that stands in the way.
+    :return: A ``torch.onnx.ONNXProgram``. Call it with tensors to run the model in ONNX Runtime,
+        or read the ONNX model from its ``model_proto``.
+    :raises ExportError: If the model cannot be exported, or gives different numbers in ONNX
+        Runtime. Its ``report`` lists each problem, with the line of code and a fix.
+    :raises TypeError: If ``model`` is not a model, or an option is unknown.
+    :raises ValueError: If an option has an invalid value.
+    :raises OSError: If ``f`` cannot be written.
     """
     ours = {"fallback": fallback, "native": native, "exact": exact, "stateful": stateful}
     theirs = by_name(old_exporter_options, torch_onnx_export_options)
@@ -82,9 +88,15 @@ def export(
 
 
 def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
-    """List all that stands between the model and a right ONNX file.
+    """List every problem that stops a model from exporting correctly, without writing a file.
 
-    It takes the options of :func:`export`, writes no file, and never raises for a model's fault.
+    :param model: A ``torch.nn.Module`` or a ``torch.export.ExportedProgram``.
+    :param args: The example inputs: a tensor, or a tuple of arguments.
+    :param export_options: Any option of :func:`export`.
+    :return: A :class:`Report` with one :class:`Finding` for each problem. Print it to read them. A
+        problem in the model is always a finding, and never an exception.
+    :raises TypeError: If ``model`` is not a model, or an option is unknown.
+    :raises ValueError: If an option has an invalid value.
     """
     options = dict(export_options)
     options.pop("f", None)
@@ -112,6 +124,10 @@ def verify(
         tuple holds keyword arguments. The tensors of a single call may be given bare.
     :param rtol: The relative tolerance. :doc:`/checking` gives the defaults.
     :param atol: The absolute tolerance.
+    :return: A :class:`Report`, whose ``ok`` is true if the results agree on every input. A mismatch
+        is a :class:`Finding` in the report, and not an exception.
+    :raises TypeError: If ``model`` is not a model.
+    :raises ValueError: If there are no inputs to try, or the file is not an ONNX model.
     """
     model = as_model(model)
     tolerance, subject = Tolerance(rtol, atol), Subject(exported)

@@ -18,7 +18,7 @@ from opferry.exporter.registry import CUSTOM_OPS
 def custom_op(
     name: str, shape: Callable[..., Any] | None = None, onnx: Callable[..., Any] | None = None
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make a function exportable, though capture cannot look inside it.
+    """Make a function exportable as one operator, even if it calls NumPy or other outside code.
 
     The decorated function is used as before. Every parameter needs an annotation: one annotated
     ``torch.Tensor`` gets a tensor, and one annotated ``np.ndarray`` gets an array. Several results
@@ -29,6 +29,9 @@ def custom_op(
         the results. By default each result is like the first tensor.
     :param onnx: An onnxscript function, or a plain function that builds nodes, with the same
         arguments. Without one, the operator needs ``fallback=True``.
+    :return: A decorator. The function that it returns takes the same arguments as the original.
+    :raises ValueError: If ``name`` does not have the form ``"namespace::name"``.
+    :raises TypeError: From the decorator, if a parameter of the function has no annotation.
     """
     if (
         not isinstance(name, str)

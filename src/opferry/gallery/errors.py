@@ -40,7 +40,8 @@ def _silence() -> Iterator[None]:
 def expect_error(text: str) -> Iterator[None]:
     """Print the line that holds ``text`` in the error that the block raises, or in its causes.
 
-    Raises ``AssertionError`` if the block succeeds, or fails in another way.
+    :return: A context manager, for use in a ``with`` statement.
+    :raises AssertionError: If the block succeeds, or fails with another error.
     """
     try:
         with _silence():

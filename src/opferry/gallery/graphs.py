@@ -19,7 +19,10 @@ _FONT_SIZE = 9
 
 
 def draw_graphs(models: Mapping[str, Any], *, title: str = "") -> None:
-    """Draw models side by side, each under its key. Constants are left out."""
+    """Draw models side by side, each under its key. Constants are left out.
+
+    It returns nothing, and leaves a new matplotlib figure for ``plt.show()``.
+    """
     layouts = [_lay_out(load_model(model).graph) for model in models.values()]
     sizes = np.array([layout.graph_attr["bb"].split(",")[2:] for layout in layouts], float)
     widths = np.maximum(sizes[:, 0] + 20, [7.0 * len(label) for label in models])

@@ -20,7 +20,10 @@ def compare(
     ylabel: str = "value",
     reference: str = "NumPy",
 ) -> None:
-    """Plot each of ``results`` over the ``expected`` values, and its absolute error below."""
+    """Plot each of ``results`` over the ``expected`` values, and its absolute error below.
+
+    It returns nothing, and leaves a new matplotlib figure for ``plt.show()``.
+    """
     wanted = np.asarray(expected, np.float64).ravel()
     at = np.arange(wanted.size) if x is None else np.asarray(x).ravel()
     figure, (values, errors) = plt.subplots(
@@ -48,7 +51,10 @@ def plot_speed(
     title: str,
     xlabel: str = "elements",
 ) -> None:
-    """Plot time against size, from one result of :func:`time_calls` for each size."""
+    """Plot time against size, from one result of :func:`time_calls` for each size.
+
+    It returns nothing, and leaves a new matplotlib figure for ``plt.show()``.
+    """
     _, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
     for label, marker in zip(timings[0], itertools.cycle(_MARKERS)):
         axes.loglog(sizes, [1e6 * timing[label] for timing in timings], marker=marker, label=label)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 
 
 def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float = 0.2) -> dict[str, float]:
-    """The best time of each call, in seconds.
+    """Time several functions that take no arguments.
 
     The calls take turns for about ``seconds``, and at least three rounds, so that a busy machine
     slows them alike. A short call is repeated to fill a millisecond.
+
+    :return: A dict with the best time of each call, in seconds.
     """
     best = dict.fromkeys(calls, math.inf)
     deadline, rounds = time.perf_counter() + seconds, 0

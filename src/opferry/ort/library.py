@@ -15,6 +15,9 @@ def library_path() -> str:
 
     Pass it to ``onnxruntime.SessionOptions.register_custom_ops_library``, or to the same call in
     any other language. The library needs no Python, and loads in ONNX Runtime 1.17 or later.
+
+    :return: The absolute path, as a string.
+    :raises FileNotFoundError: If opferry was installed without the library.
     """
     return str(_installed(f"lib/{_LIBRARY}"))
 
@@ -23,6 +26,9 @@ def get_include() -> str:
     """Return the folder to give a C++17 compiler (``-I``) for ``#include <opferry/kernel.h>``.
 
     That header is all that a kernel of your own needs: it links against nothing.
+
+    :return: The absolute path, as a string.
+    :raises FileNotFoundError: If opferry was installed without its headers.
     """
     return str(_installed("include/opferry/kernel.h").parents[1])
 

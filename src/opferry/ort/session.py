@@ -44,6 +44,12 @@ class InferenceSession(onnxruntime.InferenceSession):
         kernels: Maps ``(domain, op_type)`` to a function ``kernel(node, *arrays)``.
         allow_torch: Import PyTorch, if the model has fallback nodes, and run them with it.
 
+    Raises:
+        TypeError: If ``model`` or ``kernels`` has the wrong type.
+        ValueError: If the model is truncated or is not ONNX.
+        OSError: If the file cannot be read.
+        RuntimeError: If a custom node has no kernel, or needs PyTorch without ``allow_torch``.
+
     Attributes:
         kernel_calls: A ``Counter`` from the name of a Python kernel to its calls so far.
     """
@@ -101,7 +107,11 @@ class InferenceSession(onnxruntime.InferenceSession):
         input_feed: Mapping[str, Any],
         run_options: onnxruntime.RunOptions | None = None,
     ) -> Any:
-        """Compute the named outputs, or all for ``None``. Arrays may be bfloat16 or float8 too."""
+        """Run the model, as ONNX Runtime's ``run`` does. Arrays may be bfloat16 or float8 too.
+
+        :return: A list with an array for each of ``output_names``, or for every output if ``None``.
+        :raises RuntimeError: If a Python kernel fails. ONNX Runtime's own errors pass through.
+        """
         if self._exotic:
             feed = {name: _to_ort(name, value) for name, value in input_feed.items()}
             return list(map(_from_ort, self.run_with_ort_values(output_names, feed, run_options)))

@@ -33,6 +33,9 @@ def use_native_kernels(model: ModelLike) -> onnx.ModelProto:
 
     :param model: A path, bytes, a ``ModelProto`` or an ``ONNXProgram``. It is left as it is.
     :return: A ``ModelProto`` that holds its weights, external ones too.
+    :raises TypeError: If ``model`` is none of the accepted types.
+    :raises ValueError: If the model is truncated or is not ONNX.
+    :raises OSError: If the file cannot be read.
     """
     original = load_model(model)
     rewritten = ir.from_proto(densified(original))

@@ -83,7 +83,7 @@ def scatter_max(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The largest value of each group and its position, as ``torch_scatter.scatter_max`` gives.
+    """Find each group's largest value and its position, as ``torch_scatter.scatter_max`` does.
 
     An empty group gives 0, with position ``src.size(dim)``. A tie takes the first position. NaN is
     skipped, and a group of only NaN, ``-inf`` or the type's lowest value counts as empty.
@@ -93,7 +93,9 @@ def scatter_max(
     :param dim: The axis that is grouped.
     :param out: Values that take part, and that are overwritten with the result.
     :param dim_size: The number of groups; by default ``index.max() + 1``.
-    :return: ``(values, arg)``
+    :return: The tensors ``(values, arg)``, of length ``dim_size`` along ``dim``. ``arg`` is the
+        int64 position in ``src`` that each value came from.
+    :raises RuntimeError: If an index is out of range, or its shape does not fit ``src``.
     """
     return scatter_extreme(src, index, dim, out, dim_size, largest=True)
 
@@ -105,5 +107,12 @@ def scatter_min(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The smallest value of each group and its position: the mirror of :func:`scatter_max`."""
+    """Find each group's smallest value and its position, as ``torch_scatter.scatter_min`` does.
+
+    It takes the same arguments as :func:`scatter_max`, and treats ties and NaN in the same way.
+
+    :return: The tensors ``(values, arg)``, of length ``dim_size`` along ``dim``. ``arg`` is the
+        int64 position in ``src`` that each value came from.
+    :raises RuntimeError: If an index is out of range, or its shape does not fit ``src``.
+    """
     return scatter_extreme(src, index, dim, out, dim_size, largest=False)
