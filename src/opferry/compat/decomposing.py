@@ -28,7 +28,7 @@ def pytorchs_decomposition(operator: OpOverload) -> Callable[..., Any]:
 @contextlib.contextmanager
 def without_wrong_shapes() -> Iterator[None]:
     """Tracing finds dynamic shapes by this table, whose ``nll_loss`` always gives a scalar."""
-    operator = torch.ops.aten.nll_loss.default
+    operator: Any = torch.ops.aten.nll_loss.default
     taken = {operator: decomposition_table.pop(operator)} if operator in decomposition_table else {}
     try:
         yield
