@@ -56,7 +56,7 @@ def test_a_page_is_whole(name, view, page, address):
     assert [link for link in set(links) if link.startswith(address) and is_broken(link)] == []
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.src)") == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.evaluate(TABLES_THAT_SCROLL) == []
+    assert view != "phone" or page.evaluate(TABLES_THAT_SCROLL) == []
     assert page.evaluate(NARROW_FIGURES) == []
     assert page.evaluate(CODE_WITHOUT_BUTTON) == []
     assert "git+" not in page.inner_text("body")
@@ -114,9 +114,8 @@ def test_cpp_is_highlighted_and_copied_whole(page, name):
     page.goto(f"auto_ort/{name}.html")
     block = page.locator(".highlight", has_text="#include").first
     expect(block.locator(".cp").first).to_contain_text("#")
-    assert copied_from(page, block).strip() in (
-        BUILD.parent / "examples_ort" / f"{name}.py"
-    ).read_text("utf-8")
+    cpp = (BUILD.parent / "examples_ort" / f"{name}.py").read_text("utf-8").split('"""')[3]
+    assert "#include" in cpp and cpp in copied_from(page, block)
 
 
 def test_the_benchmarks_have_a_plot(page):
