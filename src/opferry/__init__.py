@@ -1,4 +1,4 @@
-"""Get an operator from PyTorch to ONNX Runtime, and prove that it arrived intact."""
+"""Export PyTorch models to ONNX, and check that ONNX Runtime gives the same results."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
