@@ -47,3 +47,8 @@ def _equal(input: Tensor, other: Tensor) -> Any:
     if all(statically_known_true(a == b) for a, b in pairs):
         return (input == other).all().item()
     return NotImplemented
+
+
+# What ``torch._check_tensor_all`` asks.
+decomposition(aten._is_all_true.default)(torch.all)
+decomposition(aten._is_any_true.default)(torch.any)

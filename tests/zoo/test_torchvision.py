@@ -1,0 +1,40 @@
+import pytest
+import torch
+from exporting import assert_exports
+
+pytestmark = [pytest.mark.zoo, pytest.mark.filterwarnings("error::UserWarning")]
+SIZES = (0, 1, 60)
+
+
+@pytest.fixture
+def ops():
+    from torchvision import ops
+
+    return ops
+
+
+def scene(n, generator):
+    """Some boxes are narrower than a cell, and some reach beyond the image."""
+    corner = torch.rand(n, 2, generator=generator) * 40 - 5
+    boxes = torch.cat([corner, corner + torch.rand(n, 2, generator=generator) ** 2 * 40], 1)
+    labels, scores = torch.randint(2, (n,), generator=generator), torch.rand(n, generator=generator)
+    return torch.randn(2, 3, n + 9, 12, generator=generator), boxes, labels, scores
+
+
+def test_pooling_of_regions(ops):
+    def function(x, boxes, labels, _):
+        rois = torch.cat([labels[:, None], boxes], 1)
+        return (
+            ops.roi_pool(x, rois, (3, 2), 0.25),
+            ops.roi_align(x, rois, (3, 2), 0.25),
+            ops.roi_align(x, rois, 2, 0.25, sampling_ratio=2, aligned=True),
+        )
+
+    assert_exports(function, scene, SIZES, rtol=1e-4, atol=1e-5)
+
+
+def test_suppression(ops):
+    def function(_, boxes, labels, scores):
+        return ops.nms(boxes, scores, 0.1), ops.batched_nms(boxes, scores, labels, 0.1)
+
+    assert_exports(function, scene, (*SIZES, 1500))
