@@ -15,8 +15,8 @@ native_sources := CMakeLists.txt $(shell find src/native -type f)
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help html tutorial serve test test-slow test-models test-site test-package lint \
-	extensions coverage benchmarks clean
+.PHONY: help html tutorial serve test test-slow test-models test-zoo test-site test-package lint \
+	extensions coverage models benchmarks clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -36,13 +36,16 @@ serve: _build/html/index.html ## Serve the site on this machine: PORT=8000
 	$(python) -m http.server --bind 127.0.0.1 --directory _build/html $(PORT)
 
 test: .venv/test .venv/native ## Run the tests
-	$(pytest) -m "not (slow or models or site or package)"
+	$(pytest) -m "not (slow or models or site or package or zoo)"
 
 test-slow: .venv/test .venv/native ## Run the long sweeps and soaks
 	$(pytest) -m slow
 
 test-models: .venv/test .venv/native ## Test the check on pretrained models, which it downloads
 	$(pytest) -m models tests/models
+
+test-zoo: .venv/test .venv/native ## Export a few whole models of other packages; needs micromamba
+	OMP_NUM_THREADS=1 benchmarks/zoo/python -m pytest -m zoo tests/zoo $(PYTEST_ARGS)
 
 test-site: .venv/test .venv/native _build/html/index.html ## Test the built site and its downloads; needs Chromium
 	$(pytest) -m site tests/site
@@ -70,6 +73,9 @@ extensions: .venv/docs ## Install the peers: torch-scatter, torch-cluster (compi
 
 coverage: .venv/test .venv/native ## Sweep PyTorch's operator table and rewrite docs/coverage.csv
 	$(python) benchmarks/coverage.py $(ARGS)
+
+models: .venv/test .venv/native ## Export the zoo three ways and rewrite docs/models.csv
+	benchmarks/zoo/python benchmarks/zoo/run.py $(ARGS)
 
 benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the tables in docs
 	$(python) benchmarks/native.py

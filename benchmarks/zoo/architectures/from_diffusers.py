@@ -14,7 +14,7 @@ def sample(net, *inputs):
     return net(*inputs).sample
 
 
-@entry("image generation")
+@entry("image generation", quick=True)
 def unet_conditional():
     net = diffusers.UNet2DConditionModel(
         **WIDTHS, **PLAIN_BLOCKS, cross_attention_dim=8, attention_head_dim=2

@@ -2,7 +2,7 @@ from catalogue import Case, entry, signals
 from nflows import distributions, flows, transforms
 
 
-@entry("density estimation")
+@entry("density estimation", quick=True)
 def spline_flow():
     spline = transforms.MaskedPiecewiseRationalQuadraticAutoregressiveTransform(
         3, 8, num_bins=4, tails="linear", tail_bound=1.5

@@ -7,7 +7,7 @@ def classifier(net):
     return Case(net, *images((2, 3, 64, 96), (3, 3, 112, 80)))
 
 
-@entry("image classification", quick=True)
+@entry("image classification")
 def resnet():
     return classifier(models.ResNet(models.resnet.BasicBlock, (1, 1, 1, 1), channels=(8,) * 4))
 

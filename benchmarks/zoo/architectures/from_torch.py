@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 
-@entry("translation")
+@entry("translation", quick=True)
 def transformer():
     def inputs(lengths, steps):
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]

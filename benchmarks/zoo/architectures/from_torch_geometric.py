@@ -19,7 +19,7 @@ def on_graphs(net, call):
     return Case(net, (*graph(9, 20), membership(9, 2)), (*graph(14, 45), membership(14, 3)), call)
 
 
-@entry("graphs", quick=True)
+@entry("graphs")
 def gcn():
     return on_nodes(nn.GCN(6, 8, 2))
 

@@ -49,7 +49,7 @@ def first_output(net, inputs):
     return net(inputs)[0]
 
 
-@entry("text encoding", quick=True)
+@entry("text encoding")
 def bert():
     return encoder(hf.BertForMaskedLM(hf.BertConfig(**TEXT)))
 
@@ -109,7 +109,7 @@ def bloom():
     return decoder(hf.BloomForCausalLM(config))
 
 
-@entry("text generation")
+@entry("text generation", quick=True)
 def mamba():
     config = hf.MambaConfig(vocab_size=99, hidden_size=16, state_size=4, num_hidden_layers=1)
     return decoder(hf.MambaForCausalLM(config))
@@ -158,7 +158,7 @@ def wav2vec2_ctc_loss():
     )
 
 
-@entry("speech synthesis")
+@entry("speech synthesis", quick=True)
 def vits():
     config = hf.VitsConfig(
         vocab_size=99,

@@ -42,7 +42,7 @@ def _is_valid(node: onnx.NodeProto, opset: int) -> bool:
 
 def splice(model: onnx.ModelProto, inputs: Sequence[ir.Value]) -> list[Traced]:
     """Record the model's nodes, reading from ``inputs``."""
-    graph = ir.from_proto(model.graph)
+    graph = ir.serde.deserialize_graph(model.graph)
     for node in ir.traversal.RecursiveGraphIterator(graph):
         for value in node.outputs:
             value.name = None  # A second call would repeat the names in a subgraph.

@@ -60,7 +60,8 @@ _CALLS: list[_Call] = []
 
 def _inferred(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[Any]:
     """Each result's type and sizes by ONNX's rules, with None for what they leave open."""
-    model, named = ir.from_proto(call.built.model), {}
+    model = ir.from_proto(call.built.model)
+    named: dict[str | None, Any] = {}
     for value, given in zip(model.graph.inputs, call.in_order(tensors, sizes), strict=True):
         shape = getattr(given, "shape", ())
         named |= {f"size {size}": size for size in shape}

@@ -22,7 +22,7 @@ from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
 class _StandIn(torch.nn.Module):
     """An ordinary module with a script module's tensors, under the same names."""
 
-    def __init__(self, script: torch.jit.ScriptModule) -> None:
+    def __init__(self, script: torch.nn.Module) -> None:
         super().__init__()
         self.training, self.look_up = script.training, functools.partial(getattr, script)
         for ours, theirs in zip(own_tables(self), own_tables(script), strict=True):

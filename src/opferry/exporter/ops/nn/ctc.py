@@ -1,5 +1,6 @@
 """The loss of connectionist temporal classification, by its forward recursion."""
 
+import functools
 import math
 from typing import Any
 
@@ -24,7 +25,7 @@ def _shifted(rows: Traced, by: int, fill: Any) -> Traced:
 @primitive(
     "(Tensor scores, Tensor targets, Tensor frames, Tensor letters, int blank) -> Tensor",
     lambda scores, *_: scores.new_empty(scores.shape[1]),
-    lambda *arguments: functional.ctc_loss(*arguments, reduction="none"),
+    functools.partial(functional.ctc_loss, reduction="none"),
 )
 def _ctc_costs(
     scores: Traced, targets: Traced, frames: Traced, letters: Traced, blank: int

@@ -13,7 +13,7 @@ from opferry.exporter.registry import capture_patch
 
 aten = torch.ops.aten
 
-_REST = {
+_REST: dict[str, dict[str, Any]] = {
     "max": {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},
     "avg": {"padding": 0, "ceil_mode": False, "count_include_pad": True, "divisor_override": None},
 }
@@ -104,7 +104,7 @@ def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
 for _count in (1, 2, 3):
     for _kind in _REST:
         _name = f"{_kind}_pool{_count}d"
-        _targets = {getattr(space, _name, None) for space in (functional, torch)} - {None}
+        _targets = {getattr(space, _name) for space in (functional, torch) if hasattr(space, _name)}
         capture_patch(*_targets, f"aten::{_name}")(functools.partial(_pool, _kind, _count))
     _adaptive = getattr(functional, f"adaptive_max_pool{_count}d")
     capture_patch(_adaptive)(functools.partial(_adaptive_max_pool, _count))
