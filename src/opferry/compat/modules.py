@@ -1,4 +1,4 @@
-"""The insides of PyTorch's recurrent and quantised modules."""
+"""The insides of PyTorch's recurrent, quantised and mixture-of-experts layers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch.ao.quantization import _learnable_fake_quantize
 
 LearnableFakeQuantize = _learnable_fake_quantize._LearnableFakeQuantize
+grouped_mm = torch._grouped_mm  # What torch.nn.functional.grouped_mm calls.
 pack_padded = torch._pack_padded_sequence
 
 

@@ -68,3 +68,12 @@ def test_dynamic_time_and_batch(make):
 def test_one_sequence_without_a_batch_axis():
     layer = nn.RNN(3, 4)
     assert_exports(lambda x: layer(x), lambda n, g: (torch.randn(n, 3, generator=g),), **CLOSE)
+
+
+def test_a_batch_size_that_depends_on_the_data():
+    layer = nn.LSTM(3, 4)
+
+    def function(x, lengths):
+        return layer(x[lengths == lengths.max()].transpose(0, 1))
+
+    assert_exports(function, sequences, **CLOSE)

@@ -170,14 +170,14 @@ def over_padded(
     batch_first: bool,
 ) -> Any:
     """The stock translation takes an LSTM or a GRU that has no projection, and unrolls an RNN."""
-    time: Any = x.shape[int(batch_first)]
-    is_dynamic = isinstance(time, torch.SymInt)
+    sizes: list[Any] = list(x.shape)
+    follows_data = any(not isinstance(size, int) and not size.node.has_hint() for size in sizes)
     projects = len(weights) // (layers * (1 + bidirectional)) % 2
     if mode in ("lstm", "gru"):
-        is_stock = x.dtype != torch.float64 and (not is_dynamic or time.node.has_hint())
+        is_stock = x.dtype != torch.float64
     else:
-        is_stock = not is_dynamic
-    if is_stock and not projects:
+        is_stock = isinstance(sizes[int(batch_first)], int)
+    if is_stock and not projects and not follows_data:
         return NotImplemented
     x = x.transpose(0, 1) if batch_first else x
     y, *last = run_layers(mode, x, None, state, weights, layers, dropout * train)
