@@ -114,8 +114,9 @@ def test_cpp_is_highlighted_and_copied_whole(page, name):
     page.goto(f"auto_ort/{name}.html")
     block = page.locator(".highlight", has_text="#include").first
     expect(block.locator(".cp").first).to_contain_text("#")
-    cpp = (BUILD.parent / "examples_ort" / f"{name}.py").read_text("utf-8").split('"""')[3]
-    assert "#include" in cpp and cpp in copied_from(page, block)
+    source = (BUILD.parent / "examples_ort" / f"{name}.py").read_text("utf-8")
+    (cpp,) = (part for part in source.split('"""') if "#include" in part)
+    assert cpp in copied_from(page, block)
 
 
 def test_the_benchmarks_have_a_plot(page):
