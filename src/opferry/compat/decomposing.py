@@ -36,12 +36,10 @@ def without_wrong_shapes() -> Iterator[None]:
         decomposition_table.update(taken)
 
 
-def run_decompositions(
-    captured: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
-) -> torch.export.ExportedProgram:
+def _copying_if_need_be(program: torch.export.ExportedProgram, step: Callable[[], Any]) -> Any:
     """Attention may come out with other strides than in capture, so that a view of it must copy."""
     try:
-        return captured.run_decompositions(table)
+        return step()
     except (ValueError, RuntimeError) as error:
         if not messages.says(error, messages.NO_VIEW):
             raise
@@ -51,12 +49,18 @@ def run_decompositions(
         aten.view_as.default: aten.reshape_as.default,
     }
     with contextlib.ExitStack() as stack:
-        for module in captured.graph_module.modules():
+        for module in program.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 if node.target in copying:
                     stack.callback(setattr, node, "target", node.target)
                     node.target = copying[node.target]
-        return captured.run_decompositions(table)
+        return step()
+
+
+def run_decompositions(
+    captured: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
+) -> torch.export.ExportedProgram:
+    return _copying_if_need_be(captured, lambda: captured.run_decompositions(table))
 
 
 def decomposed(
@@ -71,6 +75,7 @@ def decomposed(
         program = run_decompositions(captured, table)
         # The cast that this may put after a result is lost unless the signature follows it.
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-            _fx_passes.insert_type_promotion_nodes(program.graph_module)
+            promote = _fx_passes.insert_type_promotion_nodes
+            _copying_if_need_be(program, lambda: promote(program.graph_module))
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program

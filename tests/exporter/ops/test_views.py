@@ -46,3 +46,16 @@ def test_a_copy_broadcasts_its_source():
     assert_exports(
         model, lambda n, g: (torch.randn(n, 3, generator=g), torch.randn(3, generator=g))
     )
+
+
+def test_a_view_of_attention_with_a_learnt_bias():
+    """As in T5. With such a bias, PyTorch lays the result out otherwise than capture expects."""
+    slope = torch.nn.Linear(1, 2)
+
+    def function(x):
+        heads = x.transpose(1, 2)
+        bias = slope(x[:, :, :1, 0]).transpose(1, 2).unsqueeze(2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
+        return mixed.transpose(1, 2).contiguous().view(x.shape[0], -1, 8)
+
+    assert_exports(function, lambda n, g: (torch.randn(2, n, 2, 4, generator=g),), sizes=(9,))
