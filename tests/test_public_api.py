@@ -33,8 +33,8 @@ SIGNATURES = {
     "library_path": "()",
     "get_include": "()",
     "use_native_kernels": "(model)",
-    "InferenceSession": "(model, sess_options=None, providers=None, *, kernels=None, "
-    "allow_torch=False)",
+    "InferenceSession": "(model=None, sess_options=None, providers=None, provider_options=None, "
+    "*, kernels=None, allow_torch=False, path_or_bytes=None, **ort_options)",
     "gallery.compare": "(expected, results, *, title, x=None, xlabel='element', ylabel='value', "
     "reference='NumPy')",
     "gallery.draw_graphs": "(models, *, title='')",

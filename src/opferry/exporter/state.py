@@ -4,7 +4,7 @@ import collections
 import contextlib
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from opferry.compat.tracing import FakeTensor
 #: A dict, list, deque or set. That of an object is its ``__dict__``.
 Holder = Any
 Entries = list[tuple[Any, Any]]
+Save = Callable[[Tensor], None]
 
 _CONTAINERS = (dict, list, collections.deque, set)
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -128,19 +129,23 @@ def has_values(tensor: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _tensors_preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
-    saved = [
-        (x, x.data, x.detach().clone(), x.requires_grad, x.is_leaf, x.grad if x.is_leaf else None)
-        for x in tensors
-    ]
+def _tensors_preserved(tensors: Iterable[Tensor], later: Collection[Tensor]) -> Iterator[Save]:
+    saved = {
+        x: (x.data, x.requires_grad, x.is_leaf, x.grad if x.is_leaf else None) for x in tensors
+    }
+    copies = {x: x.detach().clone() for x in saved if x not in later}
+
+    def save(tensor: Tensor) -> None:
+        copies[tensor] = saved[tensor][0].clone()
+
     try:
-        yield
+        yield save
     finally:
-        for tensor, data, values, required_grad, was_leaf, grad in saved:
+        for tensor, (data, required_grad, was_leaf, grad) in saved.items():
             if not tensor.is_set_to(data):
                 tensor.data = data
-            if not is_same(data, values):
-                data.copy_(values)
+            if tensor in copies and not is_same(data, copies[tensor]):
+                data.copy_(copies[tensor])
             if was_leaf and not tensor.is_leaf:
                 with contextlib.suppress(RuntimeError):  # A view follows its base.
                     tensor.detach_()
@@ -151,11 +156,14 @@ def _tensors_preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def preserved(model: torch.nn.Module, values: bool = False) -> Iterator[None]:
+def preserved(
+    model: torch.nn.Module, values: bool = False, later: Collection[Tensor] = frozenset()
+) -> Iterator[Save]:
     """Restore all that the model holds, at any depth.
 
     Capture runs on stand-ins for buffers and parameters. Anything else needs ``values``, which
-    restores the data in those too.
+    restores the data in those too. The data of a tensor in ``later`` is copied only when it is
+    given to the function that this yields.
     """
     saved = [(holder, entries(holder)) for _, holder in holders(model)]
     held = [leaf for _, items in saved for _, value in items for _, leaf in _leaves("", value)]
@@ -165,8 +173,8 @@ def preserved(model: torch.nn.Module, values: bool = False) -> Iterator[None]:
     tensors = tensors | registered if values else tensors - registered
     tensors |= {x.grad for x in tensors if x.is_leaf and x.grad is not None}
     try:
-        with _tensors_preserved(filter(has_values, tensors)):
-            yield
+        with _tensors_preserved(filter(has_values, tensors), later) as save:
+            yield save
     finally:
         for holder, items in saved:
             if not holds(holder, items):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -66,12 +67,31 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, str]:
     if isinstance(model, str | os.PathLike):
         path = os.fsdecode(model)
         with open(path, "rb") as file:
-            return _parse(file.read(), repr(path)), os.path.dirname(os.path.abspath(path))
+            proto = _parse(file.read(), repr(path))
+        return proto, _data_folder(proto, path)
     if isinstance(model, bytes | bytearray | memoryview):
         return _parse(bytes(model), "The bytes object"), ""
     raise TypeError(
         f"A model is a path, bytes, a ModelProto or an ONNXProgram, not {type(model).__name__}."
     )
+
+
+def _data_folder(proto: onnx.ModelProto, path: str) -> str:
+    """Follow a linked model if its data files are links into the same place, as in a cache."""
+    folder, target = os.path.realpath(os.path.dirname(path)), Path(path).resolve().parent
+    if not os.path.islink(path):
+        return folder
+    nodes = list(all_nodes(proto.graph.node))
+    graphs = [proto.graph, *(graph for node in nodes for graph in _subgraphs(node))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    entries = [e for tensor in tensors for e in tensor.external_data if e.key == "location"]
+    files = [Path(folder, entry.value).resolve() for entry in entries]
+    if not all(file.is_relative_to(target) for file in files):
+        return folder
+    for entry, file in zip(entries, files, strict=True):
+        entry.value = str(file.relative_to(target))
+    return str(target)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -1,6 +1,7 @@
 """An ONNX Runtime session that can call Python kernels."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from opferry.compat.sessions import SteadySession
 from opferry.evaluator.kernels import Kernel, KernelError, Key, checked_kernels, describe
 from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
 from opferry.graph.loading import ModelLike, load_ir
@@ -24,7 +26,7 @@ _NATIVE = "opferry"
 _EXOTIC = ("tensor(bfloat16", "tensor(float8")
 
 
-class InferenceSession(onnxruntime.InferenceSession):
+class InferenceSession(SteadySession):
     """An ``onnxruntime.InferenceSession`` with the native operators, and with Python kernels.
 
     The graph runs in ONNX Runtime, which calls Python only for
@@ -38,11 +40,15 @@ class InferenceSession(onnxruntime.InferenceSession):
     exception as its cause. The session remains usable. See :doc:`/kernels` for the contract.
 
     Args:
-        model: A path, bytes, a ``ModelProto`` or an ``ONNXProgram``. It is not changed.
+        model: A path, bytes, a ``ModelProto`` or an ``ONNXProgram``. It is not changed. A model
+            in the ``.ort`` format runs too, but without Python kernels.
         sess_options: Your ``onnxruntime.SessionOptions``. They can be used again.
         providers: As for ``onnxruntime.InferenceSession``. Python kernels run on the CPU.
+        provider_options: As for ``onnxruntime.InferenceSession``.
         kernels: Maps ``(domain, op_type)`` to a function ``kernel(node, *arrays)``.
         allow_torch: Import PyTorch, if the model has fallback nodes, and run them with it.
+        path_or_bytes: ONNX Runtime's name for ``model``.
+        ort_options: ONNX Runtime's other arguments, such as ``disabled_optimizers``.
 
     Raises:
         TypeError: If ``model`` or ``kernels`` has the wrong type.
@@ -56,18 +62,35 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def __init__(
         self,
-        model: ModelLike,
+        model: ModelLike = None,
         sess_options: onnxruntime.SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         kernels: Mapping[Key, Kernel] | None = None,
         allow_torch: bool = False,
+        path_or_bytes: ModelLike = None,
+        **ort_options: Any,
     ) -> None:
+        if (model is None) == (path_or_bytes is None):
+            raise TypeError("Give the model once: first, as model= or as path_or_bytes=.")
+        model = path_or_bytes if model is None else model
         kernels = checked_kernels(kernels)
         own_options = options.copy_of(sess_options)
-        rewritten = load_ir(model)
         self._host = bridge.Host()
         self.kernel_calls: Counter[str] = self._host.calls
+        self.disabled_optimizers = list(ort_options.pop("disabled_optimizers", None) or ())
+        start = functools.partial(
+            self._start, providers=providers, provider_options=provider_options, **ort_options
+        )
+        if _is_in_ort_format(model):
+            if kernels:
+                raise ValueError("Python kernels need the .onnx file: an .ort file is compiled.")
+            self._hosted = []
+            options.register(sess_options or own_options, [(library_path(), _NATIVE, "Log")])
+            start(model, sess_options or own_options)
+            return
+        rewritten = load_ir(model)
         self._hosted = host_kernels(rewritten, kernels, self._host, providers, allow_torch)
 
         foreign = _foreign_nodes(rewritten)
@@ -85,19 +108,22 @@ class InferenceSession(onnxruntime.InferenceSession):
             for path, _, _ in libraries:
                 own_options.register_custom_ops_library(path)
 
-        unsafe = options.unsafe_optimizers(rewritten, own_options)
+        self.disabled_optimizers += options.unsafe_optimizers(rewritten, own_options)
         on_disk = weights.external_tensors(rewritten)
         if isinstance(model, str | os.PathLike | bytes) and not self._hosted:
             source = model
         else:
             source, self._weights = weights.hand_over(rewritten, None if shared else own_options)
         try:
-            super().__init__(source, own_options, providers, disabled_optimizers=unsafe)
+            start(source, own_options)
         except Exception as error:
             weights.check_readable(on_disk)
             if unserved := [n for n in foreign if f":{n.op_type}(-1) is not a" in str(error)]:
                 raise _no_kernel(unserved[0]) from error
             raise
+
+    def _start(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
         ends = (*self.get_inputs(), *self.get_overridable_initializers(), *self.get_outputs())
         self._exotic = any(end.type.startswith(_EXOTIC) for end in ends)
 
@@ -179,6 +205,13 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise failure
         finally:
             del failure  # The traceback holds this frame.
+
+
+def _is_in_ort_format(model: ModelLike) -> bool:
+    if isinstance(model, str | os.PathLike):
+        with open(model, "rb") as file:
+            model = file.read(8)
+    return isinstance(model, bytes) and model[4:8] == b"ORTM"
 
 
 def _foreign_nodes(model: ir.Model) -> list[ir.Node]:

@@ -11,6 +11,8 @@ import onnxruntime
 
 # Shape inference must be able to read small constants, so they stay in the model.
 _SMALL = 16 << 10
+# Of external data, only what could be a shape: the caller's options may replace the rest.
+_TINY = 128
 _PROTOBUF_LIMIT = 1900 << 20
 _FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -57,7 +59,7 @@ def hand_over(
     folders, in_memory, embedded = set(), [], 0
     for value, tensor in weights:
         on_disk = isinstance(tensor, ir.ExternalTensor)
-        if on_disk and options is not None and tensor.nbytes > _SMALL:
+        if on_disk and options is not None and tensor.nbytes > _TINY:
             folders.add(os.path.abspath(tensor.base_dir))  # type: ignore[attr-defined]
         elif options is not None and value.graph is model.graph and _is_large_array(tensor):
             in_memory.append((value, tensor))
@@ -70,7 +72,8 @@ def hand_over(
         return path, folder
 
     for value, tensor in weights:
-        if isinstance(tensor, ir.ExternalTensor) and (options is None or tensor.nbytes <= _SMALL):
+        is_wanted = options is None or tensor.nbytes <= _TINY
+        if is_wanted and isinstance(tensor, ir.ExternalTensor) and os.path.exists(tensor.path):
             value.const_value = _loaded(tensor)
     for node in model.graph.all_nodes():
         for name, attribute in list(node.attributes.items()):

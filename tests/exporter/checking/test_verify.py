@@ -205,6 +205,18 @@ NO_ALARM = {
     "repeated eigenvalues": (lambda x: torch.linalg.eigh(x @ x.T + torch.eye(6)), randn(6, 2)),
     "qr of low rank": (lambda x: torch.linalg.qr(x @ x.T), randn(6, 2)),
     "topk ties": (lambda x: (x.cumsum(1).gather(1, x.topk(5).indices), x.topk(5)), TIES),
+    "topk twice": (
+        lambda x: (x.relu().topk(30)[0], x.gather(1, x.relu().topk(30)[1])),
+        randn(4, 40),
+    ),
+    "float16 threshold": (
+        lambda x: (x * 1.7 + 1 > 1.5, x * 1.7 > x * 1.3 + 0.1),
+        randn(50, 400).half(),
+    ),
+    "lstsq of low rank": (
+        lambda x: torch.linalg.lstsq(x[:, [0, 0, 1, 1, 2]], x[:, 3:]).solution,
+        randn(9, 4),
+    ),
     "sort ties": (lambda x: x.sort(descending=True), TIES),
     "cancellation": (lambda x: (x - x.mean(0)).sum(0), randn(300, 5)),
     "ill conditioned": (torch.linalg.inv, ill_conditioned()),
@@ -272,3 +284,32 @@ def test_a_fault_that_rests_on_strides_is_not_taken_for_rounding(function):
     x, model = torch.arange(12.0).reshape(3, 4), Function(function)
     assert "as_strided" in only(opferry.verify(model, stock_export(model, (x,)))).operator
     assert torch.equal(opferry.export(model, (x,))(x)[0], function(x))
+
+
+def test_a_layer_under_autocast():
+    layers = torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)
+    for tensor in (layers[1].running_mean, layers[1].running_var, layers[1].weight.data):
+        tensor.uniform_(0.5, 2)
+
+    class Mixed(torch.nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", dtype=torch.float16):
+                return super().forward(x)
+
+    model, x = Mixed(*layers).eval(), randn(9, 3)
+    program = opferry.export(model, (x[:5],), dynamic_shapes=({0: "n"},))
+    torch.testing.assert_close(program(x)[0], model(x), rtol=5e-3, atol=5e-3)
+
+
+def test_a_large_weight_that_forward_changes_is_restored():
+    class Table(torch.nn.Embedding):
+        def forward(self, index):
+            self.other.data[1:].clamp_(-1, 1)
+            return super().forward(index)
+
+    model = Table(200, 100, max_norm=1.0)
+    model.other = torch.nn.Parameter(randn(200, 100))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    program = export(lambda index: index + 0.0, [torch.arange(3)])
+    assert not opferry.verify(model, program.model_proto, torch.arange(3)).ok
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)

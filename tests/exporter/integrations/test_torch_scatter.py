@@ -136,3 +136,11 @@ def test_the_models_own_count_and_an_index_whose_length_depends_on_data():
 
     assert_exports(Pool(), make_inputs, (1, 1, 1, 2, 40))
     assert "int" not in globals() and "int" not in torch_scatter.scatter_sum.__globals__
+
+
+def test_segment_csr_without_any_pointer():
+    def model(src, indptr):
+        return [torch_scatter.segment_csr(src, indptr, reduce=reduce) for reduce in REDUCTIONS]
+
+    inputs = torch.ones(4, 3), torch.zeros(0, dtype=torch.int64)
+    assert_matches(plain_runner(export(model, inputs))(*inputs), [torch.empty(0, 3)] * 4)

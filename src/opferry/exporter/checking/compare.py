@@ -19,6 +19,7 @@ class Mismatch(NamedTuple):
     tolerance: Tolerance
     got: list[Tensor]
     expected: list[Tensor]
+    random_state: Tensor | None  # After the run in PyTorch.
 
 
 def compare(
@@ -38,4 +39,4 @@ def compare(
     expected = [as_tensor(leaf) for leaf in subject.outputs_among(eager.leaves)]
     if tolerance.accepts_all(got, expected):
         return Report()
-    return Mismatch(subject, inputs, tolerance, got, expected)
+    return Mismatch(subject, inputs, tolerance, got, expected, eager.random_state)

@@ -11,17 +11,23 @@ from torch.overrides import TorchFunctionMode
 from opferry.compat import messages
 from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
 from opferry.compat.tracing import FakeTensorMode
+from opferry.exporter.checking.deadline import deadline
+from opferry.exporter.checking.weights import BeforeWrites
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request import Inputs, Model
-from opferry.exporter.state import preserved
+from opferry.exporter.state import has_values, preserved
 from opferry.exporter.structures import register_dataclasses
+
+SEED = 0
+_LARGE_WEIGHT = 64 << 10
 
 
 @dataclass
 class EagerRun:
     leaves: list[Any] = field(default_factory=list)
     error: Exception | None = None
+    random_state: torch.Tensor | None = None  # After the run, which starts from ``SEED``.
     wrong_shapes: list[Finding] = field(default_factory=list)
 
     def failure(self, stage: Stage) -> Finding:
@@ -93,14 +99,24 @@ def copied(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
 
 
-def run_eager(model: Model, inputs: Inputs) -> EagerRun:
+def run_eager(model: Model, inputs: Inputs, seconds: float | None = None) -> EagerRun:
     run = EagerRun()
     module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     args, kwargs = copied(tuple(inputs))
-    with preserved(module, values=True), torch.random.fork_rng(devices=[]), torch.no_grad():
+    # A copy of every weight would double the memory. TorchScript does not show its writes, though.
+    is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+    weights = () if is_scripted else filter(has_values, module.parameters())
+    large = {weight for weight in weights if weight.nbytes > _LARGE_WEIGHT}
+    with preserved(module, True, large) as save, torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(SEED)
         try:
-            with _ShapeFunctionCheck(run.wrong_shapes):
+            with (
+                _ShapeFunctionCheck(run.wrong_shapes),
+                BeforeWrites(large, save),
+                deadline(seconds),
+            ):
                 results = origin.call_model(module, *args, **kwargs)
+            run.random_state = torch.get_rng_state()
             register_dataclasses(results)
             # An output may be a buffer, which is about to be restored.
             run.leaves = copied(pytree.tree_leaves(results))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opferry.exporter.checking import draws
 from opferry.exporter.checking.alignment import align
-from opferry.exporter.checking.judge import Judgement, Verdict, judge
+from opferry.exporter.checking.eager import SEED
+from opferry.exporter.checking.judge import CHOICES, Judgement, Verdict, judge
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.subject import Subject, as_tensor
 from opferry.exporter.checking.tolerance import Tolerance, relative_error
@@ -23,14 +25,20 @@ class Evidence:
         if subject.program is not None and subject.model is not None:
             aligned = align(replay.program.graph, subject.program.graph, subject.model)
         extra = list({value for value in aligned.values() if not value.is_graph_output()})
-        results = subject.run_with(subject.feeds(inputs), extra)
-        #: The outputs of the run that shows its intermediate values, and so fuses fewer nodes.
-        self.probed = results[: subject.output_count]
-        by_value = dict(zip(extra, results[subject.output_count :], strict=True))
-        found = {node: by_value[value] for node, value in aligned.items() if value in by_value}
-        found.update(zip(self.outputs, self.probed, strict=True))
+        feeds, session = subject.feeds(inputs), subject.showing(extra)
         replayed = {*replay.given, *(replay.strided_sources() - set(self.outputs))}
-        self.known = {node: _like(node, x) for node, x in found.items() if node not in replayed}
+
+        def observe() -> tuple[list[Tensor], dict[Node, Any]]:
+            results = subject.run(feeds, session)
+            outputs = results[: subject.output_count]
+            by_value = dict(zip(extra, results[subject.output_count :], strict=True))
+            found = {node: by_value[value] for node, value in aligned.items() if value in by_value}
+            found.update(zip(self.outputs, outputs, strict=True))
+            return outputs, {n: _like(n, x) for n, x in found.items() if n not in replayed}
+
+        self.observe = observe
+        #: The outputs of the run that shows its intermediate values, and so fuses fewer nodes.
+        self.probed, self.known = observe()
         self.judged: dict[Node, Judgement] = {}
 
     def judge_each(self) -> None:
@@ -42,6 +50,28 @@ class Evidence:
             if not self.having(Verdict.WRONG):
                 raise
 
+    def misdrawn(self) -> tuple[Node, str] | None:
+        """The first random operator with another distribution than PyTorch's, and how it is off."""
+        suspects: dict[Node, set[str] | None] = dict.fromkeys(self.having(Verdict.RANDOM))
+        known: dict[Node, Any] = self.known
+        last: dict[Node, Any] = {}
+        for _ in range(draws.ROUNDS):
+            for node, before in list(suspects.items()):
+                rivals = [self.replay.run([node], known)[0] for _ in range(draws.RIVALS)]
+                now = draws.oddities(
+                    known[node], list(map(torch.as_tensor, rivals)), last.get(node)
+                )
+                suspects[node] = now if before is None else now & before
+                if not suspects[node]:
+                    del suspects[node]
+            if not suspects:
+                return None
+            known, last = self.observe()[1], known
+        return next((node, min(how or ())) for node, how in suspects.items())
+
+    def follows_from(self, node: Node, *verdicts: Verdict) -> bool:
+        return not set(self.having(*verdicts)).isdisjoint(self.replay.segment([node], {}))
+
     def having(self, *verdicts: Verdict) -> list[Node]:
         return [node for node, judgement in self.judged.items() if judgement.verdict in verdicts]
 
@@ -50,7 +80,7 @@ class Evidence:
 
         Returns the error that each node has gathered, and the outputs.
         """
-        errors, choices = {}, set(self.having(Verdict.FREE, Verdict.UNKNOWN))
+        errors, choices = {}, set(self.having(*CHOICES))
 
         def measure(node: Node, value: Any) -> Any:
             value = self.known[node] if node in choices else value
@@ -60,9 +90,9 @@ class Evidence:
 
         return errors, self.outputs_given({}, measure)
 
-    def outputs_given(self, values: Values, *adjust: Any) -> list[Tensor]:
+    def outputs_given(self, values: Values, *adjust: Any, seed: int = SEED) -> list[Tensor]:
         """PyTorch's outputs with some values replaced; none if it cannot go on from them."""
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         with contextlib.suppress(Exception):
             computed = [node for node in self.outputs if node not in values]
             results = dict(zip(computed, self.replay.run(computed, values, *adjust), strict=True))

@@ -13,6 +13,7 @@ from torch.fx import Node
 from opferry.compat.operators import schema, short_name
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.tolerance import DEFAULT
+from opferry.exporter.diagnostics.origin import origin_of
 from opferry.exporter.registry import with_defaults
 
 _FACTORISATIONS = {
@@ -49,14 +50,31 @@ def is_factor(node: Node) -> bool:
     )
 
 
+def _arguments(call: Any) -> dict[str, Any]:
+    positional, named = with_defaults(call.target, call.args, call.kwargs)
+    names = (argument.name for argument in schema(call.target).arguments)
+    return dict(zip(names, positional, strict=False)) | named
+
+
+def picks_among_ties(node: Node, replay: Replay, known: Values) -> bool:
+    """Whether the node holds indices for which its input leaves a choice."""
+    call, name = _call(node)
+    is_indices = getattr(node.meta.get("val"), "dtype", None) == torch.int64
+    if name not in _ANY_OF_A_TIE or not is_indices or _arguments(call).get("stable"):
+        return False
+    source, dim = replay.value(call.args[0], known), _arguments(call).get("dim")
+    if dim is None or not source.dim() or (call is not node and node.args[1] == 0):
+        return False
+    ordered = source.sort(dim).values.movedim(dim, 0)
+    return bool(((ordered[1:] == ordered[:-1]) | ordered[:-1].isnan()).any())
+
+
 def is_another_right_answer(node: Node, expected: Tensor, replay: Replay, known: Values) -> bool:
     call, name = _call(node)
     if name not in _FACTORISATIONS | _ANY_OF_A_TIE | _FIRST_OF_A_TIE:
         return False
     source = replay.value(call.args[0], known)
-    positional, named = with_defaults(call.target, call.args, call.kwargs)
-    names = (argument.name for argument in schema(call.target).arguments)
-    arguments = dict(zip(names, positional, strict=False)) | named
+    arguments = _arguments(call)
     if is_factor(node):
         factors = {user.args[1]: known[user] for user in call.users if user in known}
         return _factors_hold(name, source, factors, arguments)
@@ -80,6 +98,15 @@ def excuse_singular(node: Node, expected: Tensor, replay: Replay, known: Values)
             singular = singular.reshape(singular.shape + (1,) * (got.dim() - singular.dim()))
             got = torch.where(singular, expected, got)
     return got
+
+
+def fits_without_full_rank(replay: Replay) -> bool:
+    """For such a matrix, PyTorch's ``lstsq`` gives another solution with every call."""
+    return any(
+        _is_singular(replay.value(node.all_input_nodes[0], {}).float()).any()
+        for node in replay.position
+        if short_name(node.target) in _FACTORISATIONS and origin_of(node).operator.endswith("lstsq")
+    )
 
 
 def _is_singular(a: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Judge one operator alone: PyTorch gets the very inputs that ONNX Runtime had."""
 
 import enum
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +11,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from opferry.compat.operators import OpOverload, short_name
-from opferry.exporter.checking.freedom import excuse_singular, is_another_right_answer, is_factor
+from opferry.exporter.checking.freedom import (
+    excuse_singular,
+    is_another_right_answer,
+    is_factor,
+    picks_among_ties,
+)
 from opferry.exporter.checking.replay import Replay, Values
 from opferry.exporter.checking.tolerance import (
     DEFAULT,
@@ -28,9 +36,14 @@ ELEMENTWISE = Tolerance(rtol=1e-2, atol=0.0)
 class Verdict(enum.Enum):
     RIGHT = enum.auto()
     FREE = enum.auto()  # Another of several right answers.
-    UNKNOWN = enum.auto()  # Random, or after a free result that cannot be seen.
+    RANDOM = enum.auto()  # Its distribution is judged instead.
+    UNKNOWN = enum.auto()  # After a free result that cannot be seen.
     IMPRECISE = enum.auto()  # Right but for its smallest values, which may matter later.
     WRONG = enum.auto()
+
+
+#: After these, PyTorch goes on from ONNX Runtime's value.
+CHOICES = (Verdict.FREE, Verdict.RANDOM, Verdict.UNKNOWN)
 
 
 class Judgement(NamedTuple):
@@ -42,10 +55,13 @@ class Judgement(NamedTuple):
 def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     random_state = torch.get_rng_state()
     got, expected = known[node], torch.as_tensor(replay.run([node], known)[0])
+    # A random mask may decide a size, but not a type or the number of axes.
+    is_like = (got.dtype, got.dim()) == (expected.dtype, expected.dim())
+    if not torch.equal(random_state, torch.get_rng_state()) and is_like:
+        is_free = _hides_a_choice(node, replay, known)
+        return Judgement(Verdict.UNKNOWN if is_free else Verdict.RANDOM, 0.0, None)
     if not is_alike(got, expected):
         return Judgement(Verdict.WRONG, torch.inf, expected)
-    if not torch.equal(random_state, torch.get_rng_state()):
-        return Judgement(Verdict.UNKNOWN, 0.0, None)
     segment, error = replay.segment([node], known), relative_error(got, expected)
     is_pointwise = len(segment) == 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
     saturates = short_name(node.target) in _SATURATING and got.dtype != torch.float64
@@ -56,11 +72,14 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
         return Judgement(Verdict.RIGHT, error, None)
     if is_another_right_answer(node, expected, replay, known):
         return Judgement(Verdict.FREE, 0.0, None)
-    if any(map(is_factor, segment[:-1])):
+    if _hides_a_choice(node, replay, known):
         return Judgement(Verdict.UNKNOWN, 0.0, expected)
     # A lone step function had exact inputs, and noise would excuse any error at its steps.
     lone = sum(isinstance(each.target, OpOverload) for each in segment) == 1
     is_exact = (is_pointwise and got.element_size() > 2) or (lone and _is_discrete(got))
+    # ONNX Runtime hands on more digits of a half type than it shows.
+    sources = (known.get(source) for each in segment for source in each.all_input_nodes)
+    is_exact = is_exact and not any(not _is_discrete(x) and x.element_size() <= 2 for x in sources)  # type: ignore[union-attr]
     got = excuse_singular(node, expected, replay, known)
     if DEFAULT.accepts(got, expected):
         return Judgement(Verdict.RIGHT, error, None)
@@ -69,6 +88,11 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     ):
         return Judgement(Verdict.RIGHT, error, None)
     return Judgement(Verdict.WRONG, error, expected)
+
+
+def _hides_a_choice(node: Node, replay: Replay, known: Values) -> bool:
+    before = replay.segment([node], known)[:-1]
+    return any(is_factor(each) or picks_among_ties(each, replay, known) for each in before)
 
 
 def _is_discrete(value: Any) -> bool:
@@ -96,16 +120,23 @@ def _noise(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tenso
     """How far the result moves when every value before it is off in its last digits."""
     generator = torch.Generator().manual_seed(0)
 
-    def shake(_: Node, value: Any) -> Any:
+    def shake(signs: Iterator[int], _: Node, value: Any) -> Any:
         if _is_discrete(value) or value.layout != torch.strided:
             return value
-        step = torch.randint(-2, 3, value.shape, generator=generator) * torch.finfo(value.dtype).eps
-        return value + value * step.to(value.dtype)
+        steps = (
+            torch.randint(-2, 3, value.shape, generator=generator)
+            if not (sign := next(signs))
+            else torch.tensor(2 * sign)
+        )
+        return value + value * (steps * torch.finfo(value.dtype).eps).to(value.dtype)
 
+    # At random; and for a threshold, which chance could miss, all up and all down.
+    patterns = [[0]] * 4 + [[1], [-1], [1, -1], [-1, 1]] * _is_discrete(expected)
     noise = absolute_error(expected, expected)
-    for _ in range(4):
+    for pattern in patterns:
         try:
-            shaken = torch.as_tensor(replay.run([node], known, shake)[0])
+            adjust = functools.partial(shake, itertools.cycle(pattern))
+            shaken = torch.as_tensor(replay.run([node], known, adjust)[0])
         except Exception:
             continue
         if is_alike(shaken, expected):

@@ -10,17 +10,27 @@ from torch import Tensor
 from torch.fx import Node
 
 from opferry.exporter.checking.compare import Mismatch
+from opferry.exporter.checking.eager import SEED
 from opferry.exporter.checking.evidence import Evidence
-from opferry.exporter.checking.judge import ELEMENTWISE, SATURATION_ERROR, Verdict
+from opferry.exporter.checking.freedom import fits_without_full_rank
+from opferry.exporter.checking.judge import CHOICES, ELEMENTWISE, SATURATION_ERROR, Verdict
 from opferry.exporter.checking.replay import Replay
-from opferry.exporter.checking.tolerance import DEFAULT, NOTICEABLE, Tolerance
+from opferry.exporter.checking.tolerance import (
+    DEFAULT,
+    NOTICEABLE,
+    Tolerance,
+    absolute_error,
+    is_alike,
+)
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import origin_of
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, Step
 
+NOT_UNIQUE = "Random or not unique, so not compared value by value: {}."
+
 
 def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report:
-    subject, inputs, tolerance, got, expected = mismatch
+    subject, inputs, tolerance, got, expected, _ = mismatch
     evidence = Evidence(Replay(captured, inputs), subject, inputs)
     evidence.judge_each()
     errors, followed = evidence.follow()
@@ -30,11 +40,16 @@ def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report
         return Report([_wrong_output(mismatch, evidence.outputs.index(output))])
     if culprit:
         report = Report([_blame(evidence, culprit)])
+    elif misdrawn := evidence.misdrawn():
+        node, how = misdrawn
+        called = origin_of(node) if subject.program else ("", "")
+        message = f"Its random values have another distribution: in ONNX Runtime they {how}."
+        report = Report([Finding("mismatch", *called, message, advice.WRONG_NUMBERS)])
     elif not (followed and evidence.unjudged_outputs_hold(tolerance)):
         report = Report([unlocated(got, expected, tolerance)])
     else:
         report = _capture_differs(evidence, mismatch)
-        if report.ok:
+        if report.ok and not any(note.startswith(NOT_UNIQUE[:20]) for note in report.notes):
             cause = _other_cause(evidence, mismatch, followed)
             (report.findings if isinstance(cause, Finding) else report.notes).append(cause)  # type: ignore[arg-type]
     if subject.program is not None:
@@ -83,12 +98,21 @@ def _blame(evidence: Evidence, node: Node) -> Finding:
 def _capture_differs(evidence: Evidence, mismatch: Mismatch) -> Report:
     tolerance, expected = mismatch.tolerance, mismatch.expected
     captured = evidence.outputs_given({})
-    if (
-        not captured
-        or evidence.having(Verdict.UNKNOWN)
-        or tolerance.accepts_all(captured, expected)
+    # With the same seed, the captured graph draws what the model drew, if it draws as much.
+    draws_alike = torch.equal(torch.get_rng_state(), mismatch.random_state)  # type: ignore[arg-type]
+    again = evidence.outputs_given({}, seed=SEED + 1) if evidence.having(Verdict.RANDOM) else []
+    for place, (node, ours, theirs) in enumerate(
+        zip(evidence.outputs, captured, expected, strict=False)
     ):
+        is_chance = evidence.follows_from(node, Verdict.RANDOM) and not (
+            draws_alike and again and _is_beyond_chance(ours, again[place], theirs)
+        )
+        if is_chance or evidence.follows_from(node, Verdict.UNKNOWN):
+            captured[place] = theirs
+    if not captured or tolerance.accepts_all(captured, expected):
         return Report()
+    if fits_without_full_rank(evidence.replay):
+        return Report(notes=[NOT_UNIQUE.format("torch.linalg.lstsq")])
     difference = _first_difference(captured, expected, tolerance).replace(
         "ONNX Runtime", "captured"
     )
@@ -98,10 +122,19 @@ def _capture_differs(evidence: Evidence, mismatch: Mismatch) -> Report:
     return Report([Finding("mismatch", "", "", message, advice.CAPTURED_DIFFERS)])
 
 
+def _is_beyond_chance(draw: Tensor, another: Tensor, expected: Tensor) -> bool:
+    """Equal draws can still be laid out differently, which makes them another draw."""
+    if not is_alike(draw, another) or not is_alike(draw, expected):
+        return False
+    return bool(
+        absolute_error(draw, expected).mean() > 4 * absolute_error(draw, another).mean() > 0
+    )
+
+
 def _other_cause(evidence: Evidence, mismatch: Mismatch, followed: list[Tensor]) -> Finding | str:
     """No operator is wrong, and neither is the capture. A note says that nothing else is."""
-    subject, _, tolerance, got, expected = mismatch
-    choices = evidence.having(Verdict.FREE, Verdict.UNKNOWN)
+    subject, _, tolerance, got, expected, _ = mismatch
+    choices = evidence.having(*CHOICES)
     unfused_is_right = DEFAULT.accepts_all(evidence.probed, followed)
     floats = [pair for pair in zip(got, followed, strict=False) if pair[0].is_floating_point()]
     if not choices and unfused_is_right and not all(NOTICEABLE.accepts(*pair) for pair in floats):
@@ -117,7 +150,7 @@ def _other_cause(evidence: Evidence, mismatch: Mismatch, followed: list[Tensor])
         return Finding("mismatch", *called, message, advice.TOO_STRICT)
     if choices:
         names = ", ".join(dict.fromkeys(origin_of(node).operator for node in choices))
-        return f"Random or not unique, so not compared value by value: {names}."
+        return NOT_UNIQUE.format(names)
     if not unfused_is_right and not any(each.error for each in evidence.judged.values()):
         return unlocated(got, expected, tolerance)  # There is no rounding to amplify.
     note = "Every operator is right to rounding, but the model amplifies that rounding. "

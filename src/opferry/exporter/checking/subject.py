@@ -111,15 +111,15 @@ class Subject:
         results = (session or self.load()).run_with_ort_values(None, values, options)
         return [from_ort_value(result) for result in results]
 
-    def run_with(self, feeds: dict[str, Any], extra: Sequence[ir.Value]) -> list[Tensor]:
-        """The outputs, followed by the ``extra`` values of the graph, from one run."""
+    def showing(self, extra: Sequence[ir.Value]) -> Any:
+        """A session that returns the outputs, followed by the ``extra`` values of the graph."""
         if self.model is None or not extra:
-            return self.run(feeds)
+            return self.load()
         self.session = None  # Two sessions would hold the weights twice.
         outputs = self.model.graph.outputs
         outputs.extend(extra)
         try:
-            return self.run(feeds, self._new_session())
+            return self._new_session()
         finally:
             del outputs[self.output_count :]
 

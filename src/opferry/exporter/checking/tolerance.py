@@ -9,6 +9,10 @@ _DEFAULT_RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3}
 _COARSE_RTOL = 4e-2  # bfloat16 and below
 
 
+def default_rtol(dtype: torch.dtype) -> float:
+    return _DEFAULT_RTOL.get(dtype.to_real(), _COARSE_RTOL)
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """ONNX holds a complex value as a last axis of two reals."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -68,8 +72,7 @@ class Tolerance:
         got, expected = as_real(got), as_real(expected)
         if not expected.is_floating_point():
             return (got != expected) & (absolute_error(got, expected) >= slack)
-        default = _DEFAULT_RTOL.get(expected.dtype, _COARSE_RTOL)
-        rtol = default if self.rtol is None else self.rtol
+        rtol = default_rtol(expected.dtype) if self.rtol is None else self.rtol
         atol = rtol * typical_size(expected) if self.atol is None else self.atol
         atol += torch.finfo(expected.dtype).tiny if self.atol is None and rtol else 0.0
         allowed = widened(expected).abs().nan_to_num_(0.0, 0.0).mul_(rtol).add_(atol + slack)

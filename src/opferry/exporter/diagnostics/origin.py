@@ -96,7 +96,7 @@ def tag(node: torch.fx.Node, origin: Origin) -> None:
 
 def tagged(meta: dict[str, Any]) -> Origin | None:
     custom = meta.get("custom", {})
-    return Origin(custom[_OPERATOR], custom[_SOURCE]) if _OPERATOR in custom else None
+    return Origin(custom[_OPERATOR], custom.get(_SOURCE, "")) if _OPERATOR in custom else None
 
 
 def origin_of(node: torch.fx.Node) -> Origin:
@@ -112,6 +112,6 @@ def origin_of_onnx(node: ir.Node) -> Origin:
     """From our own stamp, or else from what plain ``torch.onnx.export`` leaves on a node."""
     props = node.metadata_props
     if _OPERATOR in props:
-        return Origin(props[_OPERATOR], props[_SOURCE])
+        return Origin(props[_OPERATOR], props.get(_SOURCE, ""))
     operator = props.get("namespace", "").rpartition(": ")[2] or node.op_type
     return Origin(operator, source_of_trace(props.get("pkg.torch.onnx.stack_trace")))

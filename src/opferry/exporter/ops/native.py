@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.scatter import extreme  # noqa: F401  (It defines opferry::scatter_extreme.)
+from opferry.exporter.passes.negative_groups import from_zero
 from opferry.exporter.registry import decomposition, primitive, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, emit, op
 
@@ -43,7 +44,7 @@ def scatter_extreme(
     inputs = [data, index, src.to(wide), None, None, None, start]
     attributes = {"axis": dim, "reduction": "max" if largest else "min"}
     values, arg = emit("ScatterWithArg", inputs, attributes, [wide, INT64], _DOMAIN)
-    return values.to(dtype), arg
+    return from_zero(values).to(dtype), arg
 
 
 @primitive(
@@ -55,7 +56,7 @@ def _native_scatter(
 ) -> Traced:
     attributes = {"axis": dim, "reduction": reduction, "crop": 1}
     inputs = [data, index, src, None, None, None, start]
-    return emit("Scatter", inputs, attributes, [data.dtype], _DOMAIN)[0]
+    return from_zero(emit("Scatter", inputs, attributes, [data.dtype], _DOMAIN)[0])
 
 
 @decomposition(aten.scatter_reduce.two, native=True)

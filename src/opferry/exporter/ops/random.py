@@ -1,4 +1,4 @@
-"""Operators that draw random numbers."""
+"""Operators that draw random numbers, in terms of uniform and normal draws."""
 
 from typing import Any
 
@@ -9,18 +9,84 @@ from opferry.exporter.registry import decomposition
 
 aten = torch.ops.aten
 
+# A float32 draw has 24 bits. Up to this many integers, each gets a fair share of them.
+_MOST_INTEGERS_IN_FLOAT32 = 2**18
+
+
+def _uniform_like(x: Tensor) -> Tensor:
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return torch.rand(x.shape, dtype=dtype, device=x.device)
+
+
+@decomposition(aten.bernoulli.default)
+def bernoulli(p: Tensor, *, generator: Any) -> Tensor:
+    """ONNX's own ``Bernoulli`` is true with probability ``1 - p``, and two of them get merged."""
+    return (_uniform_like(p) < p).to(p.dtype)
+
+
+@decomposition(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli_like(x: Tensor, p: Tensor | float, *, generator: Any) -> Tensor:
+    return (_uniform_like(x) < p).to(x.dtype)
+
+
+@decomposition(aten.uniform.default)
+def uniform(x: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
+    return (low + (high - low) * _uniform_like(x)).to(x.dtype)
+
+
+@decomposition(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+def normal(mean: Any, std: Any, *, generator: Any) -> Tensor:
+    """The stock translations draw once for each mean, however many deviations there are."""
+    return mean + std * torch.randn_like(mean + std)
+
+
+@decomposition(aten.normal_functional.default)
+def normal_like(x: Tensor, mean: float, std: float, *, generator: Any) -> Any:
+    return NotImplemented if x.dim() else mean + std * torch.randn_like(x)
+
+
+@decomposition(aten.randint.low, aten.randint.low_generator)
+def integers(low: Any, high: Any, size: Any, *, dtype: Any, device: Any, **_: Any) -> Tensor:
+    """The stock translations round in float32, so that they skip integers and reach ``high``."""
+    is_long = isinstance(high - low, int) and high - low > _MOST_INTEGERS_IN_FLOAT32
+    draws = torch.rand(size, dtype=torch.float64 if is_long else torch.float32, device=device)
+    return ((draws * (high - low)).long() + low).to(
+        dtype if isinstance(dtype, torch.dtype) else torch.int64
+    )
+
+
+@decomposition(aten.randint.default, aten.randint.generator)
+def integers_below(high: Any, size: Any, **options: Any) -> Tensor:
+    return integers(0, high, size, **options)
+
+
+@decomposition(aten.randint_like.default, aten.randint_like.low_dtype)
+def integers_like(x: Tensor, *bounds: Any, dtype: Any, **_: Any) -> Tensor:
+    low, high = (0, *bounds)[-2:]
+    return integers(low, high, x.shape, dtype=dtype or x.dtype, device=x.device)
+
+
+@decomposition(aten.randperm.default, aten.randperm.generator)
+def permutation(count: Any, *, dtype: Any, device: Any, **_: Any) -> Tensor:
+    order = torch.rand(count, device=device).argsort()
+    return order.to(dtype) if isinstance(dtype, torch.dtype) else order
+
 
 @decomposition(aten.multinomial.default)
 def multinomial(weights: Tensor, count: int, replacement: bool, *, generator: Any) -> Any:
     """Without replacement: the first arrivals of a race in which each weight is a speed."""
-    if replacement or (isinstance(count, int) and count == 1):
+    if replacement and not (isinstance(count, int) and count == 1):
         return NotImplemented
-    times = -torch.rand_like(weights, dtype=torch.float64).clamp(min=1e-30).log()
-    return torch.where(weights > 0, weights / times, -1).topk(count).indices
+    is_one = isinstance(count, int) and count == 1
+    draws = _uniform_like(weights) if is_one else torch.rand_like(weights, dtype=torch.float64)
+    speeds = weights / -draws.clamp(min=1e-30).log()
+    return torch.where(weights > 0, speeds, -1).topk(count).indices
 
 
 @decomposition(aten.native_dropout.default)
-def dropout_of_everything(x: Tensor, p: float, train: bool | None) -> Any:
-    if train is False or p != 1:
+def dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """Optimisers take ``Dropout`` for an ordinary node, and fold one whose input is constant."""
+    if train is False:
         return NotImplemented
-    return x * 0, torch.zeros_like(x, dtype=torch.bool)
+    kept = _uniform_like(x) >= p
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept

@@ -8,8 +8,10 @@ from opferry.exporter.passes.empty_results import FoldEmptyResults
 from opferry.exporter.passes.fourier import WidenFourierTransforms
 from opferry.exporter.passes.long_sums import WidenLongSums
 from opferry.exporter.passes.missing_types import WidenMissingTypes
+from opferry.exporter.passes.negative_groups import RefuseNegativeGroups
 from opferry.exporter.passes.old_opsets import LowerOpset
 from opferry.exporter.passes.optimize import ConvertOpset, NameSubgraphsApart, Optimize, UseNative
+from opferry.exporter.passes.random_streams import SeparateRandomStreams
 from opferry.exporter.passes.scalar_axes import DropScalarAxes
 from opferry.exporter.passes.scatter_elements import MendScatterElements
 from opferry.exporter.passes.scatter_nd import SerialiseScatterND
@@ -28,6 +30,8 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         Optimize() if request.options["optimize"] else inference,
         FoldEmptyResults(),
         DropScalarAxes(),
+        SeparateRandomStreams(),
+        RefuseNegativeGroups(is_wanted=request.exact),
         SerialiseScatterND(),
         MendScatterElements(),  # The pass before it makes such nodes.
         SpellOutSmallSigmoids(),  # Before the casts of the next passes lengthen its search.

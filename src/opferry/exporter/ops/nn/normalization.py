@@ -5,13 +5,23 @@ from typing import Any
 import torch
 
 from opferry.compat.operators import native_batch_norm_legit
-from opferry.exporter.registry import capture_patch, prefer_pytorchs
+from opferry.exporter.registry import capture_patch, decomposition, prefer_pytorchs
 
 aten = torch.ops.aten
 
 # The stock translation uses the running statistics, even in training, which is argument 5.
 prefer_pytorchs(aten._native_batch_norm_legit_functional.default, when=lambda *args: args[5])
 prefer_pytorchs(aten._native_batch_norm_legit.no_stats)
+
+
+@decomposition(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_of_a_half_type(x: Any, weight: Any, bias: Any, mean: Any, *rest: Any) -> Any:
+    """Under autocast, the optimiser would fold float32 statistics into float16 weights."""
+    if x.dtype == mean.dtype:
+        return NotImplemented
+    norm = aten._native_batch_norm_legit_no_training
+    result, *statistics = norm(x.to(mean.dtype), weight, bias, mean, *rest)
+    return result.to(x.dtype), *statistics
 
 
 @capture_patch(torch.native_batch_norm, native_batch_norm_legit)

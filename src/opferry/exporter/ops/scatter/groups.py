@@ -17,7 +17,9 @@ def segment_numbers(offsets: Tensor, length: int) -> Tensor:
 
 def inner_groups(groups: Tensor, dim: int) -> Tensor:
     # Unlike a slice, a look-up needs no proof that the axis is long enough.
-    return groups.index_select(dim, torch.arange(groups.shape[dim] - 2, device=groups.device) + 1)
+    count = groups.shape[dim] - 2
+    count = max(count, 0) if isinstance(count, int) else count  # There may be no offset at all.
+    return groups.index_select(dim, torch.arange(count, device=groups.device) + 1)
 
 
 def with_trailing_axes(x: Tensor, rank: int) -> Tensor:

@@ -36,7 +36,7 @@ def index_reduce(
 @decomposition(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     flat, index = x.flatten(), index.flatten()
-    # ONNX counts a negative index from the end, as put does.
+    index = torch.where(index < 0, index + flat.shape[0], index)
     write = flat.scatter_add if accumulate else flat.scatter
     return write(0, index, source.flatten()).view(x.shape)
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from opferry.exporter.ops.nn.windows import dims
+from opferry.exporter.passes.negative_groups import from_zero
 from opferry.exporter.registry import translation
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
 
@@ -81,6 +82,8 @@ def _scatter(
         result = op.ScatterElements(result, index, start, axis=dim)
     reduction = _REDUCTIONS[reduce] if reduce else "none"
     result = op.ScatterElements(result, index, src, axis=dim, reduction=reduction)
+    if reduce:
+        from_zero(result)
     if reduce == "mean":
         count = _filled(result, int(include_self), INT64)
         ones = _filled(index, 1, INT64)
