@@ -1,8 +1,9 @@
 """Export PyTorch's OpInfo operators three ways, and record which come out right.
 
-With no arguments this rewrites the data of docs/coverage.rst, which explains the method. A run with
---only, --modes, --dtype or --no-check only prints, unless --output names a folder. With --update
-it replaces just its own verdicts in tables that were made with the same settings.
+With no arguments this rewrites the float32 tables of docs/coverage.rst, which explains the method,
+and with --dtype complex64 --modes standard the complex ones. Any other run only prints, unless
+--output names a folder. With --update it replaces just its own verdicts in tables that were made
+with the same settings.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from forked_worker import Worker, prepare_to_fork  # noqa: E402
 from opinfo_verdicts import Verdict, judge, pick_samples, unseeded  # noqa: E402
 
 MODES = ("stock", "standard", "fallback")
+PUBLISHED = {"float32": MODES, "complex64": ("standard",)}  # The columns on the site.
+DTYPES = ("float32", "float64", "complex64", "complex128", "int64", "int32", "bool")
 RESULTS = ("right", "refused", "wrong")  # From best to worst.
 PACKAGES = ("opferry", "torch", "onnx", "onnxscript", "onnxruntime")
 
@@ -102,10 +105,13 @@ def read_table(path):
         return list(csv.DictReader(file))
 
 
-def read_rows(folder):
-    lines = {
-        line.pop("operator").replace("\\", ""): line for line in read_table(folder / "coverage.csv")
-    }
+def table_path(folder, dtype, suffix=""):
+    return folder / f"coverage{'' if dtype == 'float32' else f'_{dtype}'}{suffix}.csv"
+
+
+def read_rows(folder, dtype="float32"):
+    table = read_table(table_path(folder, dtype))
+    lines = {line.pop("operator").replace("\\", ""): line for line in table}
     return {
         name: {mode: Verdict.parse(line[mode]) for mode in line} for name, line in lines.items()
     }
@@ -113,23 +119,24 @@ def read_rows(folder):
 
 def write(rows, options):
     if options.update:
-        old = read_rows(options.output)
+        old = read_rows(options.output, options.dtype)
         rows = {name: old.get(name, {}) | rows.get(name, {}) for name in sorted({*old, *rows})}
     modes = [mode for mode in MODES if all(mode in row for row in rows.values())]
     # The page reads each cell as reST, in which a last underscore makes a link.
     names = [name[:-1] + "\\_" if name.endswith("_") else name for name in rows]
     settings = settings_of(options)
     tables = {
-        "coverage.csv": [
+        "": [
             ["operator", *modes],
             *([name, *map(row.get, modes)] for name, row in zip(names, rows.values(), strict=True)),
         ],
-        "coverage_totals.csv": totals(rows, modes),
-        "coverage_versions.csv": [settings.keys(), settings.values()],
+        "_totals": totals(rows, modes),
+        "_versions": [settings.keys(), settings.values()],
     }
     options.output.mkdir(parents=True, exist_ok=True)
-    for name, table in tables.items():
-        with open(options.output / name, "w", newline="", encoding="utf-8") as file:
+    for suffix, table in tables.items():
+        path = table_path(options.output, options.dtype, suffix)
+        with open(path, "w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows(table)
 
 
@@ -146,7 +153,7 @@ def read_options(arguments=None):
     add("--samples", type=positive, default=3, help="the most samples for an operator")
     add("--only", nargs="+", metavar="NAME", help="operators, such as linalg.svd")
     add("--modes", nargs="+", choices=MODES, default=MODES)
-    add("--dtype", default="float32", choices=["float32", "float64", "int64", "int32", "bool"])
+    add("--dtype", default="float32", choices=DTYPES)
     add("--no-check", dest="check", action="store_false", help="export with check=False")
     add("--jobs", type=positive, default=1, help="processes at a time")
     add("--timeout", type=positive, default=300, help="seconds for an operator in one mode")
@@ -159,11 +166,11 @@ def read_options(arguments=None):
         parser.error(f"not in PyTorch's OpInfo table: {', '.join(sorted(unknown))}")
     if not 0 <= options.seed < 2**32:
         parser.error("--seed must be between 0 and 2**32 - 1")
-    is_whole = not options.only and len(options.modes) == len(MODES)
-    if options.output is None and options.check and options.dtype == "float32":
+    is_whole = not options.only and tuple(options.modes) == PUBLISHED.get(options.dtype)
+    if options.output is None and options.check and options.dtype in PUBLISHED:
         options.output = ROOT / "docs" if is_whole or options.update else None
     if options.update:
-        made_with = options.output and options.output / "coverage_versions.csv"
+        made_with = options.output and table_path(options.output, options.dtype, "_versions")
         if (
             not made_with
             or not made_with.exists()
@@ -185,8 +192,9 @@ def main():
         sys.exit("None of these operators has a dense, deterministic sample.")
     for line in totals(rows, options.modes):
         print(*(f"{cell!s:<23}" for cell in line))
-    is_comparable = (options.seed, options.samples, options.dtype) == (0, 3, "float32")
-    lost = regressions(rows, read_rows(ROOT / "docs")) if is_comparable else []
+    is_published = table_path(ROOT / "docs", options.dtype).exists()
+    is_comparable = is_published and (options.seed, options.samples) == (0, 3)
+    lost = regressions(rows, read_rows(ROOT / "docs", options.dtype)) if is_comparable else []
     if options.output:
         write(rows, options)
     wrong = [n for n, row in rows.items() for m in row if m != "stock" and row[m].result == "wrong"]

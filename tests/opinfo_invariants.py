@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from exporting import as_real
 
 
 def _svd(results, sample, transposed):
@@ -13,7 +14,10 @@ def _svd(results, sample, transposed):
 
 def _eigh(results, sample):
     values, vectors = results
-    return [values, vectors * values[..., None, :] @ vectors.mT, vectors.mT @ vectors]
+    if sample.inputs[0].is_complex():
+        vectors = torch.view_as_complex(vectors.contiguous())
+    products = vectors * values[..., None, :] @ vectors.mH, vectors.mH @ vectors
+    return [values, *map(as_real, products)]
 
 
 def _qr(results, sample):

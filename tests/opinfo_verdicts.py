@@ -76,9 +76,13 @@ def _repeatable(sample):
     return results if is_dense and torch.equal(state, torch.get_rng_state()) else None
 
 
+def _widened(x):
+    return x.cdouble() if x.is_complex() else x.double() if x.is_floating_point() else x
+
+
 def _eager(sample, widen=False):
     inputs = [x.clone() for x in sample.inputs]
-    return sample(*(x.double() if widen and x.is_floating_point() else x for x in inputs))
+    return sample(*(_widened(x) if widen else x for x in inputs))
 
 
 def judge(chosen, mode, check=True):

@@ -48,6 +48,7 @@ class Rule:
 Rules = dict[tuple[Any, bool], Rule]  # By the overload, and whether the rule is native.
 DECOMPOSITIONS: Rules = {}
 TRANSLATIONS: Rules = {}
+COMPLEX_RULES: Rules = {}
 CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
 #: The target of a capture patch that is a context manager, entered with the model.
 WHOLE_CAPTURE = "the whole capture"
@@ -87,6 +88,8 @@ def _register(
 
 decomposition = functools.partial(_register, DECOMPOSITIONS)
 translation = functools.partial(_register, TRANSLATIONS)
+#: A decomposition for just the calls that take or return complex values. It is tried first.
+complex_rule = functools.partial(_register, COMPLEX_RULES, takes_complex=True)
 
 
 def prefer_pytorchs(*operators: OpOverload, when: Callable[..., Any] | None = None) -> None:
@@ -115,7 +118,7 @@ def primitive(
         if eager:
             torch.library.register_kernel(f"opferry::{name}", "cpu", eager)
         operator = getattr(torch.ops.opferry, name).default
-        translation(operator)(function)
+        translation(operator, takes_complex=True)(function)
         return operator
 
     return decorate

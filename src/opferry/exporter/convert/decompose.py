@@ -1,7 +1,7 @@
 """Decompose a captured program, in one pass, into operators that have a translation."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,12 @@ from opferry.compat.decomposing import decomposed, decompositions_down_to, trans
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
+from opferry.exporter.convert import complex_values
+from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.registry import (
+    COMPLEX_RULES,
     DECOMPOSITIONS,
     TRANSLATIONS,
     Rule,
@@ -29,10 +32,6 @@ from opferry.exporter.request import Request
 Failures = dict[Any, Exception]
 
 
-def has_complex(values: Iterable[Any]) -> bool:
-    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
-
-
 class _DeadEnd(Exception):
     """A decomposition reached one of PyTorch's primitives that has no translation."""
 
@@ -43,19 +42,25 @@ class _Decomposer:
 
     request: Request
     stock: dict[Any, Callable[..., Any]]
+    for_complex: dict[Any, Callable[..., Any] | None]
     failures: Failures = field(default_factory=dict)
     depth: int = 0
 
     def decompose(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         self.depth += 1
+        is_complex = bool(self.for_complex) and complex_values.is_complex_call(
+            operator, args, kwargs
+        )
         try:
-            for rule in self._rules(operator):
+            for rule in self._rules(operator, is_complex):
                 if rule.takes_complex or not has_complex(pytree.tree_leaves((args, kwargs))):
                     result = _apply(rule, operator, args, kwargs)
                     if result is not NotImplemented:
                         return result
-            if operator in self.stock:
-                return self.stock[operator](*args, **kwargs)
+            if theirs := (is_complex and self.for_complex.get(operator)) or self.stock.get(
+                operator
+            ):
+                return theirs(*args, **kwargs)
         except _DeadEnd:
             pass  # The public operator makes a better report, and a better fallback node.
         except Exception as error:
@@ -73,8 +78,10 @@ class _Decomposer:
         """A graph cannot raise. An operator that would stays whole, so that its fallback does."""
         self.dead_end()
 
-    def _rules(self, operator: OpOverload) -> list[Rule]:
+    def _rules(self, operator: OpOverload, is_complex: bool) -> list[Rule]:
         native = self.request.native
+        if is_complex and (operator, False) in COMPLEX_RULES:
+            return [COMPLEX_RULES[operator, False]]
         if any(rule.native for rule in rules_for(TRANSLATIONS, operator, native)):
             return []
         return rules_for(DECOMPOSITIONS, operator, native)
@@ -105,10 +112,13 @@ def decompose(
         *request.translations,
         *(operator for operator, native in TRANSLATIONS if request.native or not native),
     }
-    decomposer = _Decomposer(request, decompositions_down_to(translated))
+    decomposer = _Decomposer(
+        request, decompositions_down_to(translated), complex_values.prepare(captured)
+    )
     table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
     for operator in {
         *decomposer.stock,
+        *decomposer.for_complex,
         *(key[0] for key in DECOMPOSITIONS),
     } - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)

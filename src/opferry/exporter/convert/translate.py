@@ -15,7 +15,8 @@ import torch
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
 from opferry.exporter.convert import python_floats, symbolics
-from opferry.exporter.convert.decompose import Failures, has_complex
+from opferry.exporter.convert.complex_values import has_complex
+from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
 from opferry.exporter.diagnostics import origin

@@ -49,11 +49,8 @@ def acos(x: Traced) -> Any:
     return atan2(op.Sqrt((1 - x) * (1 + x)), x) if x.dtype == DOUBLE else NotImplemented
 
 
-@decomposition(aten.angle.default, takes_complex=True)
+@decomposition(aten.angle.default)
 def angle(z: Tensor) -> Tensor:
-    if z.is_complex():
-        parts = torch.view_as_real(z)
-        return torch.atan2(parts[..., 1], parts[..., 0])
     z = z.to(torch.result_type(z, 1.0))
     return torch.where(z.isnan(), z, (z < 0).to(z.dtype) * math.pi)
 

@@ -21,14 +21,13 @@ aten = torch.ops.aten
 _EXTREMES = (1, -1, 2, -2, math.inf, -math.inf)  # The matrix norms that have no name.
 
 
-@decomposition(aten.linalg_vector_norm.default, takes_complex=True)
+@decomposition(aten.linalg_vector_norm.default)
 def cast_for_norm(
     x: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: torch.dtype | None
 ) -> Any:
-    if dtype is None and not x.is_complex():
+    if dtype is None:
         return NotImplemented
-    x = x.to(dtype or x.dtype)
-    return torch.linalg.vector_norm(x.abs() if x.is_complex() else x, order, dim, keepdim)
+    return torch.linalg.vector_norm(x.to(dtype), order, dim, keepdim)
 
 
 @translation(aten.linalg_vector_norm.default)

@@ -12,13 +12,9 @@ from opferry.exporter.registry import decomposition
 aten = torch.ops.aten
 
 
-@decomposition(aten.pad.default, takes_complex=True)
+@decomposition(aten.pad.default)
 def pad_and_crop(x: Tensor, sides: Sequence[Any], mode: str, value: float | None) -> Any:
     """ONNX crops first. PyTorch repeats or mirrors the edge that it had before the crop."""
-    if x.is_complex():
-        real, imaginary = torch.view_as_real(x.resolve_conj()).unbind(-1)
-        parts = aten.pad(real, sides, mode, value), aten.pad(imaginary, sides, mode)
-        return torch.view_as_complex(torch.stack(parts, -1))
     if mode not in ("reflect", "replicate") or not all(isinstance(side, int) for side in sides):
         return NotImplemented
     if min(sides) >= 0:

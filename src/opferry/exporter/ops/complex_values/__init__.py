@@ -1,0 +1,1 @@
+"""The rules of the pass that writes complex arithmetic on real and imaginary parts."""

@@ -1,0 +1,91 @@
+"""Operators that are linear in each factor: a sum of real products of the factors' parts."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.compat.operators import OpOverload
+from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts
+from opferry.exporter.registry import complex_rule
+
+aten = torch.ops.aten
+
+
+def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
+    """A real factor has one part, so it costs two real products and not four."""
+    choices = [list(enumerate(parts(x))) if is_complex(x) else [(0, x)] for x in factors]
+    sums: list[Any] = [None, None]
+    for choice in itertools.product(*choices):
+        power, term = sum(index for index, _ in choice), multiply(*(x for _, x in choice))
+        total, is_negative = sums[power % 2], power % 4 > 1
+        sums[power % 2] = term if total is None else total - term if is_negative else total + term
+    return pair(*sums)
+
+
+def _bilinear(target: OpOverload, z: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return product(lambda a, b: target(a, b, *args, **kwargs), z, w)
+
+
+def _convolve(target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+    result = _bilinear(target, z, w, None, *args)
+    return result if bias is None else result + bias.view(-1, *[1] * (w.dim() - 2))
+
+
+def _add_product(
+    multiply: Any, z: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
+) -> Tensor:
+    result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
+    return result + (z if beta == 1 else z * beta) if beta else result
+
+
+complex_rule(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(product, operator.mul))
+for _packet in (aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul, aten.linalg_cross):
+    complex_rule(_packet.default)(functools.partial(_bilinear, _packet.default))
+for _packet in (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution):
+    complex_rule(_packet.default)(functools.partial(_convolve, _packet.default))
+for _packet, _multiply in (
+    (aten.addmm, torch.mm),
+    (aten.addmv, torch.mv),
+    (aten.addr, torch.outer),
+    (aten.baddbmm, torch.bmm),
+    (aten.addbmm, lambda a, b: a.bmm(b).sum(0)),
+):
+    complex_rule(_packet.default)(functools.partial(_add_product, _multiply))
+
+
+@complex_rule(aten.vdot.default)
+def vdot(z: Tensor, w: Tensor) -> Tensor:
+    return product(torch.dot, z.conj_physical(), w)
+
+
+@complex_rule(aten.einsum.default)
+def einsum(equation: str, operands: Sequence[Tensor], *, path: Any) -> Any:
+    if len(operands) > 3:
+        return NotImplemented  # The count of terms doubles with each. PyTorch goes by pairs.
+    return product(lambda *factors: torch.einsum(equation, factors), *operands)
+
+
+@complex_rule(aten.stft.default)
+def stft(
+    z: Tensor,
+    n_fft: int,
+    hop: int | None,
+    win_length: int | None,
+    window: Tensor | None,
+    normalized: bool,
+    onesided: bool | None,
+    return_complex: bool | None,
+    *_: Any,
+) -> Tensor:
+    """ONNX's node takes no complex window, and ONNX Runtime's no complex signal."""
+    window = z.new_ones(win_length or n_fft) if window is None else window
+    margin = n_fft - window.shape[0]
+    window = torch.nn.functional.pad(window, (margin // 2, margin - margin // 2))
+    frames = z.unfold(-1, n_fft, hop or n_fft // 4) * window
+    spectrum = torch.fft.fft(frames, norm="ortho" if normalized else None).mT
+    return torch.view_as_real(spectrum) if return_complex is False else spectrum
