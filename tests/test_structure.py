@@ -170,6 +170,7 @@ def test_a_name_that_has_gone_is_named(monkeypatch, module, name):
 def test_every_error_text_is_still_there():
     texts = {text for name, each in vars(messages).items() if name.isupper() for text in each}
     from_cpp = {"Cannot access data pointer", "its data is not allocated"}
+    from_cpp |= {*messages.NO_GRADIENT, "must implement either the backward"}
     assert [text for text in texts - from_cpp if text.encode() not in their_source()] == []
 
 

@@ -2,6 +2,13 @@
 
 NO_FAKE_KERNEL = ("no fake impl",)
 NO_DATA = (*NO_FAKE_KERNEL, "Cannot access data pointer", "its data is not allocated")
+NO_GRADIENT = ("does not require grad", "doesn't require grad")
+NO_DERIVATIVE = (
+    "is not implemented",
+    "no autograd formula",
+    "must implement either the backward",
+    "trying to differentiate twice",
+)
 SIZES_REFINED = ("Suggested fixes",)
 NO_VIEW = ("Cannot view a tensor",)
 SIZE_FROZEN = ("inferred a static shape",)

@@ -13,6 +13,7 @@ from opferry.compat.tracing import as_onnx_export
 from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
 from opferry.exporter.capture.failures import explain_capture
+from opferry.exporter.capture.gradients import NoDerivative
 from opferry.exporter.capture.trace import capture
 from opferry.exporter.checking.eager import run_eager
 from opferry.exporter.checking.subject import no_kernel
@@ -94,6 +95,9 @@ def _capture(request: Request, outcome: Outcome) -> ExportedProgram | None:
         return request.model
     try:
         return capture(request.model, request.inputs, request.dynamic_shapes, request.translations)
+    except NoDerivative as error:
+        outcome.report.findings.append(error.finding)
+        return None
     except Exception as error:
         eager = run_eager(request.model, request.inputs)
         cause = eager.failure("capture") if eager.error else explain_capture(error)

@@ -1,14 +1,18 @@
 """Call a model on real tensors."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from opferry.compat import messages
 from opferry.compat.operators import pytree
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.request import Inputs
+
+Outcome = TypeVar("Outcome")
 
 
 def copied(tree: Any, keep_gradients: bool = False) -> Any:
@@ -19,7 +23,26 @@ def copied(tree: Any, keep_gradients: bool = False) -> Any:
 
 
 def call(model: torch.nn.Module, inputs: Inputs, mode: Any = None) -> Any:
-    """Without a ``mode`` that has seen the inputs already, on copies of them."""
-    args, kwargs = inputs if mode else copied(tuple(inputs), keep_gradients=True)
-    with torch.no_grad(), mode or contextlib.nullcontext():
+    """On copies of the inputs, unless a ``mode`` has seen these already."""
+    args, kwargs = inputs if mode else copied(tuple(inputs), torch.is_grad_enabled())
+    with mode or contextlib.nullcontext():
         return origin.call_model(model, *args, **kwargs)
+
+
+def with_gradients_if_needed(run: Callable[[Inputs], Outcome], inputs: Inputs) -> Outcome:
+    """Run without gradients, which saves memory, unless the outcome's ``error`` asks for them."""
+
+    def lacks_gradients(outcome: Any) -> bool:
+        return bool(outcome.error and messages.says(outcome.error, messages.NO_GRADIENT))
+
+    def tracked(x: Tensor) -> Tensor:
+        return x.detach().requires_grad_(x.is_floating_point() or x.is_complex())
+
+    with torch.no_grad():
+        outcome = run(inputs)
+    with torch.enable_grad():
+        if lacks_gradients(outcome):
+            outcome = run(inputs)
+        if lacks_gradients(outcome):  # Inputs that the check has made carry no requires_grad.
+            outcome = run(Inputs(*pytree.tree_map_only(Tensor, tracked, tuple(inputs))))
+    return outcome

@@ -68,8 +68,8 @@ def test_error_checks_in_a_program_that_was_decomposed_before():
 
 def test_a_complex_matrix_is_named_and_its_fallback_still_raises():
     a = positive(3) + 0j
-    assert only(opferry.diagnose(Function(linalg.cholesky), (a,))).operator.endswith("cholesky")
+    assert only(opferry.diagnose(Function(linalg.lu_factor), (a,))).operator.endswith("lu_factor")
     with pytest.warns(UserWarning, match="fall back"):
-        program = export(linalg.cholesky, [a], fallback=True, check=True)
-    with pytest.raises(Exception, match="positive-definite"):
-        program(-a)
+        program = export(linalg.lu_factor, [a], fallback=True, check=True)
+    with pytest.raises(Exception, match="zero"):
+        program(0 * a)

@@ -11,7 +11,7 @@ from torch import Tensor
 from opferry.compat.operators import pytree
 from opferry.exporter.capture.dataflow import CHANCE, INPUT, Dataflow
 from opferry.exporter.request import Inputs
-from opferry.exporter.running import call, copied
+from opferry.exporter.running import call, copied, with_gradients_if_needed
 from opferry.exporter.state import (
     Entries,
     Holder,
@@ -39,6 +39,7 @@ class Memory:
     #: What one call writes and the next reads.
     state: list[str] = field(default_factory=list)
     has_random_cache: bool = False
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     error: Exception | None = None
 
     @property
@@ -162,6 +163,18 @@ def recall(
     is_dynamic: bool = False,
 ) -> Memory:
     """``written`` names what capture saw change, to which these inputs may give the same value."""
+    return with_gradients_if_needed(
+        lambda given: _recall(model, given, written, examples, is_dynamic), inputs
+    )
+
+
+def _recall(
+    model: torch.nn.Module,
+    inputs: Inputs,
+    written: Collection[str],
+    examples: Collection[Inputs],
+    is_dynamic: bool,
+) -> Memory:
     with preserved(model, values=True):
         memory = _observe(model, inputs)
     if memory.error:

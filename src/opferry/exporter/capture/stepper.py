@@ -127,13 +127,13 @@ def reproduces(stepper: Stepper, inputs: Inputs, memory: Memory) -> int:
         return 0
     for count, expected in enumerate(memory.results):
         try:
-            with preserved(stepper, values=True):
+            with preserved(stepper, values=True), torch.set_grad_enabled(memory.has_gradients):
                 got = seeded_call(stepper, with_state(inputs, state))
         except Exception:
             return count
         if not are_close(got[: len(expected)], expected):
             return count
-        state = got[len(expected) :]
+        state = [x.detach() for x in got[len(expected) :]]
     return len(memory.results)
 
 

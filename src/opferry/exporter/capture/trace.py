@@ -14,6 +14,7 @@ from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fix
 from opferry.compat import messages
 from opferry.compat.tracing import UserError, as_onnx_export, symbolic_sizes, without_names
 from opferry.exporter.capture.failures import explain_capture
+from opferry.exporter.capture.gradients import with_gradients
 from opferry.exporter.capture.patches import patches_applied
 from opferry.exporter.capture.sizes import relaxed
 from opferry.exporter.capture.writes import writes_watched
@@ -62,6 +63,7 @@ def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict:
 
 
 @as_onnx_export
+@with_gradients
 def capture(
     model: torch.nn.Module,
     inputs: Inputs,

@@ -1,5 +1,6 @@
 """Run the model in PyTorch, leaving it, its inputs and the random state as they were."""
 
+import functools
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from opferry.exporter.checking.weights import BeforeWrites
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request import Inputs, Model
+from opferry.exporter.running import copied, with_gradients_if_needed
 from opferry.exporter.state import has_values, preserved
 from opferry.exporter.structures import register_dataclasses
 
@@ -95,19 +97,19 @@ def _types(tensors: list[torch.Tensor]) -> str:
     return ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
 
 
-def copied(tree: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
-
-
 def run_eager(model: Model, inputs: Inputs, seconds: float | None = None) -> EagerRun:
+    return with_gradients_if_needed(functools.partial(_run, model, seconds), inputs)
+
+
+def _run(model: Model, seconds: float | None, inputs: Inputs) -> EagerRun:
     run = EagerRun()
     module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
-    args, kwargs = copied(tuple(inputs))
+    args, kwargs = copied(tuple(inputs), keep_gradients=torch.is_grad_enabled())
     # A copy of every weight would double the memory. TorchScript does not show its writes, though.
     is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
     weights = () if is_scripted else filter(has_values, module.parameters())
     large = {weight for weight in weights if weight.nbytes > _LARGE_WEIGHT}
-    with preserved(module, True, large) as save, torch.random.fork_rng(devices=[]), torch.no_grad():
+    with preserved(module, True, large) as save, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(SEED)
         try:
             with (

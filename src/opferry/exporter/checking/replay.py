@@ -10,8 +10,8 @@ from torch.fx import Node
 from opferry.compat.decomposing import run_decompositions
 from opferry.compat.operators import short_name
 from opferry.compat.tracing import placeholder_values, symbolic_sizes
-from opferry.exporter.checking.eager import copied
 from opferry.exporter.request import Inputs
+from opferry.exporter.running import copied
 
 Values = Mapping[Node, Any]
 

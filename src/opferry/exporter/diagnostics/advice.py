@@ -111,6 +111,11 @@ GROWING_LIST = "Keep one tensor in place of the list, and extend it with torch.c
 FIRST_CALL_DIFFERS = (
     "Give the state a starting value in __init__, or call the model once before the export."
 )
+NO_DERIVATIVE = _see(
+    "Call the operator from a torch.autograd.Function that has a backward method, or detach its "
+    "input if it is to count as a constant.",
+    "examples_export/plot_forces",
+)
 TOO_STRICT = "Raise rtol and atol, or compute in a wider type."
 OUR_BUG = _see(
     "This is a bug in opferry, not in your model: please report it. Until it is mended, give the "

@@ -77,7 +77,8 @@ for _operator in (
     aten.ones.default,
     aten.ones_like.default,
     aten.new_ones.default,
-    aten.eye.default, aten.eye.m,
+    aten.eye.default,
+    aten.eye.m,
 ):
     complex_rule(_operator)(functools.partial(_ones, _operator))
 for _operator in (aten.rand.default, aten.rand_like.default):

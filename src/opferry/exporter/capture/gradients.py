@@ -1,0 +1,105 @@
+"""Capture a model that differentiates in ``forward``: its backward passes become ordinary nodes."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opferry.compat import gradients, messages
+from opferry.exporter.diagnostics import advice, origin
+from opferry.exporter.diagnostics.report import Finding, one_line
+from opferry.exporter.program import call_nodes
+
+_DERIVATIVE_OF = "opferry.derivative_of"
+
+
+class NoDerivative(RuntimeError):
+    def __init__(self, called: origin.Origin, reason: str) -> None:
+        super().__init__(f"The model differentiates an operator that has no derivative: {reason}")
+        self.finding = Finding("capture", *called, str(self), advice.NO_DERIVATIVE, self)
+
+
+class _Differentiates(BaseException):
+    """Ends an ordinary capture. No ``except Exception`` in the model may stop it."""
+
+
+def _start_again(*args: Any, **kwargs: Any) -> None:
+    raise _Differentiates
+
+
+def _steps(roots: Any) -> set[Any]:
+    pending = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots]
+    found = set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in found:
+            found.add(step)
+            pending += (earlier for earlier, _ in step.next_functions)
+    return found
+
+
+def _origin_of(step: Any) -> origin.Origin:
+    name, stack = gradients.forward_of(step)
+    inside_model = stack.rpartition(f"in {origin.call_model.__name__}\n")[2]
+    return origin.Origin(name.rpartition("::")[2], origin.source_of_trace(inside_model))
+
+
+@contextlib.contextmanager
+def _attributed(roots: Any) -> Iterator[None]:
+    """Give each node of a backward pass, and its failure, the line of the forward operator."""
+    mode: Any = get_proxy_mode()
+    nodes, started = mode.tracer.graph.nodes if mode else (), []
+
+    def start(step: Any, _: Any) -> None:
+        started.append((len(nodes), _origin_of(step)))
+        if gradients.only_warns(step):
+            raise NoDerivative(origin.Origin("", started[-1][1].source), "none is registered.")
+
+    hooks = [step.register_prehook(functools.partial(start, step)) for step in _steps(roots)]
+    try:
+        yield
+    except RuntimeError as error:
+        if started and messages.says(error, messages.NO_DERIVATIVE):
+            raise NoDerivative(started[-1][1], one_line(error)) from error
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+    latest_first, end = iter(reversed(nodes)), len(nodes)
+    for first, called in reversed(started):
+        for node in itertools.islice(latest_first, end - first):
+            node.meta[_DERIVATIVE_OF] = called
+        end = first
+
+
+def with_gradients(capture: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+    """Capture as usual, and start again in another way if the model begins to differentiate."""
+
+    @functools.wraps(capture)
+    def capture_either_way(*args: Any, **kwargs: Any) -> ExportedProgram:
+        with (
+            contextlib.suppress(_Differentiates),
+            gradients.instead_of_differentiating(_start_again),
+        ):
+            return capture(*args, **kwargs)
+        with (
+            gradients.traced_below_autograd(_attributed),
+            torch.enable_grad(),
+            sdpa_kernel(SDPBackend.MATH),  # The fused kernels have no second derivative.
+            torch.autograd.set_detect_anomaly(True, check_nan=False),  # It keeps the lines.
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "(?s).*Traceback of forward call")
+            program = capture(*args, **kwargs)
+        for node in call_nodes(program):
+            if (called := node.meta.pop(_DERIVATIVE_OF, None)) and called.source:
+                origin.tag(node, called)
+        return program
+
+    return capture_either_way

@@ -1,0 +1,1 @@
+"""The operators that only a backward pass calls."""

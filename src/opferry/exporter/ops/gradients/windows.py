@@ -1,0 +1,148 @@
+"""The backward operators of convolution, pooling, padding and resizing."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from opferry.exporter.registry import decomposition
+
+aten = torch.ops.aten
+
+
+def _each_axis(values: Sequence[int], count: int) -> list[int]:
+    return list(values) * (count // len(values))
+
+
+def _weight_gradient(
+    wide: Tensor, narrow: Tensor, kernel: Sequence[int], settings: Any, groups: int
+) -> Tensor:
+    """A convolution in which the batch and the channels have changed places."""
+    stride, padding, dilation = settings
+    signal = wide.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+    zeros = [0] * len(kernel)
+    sums = aten.convolution(
+        signal, narrow.transpose(0, 1), None, dilation, padding, stride, False, zeros, groups
+    )
+    cropped = [
+        n for axis in range(-1, -len(kernel) - 1, -1) for n in (0, kernel[axis] - sums.shape[axis])
+    ]
+    return aten.constant_pad_nd(sums, cropped).transpose(0, 1)
+
+
+@decomposition(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    count = weight.dim() - 2
+    settings = steps, margins, gaps = [_each_axis(v, count) for v in (stride, padding, dilation)]
+    zeros, results = [0] * count, [None] * 3
+    if wanted[0]:
+        # ONNX takes no output padding that depends on a size, so pad the full result instead.
+        cuts = margins if transposed else zeros
+        full = aten.convolution(
+            grad, weight, None, steps, cuts, gaps, not transposed, zeros, groups
+        )
+        sides = []
+        for axis in range(-1, -count - 1, -1):
+            left = cuts[axis] - margins[axis]
+            sides += [left, x.shape[axis] - full.shape[axis] - left]
+        results[0] = aten.constant_pad_nd(full, sides)
+    if wanted[1]:
+        wide, narrow = (grad, x) if transposed else (x, grad)
+        results[1] = _weight_gradient(wide, narrow, weight.shape[2:], settings, groups)
+    if wanted[2]:
+        results[2] = grad.sum([0, *range(2, grad.dim())])
+    return tuple(results)
+
+
+def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+    cells = x.new_zeros(*x.shape[:-count], math.prod(x.shape[-count:]))
+    return cells.scatter_add(-1, args[-1].flatten(-count), grad.flatten(-count)).reshape(x.shape)
+
+
+def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
+    """The transpose of a linear operator that treats each of the last axes on its own.
+
+    ``along_axis(x, axis)`` applies it to the last axis of a batch of rows. On the rows of an
+    identity matrix that gives the operator's own matrix.
+    """
+    for axis in range(-len(sizes), 0):
+        matrix = along_axis(torch.eye(sizes[axis], dtype=grad.dtype)[None], axis)[0]
+        grad = (grad.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
+    return grad
+
+
+def _average_backward(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+    kernel, stride, padding, ceil_mode, include_padding, divisor = args
+    windows = [_each_axis(values, count) for values in (kernel, stride or kernel, padding)]
+
+    def pool(rows: Tensor, axis: int) -> Tensor:
+        size, step, margin = (values[axis] for values in windows)
+        options = ceil_mode, include_padding, divisor and 1
+        return aten.avg_pool2d(rows, [1, size], [1, step], [0, margin], *options)
+
+    spread = _transposed(grad, x.shape[-count:], pool)
+    return spread / divisor if divisor else spread
+
+
+def _adaptive_average_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
+    def pool(rows: Tensor, axis: int) -> Tensor:
+        return aten.adaptive_avg_pool1d(rows, [grad.shape[axis]])
+
+    return _transposed(grad, x.shape[-count:], pool)
+
+
+def _resize_backward(mode: str, grad: Tensor, wide: Any, narrow: Any, *args: Any) -> Tensor:
+    corners, scales = args[: -len(wide)], args[-len(wide) :]
+
+    def resize(rows: Tensor, axis: int) -> Tensor:
+        if mode == "bicubic":
+            size = [1, wide[axis]]
+            return aten.upsample_bicubic2d(rows[:, :, None], size, *corners, None, scales[axis])[
+                :, :, 0
+            ]
+        return getattr(aten, mode)(rows, [wide[axis]], *corners, scales[axis])
+
+    return _transposed(grad, narrow[2:], resize)
+
+
+def _pad_backward(mode: str, grad: Tensor, x: Tensor, sides: Sequence[int]) -> Tensor:
+    for place in range(len(sides) // 2):
+        axis = x.dim() - 1 - place
+        cells = torch.arange(x.shape[axis], dtype=torch.float64)[None]
+        sources = pad(cells, sides[2 * place : 2 * place + 2], mode)[0].long()
+        shape = [*grad.shape[:axis], x.shape[axis], *grad.shape[axis + 1 :]]
+        grad = grad.new_zeros(shape).index_add(axis, sources, grad)
+    return grad
+
+
+def _register(name: str, rule: Any, setting: Any) -> None:
+    decomposition(getattr(aten, f"{name}_backward").default)(functools.partial(rule, setting))
+
+
+for _count in (2, 3):
+    _register(f"max_pool{_count}d_with_indices", _to_the_maxima, _count)
+    _register(f"adaptive_max_pool{_count}d", _to_the_maxima, _count)
+    _register(f"avg_pool{_count}d", _average_backward, _count)
+    _register(f"_adaptive_avg_pool{_count}d", _adaptive_average_backward, _count)
+for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register(f"upsample_{_linear}{_count}d", _resize_backward, "upsample_linear1d")
+    _register(f"upsample_nearest{_count}d", _resize_backward, "upsample_nearest1d")
+    _register(f"reflection_pad{_count}d", _pad_backward, "reflect")
+    _register(f"replication_pad{_count}d", _pad_backward, "replicate")
+_register("upsample_bicubic2d", _resize_backward, "bicubic")
