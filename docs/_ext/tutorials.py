@@ -34,6 +34,11 @@ GROUPS = [
         "control_flow numpy_function torch_scatter from_symbolic",
     ),
     Group(
+        "Gradients, complex values and state",
+        "The model differentiates in forward, computes with complex numbers, or remembers.",
+        "forces spectral_layer streaming_filter",
+    ),
+    Group(
         "An operator is not supported",
         "ONNX has no operator for a function that the model calls.",
         """rigid_alignment median_filter spline_lookup count_likelihood audio_round_trip scatter_max

@@ -1,4 +1,4 @@
-"""Models that differentiate in ``forward``, against eager PyTorch at sizes other than the example's."""
+"""Models that differentiate in ``forward``, against eager PyTorch at other sizes."""
 
 import pytest
 import torch

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import _vmap_internals
+from torch._C import _functorch
 from torch._decomp import decomposition_table
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
@@ -16,6 +17,7 @@ from opferry.compat.operators import pytree
 from opferry.compat.patching import patched
 
 _ENGINE = "_engine_run_backward"
+_BATCHED = torch._C.DispatchKey.FuncTorchBatched
 
 
 @contextlib.contextmanager
@@ -56,6 +58,35 @@ def _jvp(func: Any, primals: Any, tangents: Any, argnums: Any, *, has_aux: bool,
     return result, push(tangents)[0], *aux
 
 
+def _join_batched(operator: Any, tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """``cat`` and ``stack`` under ``vmap``. PyTorch's own rules freeze dynamic sizes."""
+    level: Any = _functorch.maybe_current_level()
+    pairs = [_functorch._unwrap_batched(x, level) for x in tensors]
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_BATCHED)):
+        sizes = [x.shape[axis] for x, axis in pairs if axis is not None]
+        if not sizes:
+            return operator(tensors, dim)
+        moved = [
+            x.expand(sizes[0], *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in pairs
+        ]
+        joined = operator(moved, dim + (dim >= 0))
+    return _functorch._add_batch_dim(joined, 0, level)
+
+
+@contextlib.contextmanager
+def _joins_batched() -> Iterator[None]:
+    operators = torch.ops.aten.cat.default, torch.ops.aten.stack.default
+    for operator in operators:
+        operator.py_impl(_BATCHED)(functools.partial(_join_batched, operator))
+    try:
+        yield
+    finally:
+        for operator in operators:
+            del operator.py_kernels[_BATCHED]
+            operator._dispatch_cache.clear()
+
+
 @contextlib.contextmanager
 def traced_below_autograd(around_backward: Callable[[Any], Any]) -> Iterator[None]:
     """Record the operators that autograd calls. Each backward pass enters a context of its roots.
@@ -82,6 +113,7 @@ def traced_below_autograd(around_backward: Callable[[Any], Any]) -> Iterator[Non
         patched(torch.autograd, _ENGINE, run_backward),
         patched(_vmap_internals, "_vmap", _vmap),
         patched(eager_transforms, "_jvp_with_argnums", _jvp),
+        _joins_batched(),
     ):
         yield
 
@@ -100,5 +132,5 @@ def only_warns(step: Any) -> bool:
 
 def is_in_functional_gradient() -> bool:
     """Inside ``torch.func.grad`` or one of its kin."""
-    levels = torch._C._functorch.get_interpreter_stack() or ()
+    levels = _functorch.get_interpreter_stack() or ()
     return any(level.key().name in ("Grad", "Jvp") for level in levels)
