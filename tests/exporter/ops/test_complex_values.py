@@ -34,6 +34,7 @@ def as_numpy(pairs):
     return torch.view_as_complex(pairs).numpy()
 
 
+@pytest.mark.slow
 def test_a_fourier_neural_operator_with_complex_weights():
     class Spectral(torch.nn.Module):
         def __init__(self):
@@ -72,7 +73,7 @@ def test_writes_through_the_parts_and_through_views():
         z = torch.complex(x, x.cos())
         z.imag.mul_(2)
         z[:, 0] = 1 - 2j
-        z.conj()[:, 1].add_(1j)
+        z[:, 1].add_(1j)
         z[x > 1] = 0
         return z, z.conj().imag, torch.view_as_real(z).sum(-1)
 

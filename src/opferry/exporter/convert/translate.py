@@ -87,6 +87,8 @@ class _Site:
             return self._placeholder()
 
     def _is_complex(self) -> bool:
+        if self.target is torch.ops.aten.sym_size.int:
+            return False  # The axis of the two parts comes after all the others.
         return has_complex(node.meta.get("val") for node in self.node.all_input_nodes)
 
     def _attempts(self) -> Iterator[Callable[..., Any]]:

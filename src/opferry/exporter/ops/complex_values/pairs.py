@@ -50,6 +50,16 @@ def _complex_view(x: Traced) -> Traced:
     return untyped_copy(x)
 
 
+# PyTorch computes with small constants while it traces.
+torch.library.register_kernel(_complex_part, "cpu", lambda z, i: (z.imag if i else z.real).clone())
+torch.library.register_kernel(_complex_pair, "cpu", torch.complex)
+torch.library.register_kernel(
+    _complex_view,
+    "cpu",
+    lambda x: torch.stack([x.real, x.imag], -1) if x.is_complex() else torch.complex(*x.unbind(-1)),
+)
+
+
 def parts(z: Any) -> tuple[Any, Any]:
     """Of a tensor or a number, real or not."""
     if isinstance(z, Tensor):
