@@ -134,6 +134,8 @@ class Domain {
 };
 
 // The state behind OPFERRY_OPERATORS: one domain, built on first use and shared by all sessions.
+// It is never destroyed. When the process exits, ONNX Runtime may have been unloaded already, or a
+// session in a static variable may still be using the operators.
 class Library {
  public:
   OrtStatus* add_to(OrtSessionOptions* options, const ort::ApiBase* base, const char* name,
@@ -166,7 +168,7 @@ class Library {
   static void opferry_define_operators(::opferry::Domain&);                         \
   OPFERRY_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,           \
                                               const ::opferry::ort::ApiBase* base) { \
-    static ::opferry::Library library;                                              \
-    return library.add_to(options, base, domain_name, opferry_define_operators);    \
+    static auto* const library = new ::opferry::Library;                            \
+    return library->add_to(options, base, domain_name, opferry_define_operators);   \
   }                                                                                 \
   static void opferry_define_operators(::opferry::Domain& domain)
