@@ -16,7 +16,7 @@ native_sources := CMakeLists.txt $(shell find src/native -type f)
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help html tutorial serve test test-slow test-models test-zoo test-site test-package lint \
-	extensions coverage models benchmarks clean
+	wheel extensions coverage models benchmarks clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -50,8 +50,11 @@ test-zoo: .venv/test .venv/native ## Export a few whole models of other packages
 test-site: .venv/test .venv/native _build/html/index.html ## Test the built site and its downloads; needs Chromium
 	$(pytest) -m site tests/site
 
-test-package: .venv/test ## Install from a wheel, the sdist and git, and test each
+test-package: .venv/test .venv/wheel-tools ## Install from a wheel, the sdist and git, and test each
 	$(pytest) -m package tests/package
+
+wheel: .venv/wheel-tools ## Build the sdist and a manylinux_2_28 wheel in dist; needs Linux
+	.ci/wheel dist
 
 lint: .venv/test ## Run ruff and mypy
 	$(python) -m ruff check .
@@ -95,7 +98,11 @@ _build/html/index.html:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('opferry needs Python 3.11 or later: make html PYTHON=python3.11')"
 	@echo "Creating the environment in .venv."
 	@test -x $(python) || $(PYTHON) -m venv .venv
-	@$(install) cmake ninja numpy scikit-build-core
+	@$(install) cmake cmeel-eigen ninja numpy scikit-build-core
+	@touch $@
+
+.venv/wheel-tools: .venv/tools
+	@$(install) auditwheel build patchelf ziglang
 	@touch $@
 
 .venv/docs: .venv/tools

@@ -7,11 +7,13 @@ import ctypes
 import math
 import os
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from hypothesis import strategies as st
 
 
@@ -28,15 +30,23 @@ _paths = ctypes.CDLL(LIBRARY).OpferrySimdPaths
 _paths.restype = ctypes.c_char_p
 SIMD_PATHS = _paths().decode().split()
 FLOATS = [np.float32, np.float64]
+_INTEGER_OUTPUTS = {
+    name: {place: dtype}
+    for place, dtype, names in (
+        (0, np.int64, "NonZero1D FarthestPoints NearestNeighbors RadiusNeighbors"),
+        (1, np.int64, "ScatterWithArg Select CumMax CumMin LeastSquares"),
+        (1, np.int32, "Inverse Cholesky"),
+    )
+    for name in names.split()
+}
 
 
 def one_node(op_type, inputs, outputs=1, **attributes):
     """Return a model and its feeds. ``inputs`` holds arrays, and None for one left out."""
     names = ["" if array is None else f"input{i}" for i, array in enumerate(inputs)]
     feeds = {name: array for name, array in zip(names, inputs, strict=True) if name}
-    dtype = np.int64 if op_type == "NonZero1D" else inputs[0].dtype
-    types = [dtype, np.int64 if op_type == "ScatterWithArg" else dtype]
-    results = {f"output{i}": types[i] for i in range(outputs)}
+    integers = _INTEGER_OUTPUTS.get(op_type, {})
+    results = {f"output{i}": integers.get(i, inputs[0].dtype) for i in range(outputs)}
 
     def info(name, dtype):
         element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -66,6 +76,19 @@ def session(model, simd="", threads=1, library=LIBRARY):
 def run(op_type, inputs, outputs=1, *, simd="", threads=1, **attributes):
     model, feeds = one_node(op_type, inputs, outputs, **attributes)
     return session(model, simd, threads).run(None, feeds)
+
+
+def evaluate(op_type, inputs, outputs=1, **attributes):
+    opferry = pytest.importorskip("opferry", reason="an old ONNX Runtime gets only the library")
+    model, feeds = one_node(op_type, inputs, outputs, **attributes)
+    return opferry.Evaluator(model).run(None, feeds)
+
+
+def on_every_runner(test):
+    """Call a test with ``run`` as each SIMD path of the library, and as the NumPy twin."""
+    paths = [path for path in SIMD_PATHS if path != "avx512"]  # It shares these loops with avx2.
+    runners = [*(partial(run, simd=path) for path in paths), evaluate]
+    return pytest.mark.parametrize("run", runners, ids=[*paths, "twin"])(test)
 
 
 def assert_identical(actual, expected):

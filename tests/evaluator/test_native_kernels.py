@@ -4,19 +4,12 @@ from hypothesis import given, settings
 from native_cases import (
     BAD_SCATTERS,
     FLOATS,
-    one_node,
+    evaluate,
     scatter_by_loop,
     scatters,
     variance_by_fractions,
     variances,
 )
-
-import opferry
-
-
-def evaluate(op_type, inputs, outputs=1, **attributes):
-    model, feeds = one_node(op_type, inputs, outputs, **attributes)
-    return opferry.Evaluator(model).run(None, feeds)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -29,6 +29,12 @@ struct Machine {
     else return simd.float64;
   }
 
+  template <class T>
+  const PointLoops<T>& point_loops() const {
+    if constexpr (std::is_same_v<T, float>) return simd.points.float32;
+    else return simd.points.float64;
+  }
+
   // Calls body(first, last) on ranges of `grain` items that together cover [0, count).
   template <class Body>
   void for_ranges(size_t count, size_t grain, const Body& body) const {

@@ -5,6 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "linalg.h"
+#include "point_loops.h"
+
 namespace opferry::kernels {
 
 enum class Reduction {
@@ -70,6 +73,8 @@ struct Simd {
   void (*log)(const float* x, float* y, size_t count);
   Loops<float> float32;
   Loops<double> float64;
+  const Linalg& linalg;
+  const Points& points;
 };
 
 extern const Simd portable, avx2, avx512;

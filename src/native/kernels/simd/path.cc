@@ -18,6 +18,8 @@ const Simd OPFERRY_PATH = {
     log_floats,
     {leaky_relu<float>, sum_rows<float>, sum_columns<float>, reduce_groups<float>},
     {leaky_relu<double>, sum_rows<double>, sum_columns<double>, reduce_groups<double>},
+    OPFERRY_LINALG,
+    OPFERRY_POINTS,
 };
 
 }  // namespace opferry::kernels

@@ -22,14 +22,19 @@ from opferry.ort.native.matching import (
     set_inputs,
 )
 
+_SHORT_ROW = 16  # Such as one attention score for each head.
+
 
 def _gather(node: ir.Node) -> bool:
-    """ORT copies whole rows well, but single elements slowly."""
+    """ORT copies long rows well, but short ones and single elements slowly."""
     table, indices = inputs_of(node, 2)
-    is_last_axis = attribute(node, "axis", 0) in (-1, (rank(table) or 0) - 1)
-    if not (is_last_axis and rank(indices) == 1 and _is_lookup(table, indices)):
+    axis = attribute(node, "axis", 0)
+    is_last_axis = axis in (-1, (rank(table) or 0) - 1)
+    width = table.shape[1] if rank(table) == 2 else None
+    is_short = is_last_axis or (isinstance(width, int) and width <= _SHORT_ROW)
+    if not (is_short and rank(indices) == 1 and _is_lookup(table, indices)):
         return False
-    replace(node, insert(node, "Take", table, as_int64(node, indices), domain=DOMAIN, axis=-1))
+    replace(node, insert(node, "Take", table, as_int64(node, indices), domain=DOMAIN, axis=axis))
     return True
 
 

@@ -1,58 +1,11 @@
-"""NumPy kernels of domain ``opferry``: the native operators, for the reference evaluator."""
+"""Scatters, and picking by index and by mask."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx
 
-
-def _attributes(node: onnx.NodeProto, **defaults: Any) -> list[Any]:
-    """Return the values of these attributes, each of which has the type of its default."""
-    values = dict(defaults)
-    for entry in node.attribute:
-        if entry.name not in defaults:
-            raise ValueError(f"{node.op_type} has no attribute {entry.name!r}")
-        value, default = onnx.helper.get_attribute_value(entry), defaults[entry.name]
-        if isinstance(default, bool):
-            if entry.type != entry.INT or value not in (0, 1):
-                raise ValueError(f"attribute {entry.name!r} must be 0 or 1")
-        elif type(value) is not type(default):
-            raise ValueError(f"attribute {entry.name!r} must be of type {type(default).__name__}")
-        values[entry.name] = value
-    return list(values.values())
-
-
-def log(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
-    _attributes(node)
-    with np.errstate(all="ignore"):
-        return np.asarray(np.log(x, dtype=np.float64), x.dtype)
-
-
-def leaky_relu(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
-    (alpha,) = _attributes(node, alpha=0.01)
-    with np.errstate(all="ignore"):
-        return np.where(x < 0, x * np.float32(alpha), x)
-
-
-def variance(node: onnx.NodeProto, x: np.ndarray) -> tuple[np.ndarray, ...]:
-    axes, correction, empty, keepdims, root = _attributes(
-        node, axes=[], correction=0.0, empty=np.nan, keepdims=True, root=False
-    )
-    if not np.isfinite(correction):
-        raise ValueError("attribute 'correction' must be finite")
-    axes = np.lib.array_utils.normalize_axis_tuple(axes or range(x.ndim), x.ndim)
-    count = np.prod([x.shape[axis] for axis in axes], dtype=np.float64)
-    with np.errstate(all="ignore"):
-        mean = x.sum(axes, np.float64, keepdims=True) / count
-        distance = x - mean
-        distance -= distance.sum(axes, keepdims=True) / count  # What rounding left in the mean.
-        result = np.square(distance).sum(axes, keepdims=True) / max(count - correction, 0.0)
-        result = np.where(count == 0, empty, np.sqrt(result) if root else result)
-        outputs = [np.asarray(value, x.dtype) for value in (result, mean)]
-    return tuple(
-        value if keepdims else value.squeeze(axes) for value in outputs[: len(node.output)]
-    )
+from opferry.evaluator.native_kernels.arguments import attributes
 
 
 def _checked(name: str, indices: np.ndarray, length: int) -> np.ndarray:
@@ -118,7 +71,7 @@ def _messages(
 
 
 def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
-    axis, crop, reduction, propagate_nan = _attributes(
+    axis, crop, reduction, propagate_nan = attributes(
         node, axis=0, crop=False, reduction=b"", propagate_nan=True
     )
     combine = {b"sum": np.add, b"mean": np.add, b"min": np.minimum, b"max": np.maximum}
@@ -149,7 +102,7 @@ def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
 def scatter_with_arg(
     node: onnx.NodeProto, data: np.ndarray, *inputs: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    axis, crop, reduction = _attributes(node, axis=0, crop=False, reduction=b"")
+    axis, crop, reduction = attributes(node, axis=0, crop=False, reduction=b"")
     if reduction not in (b"min", b"max"):
         raise ValueError("attribute 'reduction' must be 'min' or 'max'")
     beats, combine = (np.greater, np.maximum) if reduction == b"max" else (np.less, np.minimum)
@@ -168,7 +121,7 @@ def scatter_with_arg(
 
 
 def take(node: onnx.NodeProto, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    (axis,) = _attributes(node, axis=0)
+    (axis,) = attributes(node, axis=0)
     axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
     if indices.ndim != 1:
         raise ValueError("indices must have rank 1")
@@ -176,18 +129,7 @@ def take(node: onnx.NodeProto, x: np.ndarray, indices: np.ndarray) -> np.ndarray
 
 
 def nonzero_1d(node: onnx.NodeProto, mask: np.ndarray) -> np.ndarray:
-    _attributes(node)
+    attributes(node)
     if mask.ndim != 1:
         raise ValueError("mask must have rank 1")
     return np.array(mask.nonzero(), np.int64)
-
-
-KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("opferry", "LeakyRelu"): leaky_relu,
-    ("opferry", "Log"): log,
-    ("opferry", "NonZero1D"): nonzero_1d,
-    ("opferry", "Scatter"): scatter,
-    ("opferry", "ScatterWithArg"): scatter_with_arg,
-    ("opferry", "Take"): take,
-    ("opferry", "Variance"): variance,
-}

@@ -1,85 +1,12 @@
-// The operators of domain "opferry", version 1, as docs/format.rst specifies them.
-#include <opferry/kernel.h>
-
-#include <cstdlib>
-
-#include "elementwise.h"
+// Scatters, and the picking by index and by mask that goes with them.
 #include "scatter.h"
+#include "operator.h"
 #include "select.h"
-#include "variance.h"
 
 namespace opferry {
 namespace {
 
 using kernels::Reduction;
-
-// Chooses the SIMD path when a session is created.
-class Operator {
- protected:
-  kernels::Machine machine(const Context& context) const {
-    return {simd_, [&context](size_t count, const kernels::Machine::Task& task) {
-              context.parallel_for(count, task);
-            }};
-  }
-
- private:
-  static const char* requested_path() {
-    const char* name = std::getenv("OPFERRY_SIMD");
-    return name ? name : "";
-  }
-
-  const kernels::Simd& simd_ = kernels::find_simd(requested_path());
-};
-
-template <class T>
-class Log : Operator {
- public:
-  void operator()(const Context& context) const {
-    const auto x = context.input<T>(0);
-    kernels::log(machine(context), x.data, context.output<T>(0, x.shape), x.size);
-  }
-};
-
-template <class T>
-class LeakyRelu : Operator {
- public:
-  explicit LeakyRelu(const Attributes& attributes) : alpha_(attributes.number("alpha", 0.01f)) {}
-
-  void operator()(const Context& context) const {
-    const auto x = context.input<T>(0);
-    kernels::leaky_relu(machine(context), x.data, context.output<T>(0, x.shape), x.size, alpha_);
-  }
-
- private:
-  T alpha_;
-};
-
-template <class T>
-class Variance : Operator {
- public:
-  explicit Variance(const Attributes& attributes)
-      : axes_(attributes.integers("axes", {})),
-        correction_(attributes.number("correction", 0)),
-        empty_(attributes.number("empty", NAN)),
-        keepdims_(attributes.flag("keepdims", true)),
-        root_(attributes.flag("root", false)) {
-    if (!std::isfinite(correction_)) Attributes::refuse("correction", "finite");
-  }
-
-  void operator()(const Context& context) const {
-    const auto x = context.input<T>(0);
-    const auto reduced = kernels::reduced_axes(axes_, x.shape.size());
-    const Shape shape = kernels::reduced_shape(x.shape, reduced, keepdims_);
-    T* result = context.output<T>(0, shape);
-    T* mean = context.output<T>(1, shape);
-    kernels::variance(machine(context), x, reduced, correction_, root_, empty_, result, mean);
-  }
-
- private:
-  std::vector<int64_t> axes_;
-  float correction_, empty_;
-  bool keepdims_, root_;
-};
 
 template <class T, bool WithArg>
 class Scatter : Operator {
@@ -175,7 +102,7 @@ class NonZero1D : Operator {
 };
 
 template <class T>
-void add_operators(Domain& domain) {
+void add_for(Domain& domain) {
   const std::vector<Parameter> scatter_inputs{
       tensor<T>, tensor<int64_t>, tensor<T>,               // data, indices, updates
       optional_tensor<int64_t>, optional_tensor<int64_t>,  // shape, rows
@@ -183,23 +110,16 @@ void add_operators(Domain& domain) {
   domain.add<Scatter<T, false>>("Scatter", scatter_inputs, {tensor<T>});
   domain.add<Scatter<T, true>>("ScatterWithArg", scatter_inputs, {tensor<T>, tensor<int64_t>});
   domain.add<Take<T>>("Take", {tensor<T>, tensor<int64_t>}, {tensor<T>});
-  if constexpr (std::is_floating_point_v<T>) {
-    domain.add<Log<T>>("Log", {tensor<T>}, {tensor<T>});
-    domain.add<LeakyRelu<T>>("LeakyRelu", {tensor<T>}, {tensor<T>});
-    domain.add<Variance<T>>("Variance", {tensor<T>}, {tensor<T>, optional_tensor<T>});
-  }
 }
 
 }  // namespace
-}  // namespace opferry
 
-OPFERRY_OPERATORS("opferry", domain) {
-  opferry::add_operators<float>(domain);
-  opferry::add_operators<double>(domain);
-  opferry::add_operators<int32_t>(domain);
-  opferry::add_operators<int64_t>(domain);
-  domain.add<opferry::NonZero1D>("NonZero1D", {opferry::tensor<bool>}, {opferry::tensor<int64_t>});
+void add_scatter(Domain& domain) {
+  add_for<float>(domain);
+  add_for<double>(domain);
+  add_for<int32_t>(domain);
+  add_for<int64_t>(domain);
+  domain.add<NonZero1D>("NonZero1D", {tensor<bool>}, {tensor<int64_t>});
 }
 
-// The values that OPFERRY_SIMD may take on this processor, fastest first, separated by spaces.
-OPFERRY_EXPORT const char* OpferrySimdPaths() { return opferry::kernels::simd_names().c_str(); }
+}  // namespace opferry
