@@ -45,6 +45,17 @@ def plain_runner(program, threads=1):
     return lambda *inputs: list(program(*(as_real(x.detach()).contiguous() for x in inputs)))
 
 
+def native_runner(function, inputs, dynamic=None, uses=()):
+    """Exports with ``native=True``. ``uses`` names the operators that leave it no loop or sort."""
+    program = export(function, inputs, dynamic, native=True)
+    onnx.checker.check_model(program.model_proto, full_check=True)
+    if uses:
+        nodes = list(program.model.graph.all_nodes())
+        assert {node.op_type for node in nodes if node.domain == "opferry"} >= set(uses)
+        assert not {node.op_type for node in nodes} & {"Loop", "TopK"}
+    return lambda *given: list(program(*(x.contiguous() for x in given)))
+
+
 def assert_matches(got, expected, rtol=None, atol=None):
     torch.testing.assert_close(
         list(got), flat_tensors(expected), rtol=rtol, atol=atol, equal_nan=True

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exporting import Function, assert_matches, export, flat_tensors, plain_runner
+from exporting import Function, assert_matches, export, flat_tensors, native_runner, plain_runner
 from opinfo import TOLERANCE, assert_samples_export, samples
 
 import opferry
@@ -229,8 +229,9 @@ DYNAMIC = {
 }
 
 
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", DYNAMIC)
-def test_dynamic_sizes(name):
+def test_dynamic_sizes(name, native):
     function, make_inputs = DYNAMIC[name]
     torch.manual_seed(0)
     example, other = make_inputs(5, 6, 4), make_inputs(7, 9, 8)
@@ -238,7 +239,8 @@ def test_dynamic_sizes(name):
         [axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]]
         for a, b in zip(example, other, strict=True)
     ]
-    run = plain_runner(export(function, example, dynamic))
+    case = function, example, dynamic
+    run = native_runner(*case) if native else plain_runner(export(*case))
     sizes = [(5, 6, 4), (1, 1, 1), (2, 3, 7), (3, 9, 9), (0, 3, 3), (2, 0, 3), (2, 3, 0)]
     # PyTorch has no smallest sum of nothing, and nothing to fold.
     for size in sizes[:5] if name in ("matrix norms", "tensorinv", "tensorsolve") else sizes:

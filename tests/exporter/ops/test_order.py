@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from exporting import assert_exports, assert_matches, export, plain_runner
+from exporting import assert_exports, assert_matches, export, native_runner, plain_runner
 from hypothesis import given
 from hypothesis import strategies as st
 from opinfo import TOLERANCE, assert_opinfo, assert_samples_export, samples, table
@@ -90,9 +90,9 @@ def matrices(dtype):
 
 
 @functools.cache
-def exported(function, dtype, rank=2):
-    example = torch.ones((5, 6)[:rank], dtype=dtype)
-    return plain_runner(export(function, [example], [range(rank)]))
+def exported(function, dtype, rank=2, native=False):
+    case = function, [torch.ones((5, 6)[:rank], dtype=dtype)], [range(rank)]
+    return native_runner(*case) if native else plain_runner(export(*case))
 
 
 def sorts_and_scans(x):
@@ -145,11 +145,12 @@ def test_sorts_searches_and_scans_give_eagers_indices(dtype, data):
     assert_matches(exported(sorts_and_scans, dtype)(x), sorts_and_scans(x), **EXACT)
 
 
+@pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("dtype", [*TYPES, *SMALL_TYPES])
 @given(data=st.data())
-def test_order_statistics(dtype, data):
+def test_order_statistics(dtype, native, data):
     x = data.draw(matrices(dtype))
-    assert_matches(exported(statistics, dtype)(x), statistics(x), **EXACT)
+    assert_matches(exported(statistics, dtype, native=native)(x), statistics(x), **EXACT)
 
 
 @given(matrices(torch.int64))

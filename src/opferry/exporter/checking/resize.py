@@ -58,7 +58,7 @@ class Resizer:
         self.example = {s: size for s, size in self.example.items() if s not in self.tied}
         # These packages do not check an index against a size, and would crash on a smaller one.
         self.may_shrink = not any(
-            origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::"))
+            origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::", "pyg::"))
             for node in call_nodes(program)
         )
 

@@ -56,6 +56,29 @@ def matrix_rank(a: Tensor, *, atol: Tolerance, rtol: Tolerance, hermitian: bool)
     return _count(_significant(values, a, atol, rtol), values)
 
 
+def _solve_by_svd(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The shortest solution, the rank of each system, and the singular values."""
+    u, values, vh = torch.linalg.svd(a.double(), full_matrices=False)
+    significant = _significant(values, a, None, None if rcond < 0 else rcond)
+    weights = torch.where(significant, values.reciprocal(), 0.0)
+    x = vh.mT @ (weights.unsqueeze(-1) * (u.mT @ b.double()))
+    return x, _count(significant, values).expand(x.shape[:-2]).clone(), values
+
+
+# An operator of its own, so that the native route can do without the SVD. A negative rcond stands
+# for the default.
+torch.library.define(
+    "opferry::least_squares", "(Tensor a, Tensor b, float rcond) -> (Tensor, Tensor)"
+)
+
+
+@torch.library.impl("opferry::least_squares", "CompositeImplicitAutograd")
+@decomposition(torch.ops.opferry.least_squares.default)
+def _least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
+    x, rank, _ = _solve_by_svd(a, b, rcond)
+    return x.to(b.dtype), rank
+
+
 @capture_patch(torch.linalg.lstsq)
 def lstsq(
     input: Tensor, b: Tensor, rcond: float | None = None, *, driver: Any = None, out: Any = None
@@ -67,23 +90,25 @@ def lstsq(
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise ValueError(f"lstsq has the drivers gels, gelsy, gelsd and gelss, not {driver!r}")
     vectors = holds_vectors(a, b)
-    target = b.double().unsqueeze(-1) if vectors else b.double()
-    u, values, vh = torch.linalg.svd(a.double(), full_matrices=False)
+    target = b.unsqueeze(-1) if vectors else b
     if driver == "gels":
         rcond = torch.finfo(torch.float64).eps
-    elif rcond is not None and rcond < 0:
+    elif rcond is None:
+        rcond = -1.0
+    elif rcond < 0:
         rcond = torch.finfo(a.dtype).eps / 2  # LAPACK's meaning.
-    significant = _significant(values, a, None, rcond)
-    # gels requires full rank.
-    weights = torch.where(significant, values.reciprocal(), torch.nan if driver == "gels" else 0.0)
-    x = vh.mT @ (weights.unsqueeze(-1) * (u.mT @ target))
 
-    residuals, rank, singular = a.new_empty(0), a.new_empty(0, dtype=torch.int64), a.new_empty(0)
-    if driver != "gelsy" and optimization_hint(a.shape[-2]) > optimization_hint(a.shape[-1]):
-        residuals = (a.double() @ x - target).square().sum(-2).to(a.dtype)
-    if driver != "gels":
-        rank = _count(significant, values).expand(x.shape[:-2])
-    if driver in ("gelsd", "gelss"):
+    residuals, singular = a.new_empty(0), a.new_empty(0)
+    if driver == "gelsy":
+        x, rank = torch.ops.opferry.least_squares(a, target, rcond)
+    elif driver == "gels":  # It requires full rank.
+        x, rank = torch.ops.opferry.least_squares(a.double(), target.double(), rcond)
+        x = torch.where(rank[..., None, None] < torch.sym_min(*a.shape[-2:]), torch.nan, x)
+        rank = rank.new_empty(0)
+    else:
+        x, rank, values = _solve_by_svd(a, target, rcond)
         singular = values.to(a.dtype).expand(*x.shape[:-2], -1)
+    if driver != "gelsy" and optimization_hint(a.shape[-2]) > optimization_hint(a.shape[-1]):
+        residuals = (a.double() @ x - target.double()).square().sum(-2).to(a.dtype)
     solution = (x.squeeze(-1) if vectors else x).to(a.dtype)
     return torch.return_types.linalg_lstsq((solution, residuals, rank, singular))  # type: ignore[attr-defined]

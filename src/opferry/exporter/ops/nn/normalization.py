@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from opferry.compat.operators import native_batch_norm_legit
 from opferry.exporter.registry import capture_patch, decomposition, prefer_pytorchs
@@ -31,3 +33,27 @@ def _native_batch_norm(*arguments: Any, **named: Any) -> Any:
         return NotImplemented
     result = torch.batch_norm(*arguments, False)  # type: ignore[call-arg]
     return result, result.new_zeros(0), result.new_zeros(0)
+
+
+@capture_patch(torch.nn.functional.batch_norm)
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """PyTorch asks whether the input is empty, which capture cannot say of a set of edges."""
+    if (
+        training
+        or running_mean is None
+        or running_var is None
+        or not has_free_unbacked_symbols(input)
+    ):
+        return NotImplemented
+    scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
+    result = (input.movedim(1, -1) - running_mean) * scale
+    return (result if bias is None else result + bias).movedim(-1, 1).to(input.dtype)

@@ -56,12 +56,16 @@ def _running_product(x: Traced, axis: int) -> Traced:
     return times_power_of_two(_scan(scaled, axis, op.Mul), exponent)
 
 
+def as_factors(x: Traced, dtype: int | None) -> Traced:
+    """In the type of their product."""
+    if dtype is None or dtype == -1:  # torch.onnx passes -1 for None.
+        return x if is_floating(x) else x.to(INT64)
+    return x.to(ir.DataType(dtype))
+
+
 @translation(aten.cumprod.default)
 def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
-    if dtype is None or dtype == -1:  # torch.onnx passes -1 for None.
-        factors = x if is_floating(x) else x.to(INT64)
-    else:
-        factors = x.to(ir.DataType(dtype))
+    factors = as_factors(x, dtype)
     if not x.rank:
         return factors
     if is_floating(factors):

@@ -60,18 +60,18 @@ def sort(x: Traced, dim: int, descending: bool) -> Any:
 
 
 def _select(x: Traced, dim: int, keepdim: bool, choose: Callable[..., Traced]) -> Pair:
-    """The element at the sorted position that ``choose(x, order, axis)`` gives, and its index."""
+    """The element at the sorted position that ``choose(x, axis, order)`` gives, and its index."""
     if not x.rank:
         return x, constant(0)
     axis = dim % x.rank
     order = _stable_order(x, axis)
-    position = op.Expand(choose(x, order, axis), op.Shape(order.slice(axis, 0, 1)))
+    position = op.Expand(choose(x, axis, order), op.Shape(order.slice(axis, 0, 1)))
     index = op.GatherElements(order, position, axis=axis)
     value = op.GatherElements(x, index, axis=axis)
     return (value, index) if keepdim else (op.Squeeze(value, [axis]), op.Squeeze(index, [axis]))
 
 
-def _middle(x: Traced, order: Traced, axis: int, skip_nan: bool) -> Traced:
+def middle_rank(x: Traced, axis: int, *_: Traced, skip_nan: bool) -> Traced:
     length = x.size(axis)
     if not is_floating(x):
         return (length - 1) / 2
@@ -81,7 +81,7 @@ def _middle(x: Traced, order: Traced, axis: int, skip_nan: bool) -> Traced:
     return op.Where(numbers < length, numbers, (length - 1) / 2)  # The first NaN, if any.
 
 
-def _median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
+def median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
     # PyTorch gives NaN for no elements, cast to the tensor's type.
     nothing = torch.tensor(math.nan).to(tensor_adapters.to_torch_dtype(x.dtype or INT64))
     row = op.Concat(flattened(x), constant([nothing.item()], x.dtype), axis=0)
@@ -91,9 +91,9 @@ def _median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
 
 
 for _median, _skip_nan in ((aten.median, False), (aten.nanmedian, True)):
-    _along = functools.partial(_select, choose=functools.partial(_middle, skip_nan=_skip_nan))
+    _along = functools.partial(_select, choose=functools.partial(middle_rank, skip_nan=_skip_nan))
     translation(_median.dim)(_along)
-    translation(_median.default)(functools.partial(_median_of_all, along=_along))
+    translation(_median.default)(functools.partial(median_of_all, along=_along))
 
 
 @translation(aten.kthvalue.default)
@@ -101,7 +101,7 @@ def kthvalue(x: Traced, k: int | Traced, dim: int, keepdim: bool) -> Pair:
     return _select(x, dim, keepdim, lambda *_: k - constant(1))
 
 
-def _end_of_longest_run(x: Traced, order: Traced, axis: int) -> Traced:
+def _end_of_longest_run(x: Traced, axis: int, order: Traced) -> Traced:
     starts = run_starts(op.GatherElements(comparable(x), order, axis=axis), axis)
     run = op.CumSum(starts.to(INT64), axis) - 1
     lengths = op.ScatterElements(filled(x, 0), run, filled(x, 1), axis=axis, reduction="add")

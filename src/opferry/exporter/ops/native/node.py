@@ -1,0 +1,18 @@
+"""A node of the plugin's domain. docs/format.rst specifies the operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from opferry.graph.builder import Traced, emit
+
+
+def native(
+    op_type: str,
+    inputs: Sequence[Traced | None],
+    results: Sequence[ir.DataType | None],
+    **attributes: Any,
+) -> list[Traced]:
+    flags = {name: int(value) for name, value in attributes.items() if isinstance(value, bool)}
+    return emit(op_type, inputs, attributes | flags, results, "opferry")

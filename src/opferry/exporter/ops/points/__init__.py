@@ -1,0 +1,1 @@
+"""Sampling and neighbour search on point clouds, for the packages in ``integrations``."""
