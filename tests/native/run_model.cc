@@ -1,18 +1,35 @@
 // Runs the native operators from C++ alone, through ONNX Runtime's own headers.
-// Arguments: the operator library, and the model that .ci/native writes from run_model.onnxtxt.
-#include <dlfcn.h>
+// Arguments: the operator library, and the two models that write_models.py writes.
 #include <onnxruntime_cxx_api.h>
+#ifndef _WIN32
+#include <dlfcn.h>
+#endif
 
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <vector>
 
+// Each output says whether one result of a saved model is what it should be.
+static bool all_hold(Ort::Session session) {
+  for (size_t i = 0; i < session.GetOutputCount(); ++i) {
+    const auto owner = session.GetOutputNameAllocated(i, Ort::AllocatorWithDefaultOptions());
+    const char* name = owner.get();
+    if (!*session.Run({}, nullptr, nullptr, 0, &name, 1)[0].GetTensorData<bool>()) {
+      return std::printf("%s is wrong\n", name), false;
+    }
+  }
+  return session.GetOutputCount() > 0;
+}
+
 int main(int count, char** arguments) {
-  if (count != 3) return std::puts("usage: run_model LIBRARY MODEL"), 2;
+  if (count != 4) return std::puts("usage: run_model LIBRARY MODEL CHECKS"), 2;
+  const std::vector<std::filesystem::path> paths(arguments + 1, arguments + count);
   Ort::Env env(ORT_LOGGING_LEVEL_FATAL);
   Ort::SessionOptions options;
-  options.RegisterCustomOpsLibrary(arguments[1]);
-  Ort::Session session(env, arguments[2], options);
+  options.RegisterCustomOpsLibrary(paths[0].c_str());
+  if (!all_hold(Ort::Session(env, paths[2].c_str(), options))) return 1;
+  Ort::Session session(env, paths[1].c_str(), options);
 
   std::vector<float> x{1, 2, 4, 8};
   std::vector<int64_t> index{0, 0, 1, 1};
@@ -35,7 +52,9 @@ int main(int count, char** arguments) {
       }
     }
   }
+#ifndef _WIN32
   if (dlsym(RTLD_DEFAULT, "Py_Initialize")) return std::puts("Python was loaded"), 1;
+#endif
 
   index[3] = 4;
   try {

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import re
 import secrets
 import weakref
@@ -14,27 +15,37 @@ import onnx
 import onnx_ir as ir
 
 from opferry.evaluator.kernels import BoundKernel, Expected, Kernel
-from opferry.ort import _bridge  # type: ignore[attr-defined]
+from opferry.ort.library import library_path
 
 DOMAIN, OP_TYPE = "opferry.python", "PythonKernel"
-LIBRARY: str = _bridge.__file__
 
 #: From this many bytes on, finding the caller's array is cheaper than copying it.
 LARGE = 256 << 10
 
-_bridge.dtypes.update(
-    (int(dtype), (dtype.numpy(), dtype.bitwidth // 8))
+_DTYPES = {
+    int(dtype): (dtype.numpy(), dtype.bitwidth // 8)
     for dtype in ir.DataType
     if dtype == ir.DataType.BOOL
     or ((dtype.is_integer() or dtype.is_floating_point()) and dtype.bitwidth >= 8)
-)
+}
+
+
+@functools.cache
+def _extension() -> Any:
+    """Imported on first use, since an installation without a compiler has none."""
+    library_path()  # The two are built together, and its error says what to do.
+    module = importlib.import_module("opferry.ort._bridge")
+    module.dtypes.update(_DTYPES)
+    return module
+
+
+def bridge_path() -> str:
+    return _extension().__file__
 
 
 def can_pass(value: ir.Value) -> bool:
     """Whether the value can cross the bridge, as far as its type is known."""
-    return value.type is None or (
-        isinstance(value.type, ir.TensorType) and value.dtype in _bridge.dtypes
-    )
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in _DTYPES)
 
 
 class Host:
@@ -100,7 +111,7 @@ class HostedKernel:
         self.plan = Plan(kernel, bound.node, host.calls, bound.name, outputs)
         # Random, so that no model file can name a kernel of another session.
         self.id = key = secrets.randbits(63)
-        kernels = _bridge.kernels
+        kernels = _extension().kernels
         kernels[key] = weakref.ref(self, lambda _: kernels.pop(key, None))
 
     def check(self, result: Any) -> tuple[np.ndarray, ...]:
@@ -120,5 +131,5 @@ def _with_gaps(kernel: Kernel, absent: list[int], node: onnx.NodeProto, *given: 
 def failure_behind(error: Exception) -> BaseException | None:
     """The exception in a kernel that caused this error of ONNX Runtime, if one did."""
     tickets = re.findall(r"\[opferry failure (\d+)\]", str(error))
-    failures = [_bridge.failures.pop(int(ticket), None) for ticket in tickets]
+    failures = [_extension().failures.pop(int(ticket), None) for ticket in tickets]
     return next((failure for failure in failures if failure is not None), None)

@@ -39,6 +39,6 @@ def _installed(name: str) -> Path:
         if (path := Path(folder, name)).exists():
             return path
     raise FileNotFoundError(
-        f"opferry was imported without its built file {name}. "
-        "Install it with 'pip install .' in a clone, which compiles the native code."
+        f"opferry was installed without its plugin, and so has no {name}. Install a C++ compiler "
+        "(GCC or Clang) and then install opferry again, or install a wheel of opferry."
     )

@@ -1,5 +1,6 @@
 """An ONNX Runtime session that can call Python kernels."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -87,23 +88,20 @@ class InferenceSession(SteadySession):
             if kernels:
                 raise ValueError("Python kernels need the .onnx file: an .ort file is compiled.")
             self._hosted = []
-            options.register(sess_options or own_options, [(library_path(), _NATIVE, "Log")])
+            with contextlib.suppress(FileNotFoundError):  # The file may not need the plugin.
+                options.register(sess_options or own_options, [(library_path(), _NATIVE, "Log")])
             start(model, sess_options or own_options)
             return
         rewritten = load_ir(model)
         self._hosted = host_kernels(rewritten, kernels, self._host, providers, allow_torch)
 
         foreign = _foreign_nodes(rewritten)
-        libraries = [
-            (library_path(), _NATIVE, "Log"),
-            (bridge.LIBRARY, bridge.DOMAIN, bridge.OP_TYPE),
-        ]
+        libraries = _libraries_for(rewritten)
         shared = sess_options is not None and bool(foreign or sess_options.has_providers())
         if shared:
-            # A copy would lose the caller's library or providers. Add only what the model needs.
+            # A copy would lose the caller's library or providers.
             own_options = sess_options
-            domains = {node.domain for node in rewritten.graph.all_nodes()}
-            options.register(own_options, [entry for entry in libraries if entry[1] in domains])
+            options.register(own_options, libraries)
         else:
             for path, _, _ in libraries:
                 own_options.register_custom_ops_library(path)
@@ -205,6 +203,14 @@ class InferenceSession(SteadySession):
             raise failure
         finally:
             del failure  # The traceback holds this frame.
+
+
+def _libraries_for(model: ir.Model) -> list[tuple[str, str, str]]:
+    """The path, domain and one operator of each that it needs. An installation may have neither."""
+    graphs = (model.graph, *model.functions.values())
+    domains = {node.domain for graph in graphs for node in graph.all_nodes()}
+    ours = (library_path, _NATIVE, "Log"), (bridge.bridge_path, bridge.DOMAIN, bridge.OP_TYPE)
+    return [(path(), domain, op_type) for path, domain, op_type in ours if domain in domains]
 
 
 def _is_in_ort_format(model: ModelLike) -> bool:
