@@ -1,8 +1,8 @@
-"""The native operators against their peers: python benchmarks/native.py [SECTION ...]
+"""The native operators against their peers: python benchmarks/native.py [--widest] [SECTION ...]
 
-Sections: elementwise, variance, scatter, layers, rewrites. Needs the test extra and torch-scatter.
-Each result is checked before it is timed. Set OPFERRY_SIMD to measure another SIMD path. With
-neither a section nor a path chosen, it writes its tables to docs/.
+Sections: matrices, points, order, elementwise, variance, scatter, layers, rewrites. Needs the test
+extra and "make extensions". Each result is checked before it is timed. Unless --widest is given,
+the kernels and their peers are held to AVX2. With no argument, it writes its tables to docs/.
 """
 
 import ctypes
@@ -11,29 +11,40 @@ import os
 import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
-from native_timing import best_times, compare, record, runner, scaling, write_tables
-from torch_geometric.nn import GCNConv, SAGEConv
+from native_geometry import matrices, order, points
+from native_timing import (
+    Function,
+    best_times,
+    compare,
+    export_native,
+    record,
+    runner,
+    scaling,
+    write_tables,
+)
+from torch_geometric.nn import GATConv, GCNConv, SAGEConv
+from torch_geometric.utils import to_torch_csr_tensor
 
 import opferry
 
 NODES, EDGES, FEATURES = 10_000, 200_000, 64
 ANY_ROWS, ANY_COLUMNS = {0: torch.export.Dim.DYNAMIC}, {1: torch.export.Dim.DYNAMIC}
+# Each library reads its variable when it is loaded.
+AVX2 = {
+    "OPFERRY_SIMD": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
 rng = np.random.default_rng(0)
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def parse(signature, body):
@@ -47,10 +58,11 @@ def unary(op_type):
 
 def export_both(function, arrays, axes):
     """The stock export, and opferry's on the native kernels."""
-    module, args = Function(function).eval(), tuple(map(torch.from_numpy, arrays))
-    stock = torch.onnx.export(module, args, dynamic_shapes=(axes,), verbose=False)
-    ours = opferry.export(module, args, dynamic_shapes=(axes,), native=True, check=False)
-    return stock.model_proto, ours.model_proto
+    args = tuple(map(torch.from_numpy, arrays))
+    stock = torch.onnx.export(
+        Function(function).eval(), args, dynamic_shapes=(axes,), verbose=False
+    )
+    return stock.model_proto, export_native(function, arrays, axes)
 
 
 def elementwise():
@@ -62,16 +74,16 @@ def elementwise():
         x = positive(size)
         tensor = torch.from_numpy(x)
         np.testing.assert_allclose(runner(model, [x])()[0], np.log(x, dtype=float), 1.2e-7)
-        peers = {"ORT's built-in": (runner(unary("Log"), [x]), target)}
+        peers = [({"ORT's built-in": runner(unary("Log"), [x])}, target)]
         if label == "1M":
-            peers["faster of NumPy, torch"] = ((lambda x=x: np.log(x), tensor.log), 2.5)
+            peers.append(({"NumPy": partial(np.log, x), "eager": tensor.log}, 2.5))
         compare(f"Log, {label}", model, [x], peers, two_threads=True)
     scaling("Log, 1M", model, [positive(2**20)], [positive(10 * 2**20)])
 
     model, x = unary("opferry.LeakyRelu"), rng.standard_normal(2**20, np.float32)
     built_in = runner(unary("LeakyRelu"), [x])
     np.testing.assert_array_equal(runner(model, [x])()[0], built_in()[0])
-    compare("LeakyRelu, 1M", model, [x], {"ORT's built-in": (built_in, 0.95)})
+    compare("LeakyRelu, 1M", model, [x], [({"ORT's built-in": built_in}, 0.95)])
     scaling("LeakyRelu, 1M", model, [x], [np.tile(x, 10)])
 
 
@@ -84,7 +96,7 @@ def variance():
             x = rng.normal(1e4, 1, shape).astype(np.float32)
             exact = x.var(axis, float, ddof=1)
             np.testing.assert_allclose(runner(model, [x])()[0], exact, rtol=1e-6)
-            peers = {"stock export": (runner(stock, [x]), 3)}
+            peers = [({"stock export": runner(stock, [x])}, 3)]
             compare(f"Variance, {shape[0]} x {shape[1]}, axis {axis}", model, [x], peers)
         x = rng.normal(1e4, 1, (1024, 1024)).astype(np.float32)
         scaling(f"Variance, axis {axis}", model, [x], [np.tile(x, (10, 1))])
@@ -101,19 +113,12 @@ def scatter():
     def function(source, index, nodes):
         return torch_scatter.scatter_max(source, index, 0, dim_size=nodes.shape[0])
 
-    example = tuple(map(torch.from_numpy, inputs(0.001)))
-    model = opferry.export(
-        Function(function).eval(),
-        example,
-        dynamic_shapes=((ANY_ROWS,) * 3,),
-        native=True,
-        check=False,
-    ).model_proto
+    model = export_native(function, inputs(0.001), (ANY_ROWS,) * 3)
     arrays = inputs(1)
     tensors = list(map(torch.from_numpy, arrays))
     for result, expected in zip(runner(model, arrays)(), function(*tensors), strict=True):
         np.testing.assert_array_equal(result, expected)
-    peers = {"torch-scatter": (lambda: function(*tensors), 10)}
+    peers = [({"torch-scatter": lambda: function(*tensors)}, 10)]
     compare("scatter_max with arg", model, arrays, peers, two_threads=True)
     scaling("scatter_max with arg", model, arrays, inputs(10))
 
@@ -122,25 +127,37 @@ def layers():
     def graph(scale):
         edges, nodes = int(EDGES * scale), int(NODES * scale)
         x = rng.standard_normal((nodes, FEATURES), np.float32)
-        return [x, rng.integers(nodes, size=(2, edges))]
+        # A CSR adjacency would merge repeated edges, and differs on loops.
+        pairs = np.divmod(rng.choice(nodes * (nodes - 1), edges, replace=False), nodes - 1)
+        return [x, np.stack([pairs[0], pairs[1] + (pairs[1] >= pairs[0])])]
 
     torch.manual_seed(0)
     arrays = graph(1)
-    tensors = list(map(torch.from_numpy, arrays))
+    x, edge_list = map(torch.from_numpy, arrays)
+    adjacency = to_torch_csr_tensor(edge_list.flip(0), size=(NODES, NODES))
     for work, layer, over_eager, over_stock in (
         ("SAGEConv max", SAGEConv(FEATURES, FEATURES, aggr="max"), 6, 35),
         ("SAGEConv mean", SAGEConv(FEATURES, FEATURES, aggr="mean"), 6, 35),
         ("GCNConv", GCNConv(FEATURES, FEATURES), 4, 15),
+        ("GATConv", GATConv(FEATURES, FEATURES // 4, heads=4), None, None),
     ):
         stock, model = export_both(layer, graph(0.003), (ANY_ROWS, ANY_COLUMNS))
         rewritten = runner(opferry.use_native_kernels(stock), arrays)
-        for run in (runner(model, arrays), rewritten):
-            np.testing.assert_allclose(run()[0], layer(*tensors), rtol=1e-4, atol=1e-5)
-        peers = {
-            "eager PyTorch": (lambda layer=layer: layer(*tensors), over_eager),
-            "stock export": (runner(stock, arrays), over_stock),
-            "stock, rewritten": (rewritten, None),
+        eager = partial(layer, x, edge_list)
+        strong = {
+            "eager, edge list": eager,
+            "torch.compile": partial(torch.compile(layer), x, edge_list),
+            "eager, CSR adjacency": partial(layer, x, adjacency),
         }
+        results = runner(model, arrays)()[0], rewritten()[0], *(run() for run in strong.values())
+        for result in results:
+            np.testing.assert_allclose(result, eager(), rtol=1e-4, atol=1e-5)
+        peers = [
+            (strong, 1.5),
+            ({"eager, edge list": eager}, over_eager),
+            ({"stock export": runner(stock, arrays)}, over_stock),
+            ({"stock, rewritten": rewritten}, None),
+        ]
         compare(work, model, arrays, peers, two_threads=True)
         scaling(work, model, arrays, graph(10))
 
@@ -184,6 +201,13 @@ def lone_rules(rows):
             "GatherND(x, i)",
             [table, column],
         ),
+        (
+            "rows of 4",
+            "float[N,4] x, int64[E] i",
+            "float[E,4]",
+            "Gather(x, i)",
+            [table[:, :4], picks],
+        ),
         ("a mask", "bool[N] x", "int64[1,E]", "NonZero(x)", [picks > 0]),
     ):
         yield (
@@ -211,8 +235,11 @@ def rewrites():
 
 
 def main():
-    sections = {f.__name__: f for f in (elementwise, variance, scatter, layers, rewrites)}
-    chosen, simd = sys.argv[1:], os.environ.get("OPFERRY_SIMD")
+    sections = {
+        f.__name__: f
+        for f in (matrices, points, order, elementwise, variance, scatter, layers, rewrites)
+    }
+    chosen = [name for name in sys.argv[1:] if name != "--widest"]
     if not set(chosen) <= set(sections):
         sys.exit(__doc__)
     warnings.simplefilter("ignore")
@@ -222,14 +249,18 @@ def main():
 
     paths = ctypes.CDLL(opferry.library_path()).OpferrySimdPaths
     paths.restype = ctypes.c_char_p
+    paths = paths().decode().split()
+    if "avx512" in paths and "--widest" not in sys.argv and not AVX2.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2)
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     record("machine", "Processor", f"{name[1] if name else 'unknown'}, {os.cpu_count()} cores")
-    record("machine", "SIMD path", simd or paths().decode().split()[0])
+    record("machine", "SIMD path", os.environ.get("OPFERRY_SIMD", paths[0]))
+    record("machine", "PyTorch's instructions", torch.backends.cpu.get_cpu_capability())
     versions = (f"{module.__name__} {module.__version__}" for module in (ort, torch, np))
     record("machine", "Versions", ", ".join(versions))
     for name in chosen or sections:
         sections[name]()
-    if not (chosen or simd):
+    if not sys.argv[1:]:
         write_tables(Path(__file__).parents[1] / "docs")
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import torch
 
 import opferry
 
@@ -34,16 +35,31 @@ def write_tables(folder):
             csv.writer(file, lineterminator="\n").writerows(rows)
 
 
-def best_times(*calls, rounds=15):
+def best_times(*calls, rounds=9, clock=time.thread_time):
     """The calls take turns, so that a busy machine slows them alike."""
     best = [math.inf] * len(calls)
     for _ in range(rounds):
         for i, call in enumerate(calls):
-            deadline = time.perf_counter() + 0.06
-            while (start := time.perf_counter()) < deadline or best[i] == math.inf:
+            deadline = clock() + 0.03
+            while (start := clock()) < deadline or best[i] == math.inf:
                 call()
-                best[i] = min(best[i], time.perf_counter() - start)
+                best[i] = min(best[i], clock() - start)
     return best
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export_native(function, arrays, axes=None):
+    module, args = Function(function).eval(), tuple(map(torch.from_numpy, arrays))
+    options = {"dynamic_shapes": axes and (axes,), "native": True, "check": False}
+    return opferry.export(module, args, **options).model_proto
 
 
 def runner(model, arrays, threads=1):
@@ -56,7 +72,7 @@ def runner(model, arrays, threads=1):
 
 
 def compare(work, model, arrays, peers, two_threads=False):
-    """``peers`` maps a name to a call and a target. A tuple of calls stands for the fastest."""
+    """``peers`` holds pairs of named calls, of which the fastest counts, and a target."""
 
     def show(peer, ours, theirs, target, work=work):
         verdict = (
@@ -66,14 +82,17 @@ def compare(work, model, arrays, peers, two_threads=False):
         record("speed", work, peer, *figures, *verdict)
 
     one = runner(model, arrays)
-    groups = [call if isinstance(call, tuple) else (call,) for call, _ in peers.values()]
-    ours, *others = best_times(one, *(call for group in groups for call in group))
-    for (peer, (_, target)), group in zip(peers.items(), groups, strict=True):
-        show(peer, ours, min(others.pop(0) for _ in group), target)
+    calls = {name: call for group, _ in peers for name, call in group.items()}
+    ours, *others = best_times(one, *calls.values())
+    times = dict(zip(calls, others, strict=True))
+    for group, target in peers:
+        fastest = min(group, key=times.get)
+        label = f"fastest of {len(group)}: {fastest}" if len(group) > 1 else fastest
+        show(label, ours, times[fastest], target)
     if two_threads:
         two = runner(model, arrays, threads=2)
         np.testing.assert_array_equal(one()[0], two()[0])
-        two_time, one_time = best_times(two, one, rounds=80)
+        two_time, one_time = best_times(two, one, rounds=30, clock=time.perf_counter)
         show("one thread", two_time, min(one_time, ours), 1.5, f"{work}, two threads")
 
 

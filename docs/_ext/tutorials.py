@@ -57,7 +57,8 @@ GROUPS = [
     Group(
         "The model is too slow",
         "opferry's native C++ kernels replace the nodes that ONNX Runtime runs slowly.",
-        "fast_graph_network speed_up_onnx_file native_operators log_speed deploy_without_python",
+        """fast_graph_network batched_svd point_cloud_network speed_up_onnx_file native_operators
+        log_speed deploy_without_python""",
     ),
     Group(
         "I want to write a kernel",
