@@ -43,9 +43,9 @@ example = (torch.randn(2, 32),)
 # %%
 # What the stock exporter does
 # ----------------------------
-# It has complex versions of a few operators, and stops at the first one that it lacks.
+# It can export only a few operators on complex tensors. Here it stops at the assignment.
 
-with gallery.expect_error("complex-valued input"):
+with gallery.expect_error("complex dtype"):
     torch.onnx.export(model, example, verbose=False)
 
 # %%

@@ -2,6 +2,7 @@
 
 - ``capture_patch`` replaces a call that capture itself cannot get through.
 - ``decomposition`` writes an operator in terms of other PyTorch operators. Prefer it.
+- ``complex_rule`` is a decomposition for the calls with complex values, in real operators.
 - ``translation`` builds ONNX nodes, for what PyTorch cannot express: see ``graph.builder``.
 
 An overload has at most one rule of each kind, and one more for ``native=True``. They are tried in
