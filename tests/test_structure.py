@@ -28,9 +28,11 @@ ROOMS = [
     ["ort"],
     ["exporter.diagnostics", "exporter.registry"],
     ["exporter"],  # What the stages hand on: the request, the program and so on.
+    ["exporter.flow"],  # Capture records it, and the later stages read that.
     ["exporter.capture", "exporter.convert", "exporter.passes", "exporter.checking"],
     ["exporter.ops"],
     ["exporter.integrations"],
+    ["exporter.other_sizes"],
     ["exporter.verification"],
     ["exporter.stateful"],
     ["exporter.pipeline"],

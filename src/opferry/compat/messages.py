@@ -11,7 +11,6 @@ NO_DERIVATIVE = (
 )
 SIZES_REFINED = ("Suggested fixes",)
 NO_VIEW = ("Cannot view a tensor",)
-SIZE_FROZEN = ("inferred a static shape",)
 
 
 def says(error: BaseException, texts: tuple[str, ...]) -> bool:

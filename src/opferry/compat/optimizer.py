@@ -14,6 +14,7 @@ from onnxscript.rewriter.rules.common import (
     _redundant_scatter_nd,
 )
 
+from opferry.compat.logs import hide_constant_outputs
 from opferry.compat.patching import patched
 
 # These rules change results. The first kind drops x + 1e-9 and x * 1.000001, as it compares
@@ -29,6 +30,7 @@ _UNSOUND |= {_basic_rules.slice_split_rule}
 
 
 def optimize_soundly(model: ir.Model) -> None:
+    hide_constant_outputs()
     sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
     with patched(rewriter, "_DEFAULT_REWRITE_RULES", sound):
         optimizer.optimize_ir(model)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -14,7 +15,8 @@ from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
 from opferry.exporter.capture.failures import explain_capture
 from opferry.exporter.capture.gradients import NoDerivative
-from opferry.exporter.capture.trace import capture
+from opferry.exporter.capture.memory import Memory
+from opferry.exporter.capture.trace import blockers, capture
 from opferry.exporter.checking.eager import run_eager
 from opferry.exporter.checking.subject import no_kernel
 from opferry.exporter.checking.tolerance import Tolerance
@@ -24,7 +26,10 @@ from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
+from opferry.exporter.flow.capturing import recording_of
+from opferry.exporter.flow.plan import Plan
 from opferry.exporter.naming import give_names
+from opferry.exporter.other_sizes import OtherSizes
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
 from opferry.exporter.program import FALLBACK_KEY, Program
@@ -36,20 +41,24 @@ from opferry.ort.missing_kernels import nodes_without_kernel
 
 #: Held while anything of PyTorch's, onnxscript's or the model's is patched.
 LOCK = threading.RLock()
-MORE_MAY_FOLLOW = "Capture stops at the first fault, so more may follow once it is fixed."
+_MOST_EXPORTS = 4
+MORE_MAY_FOLLOW = "Operators are translated once capture succeeds, so more findings may follow."
 
 
 @dataclass
 class Outcome:
+    plan: Plan
     report: Report = field(default_factory=Report)
     program: Program | None = None  # With findings, it serves only to find more of them.
     fell_back: list[Origin] = field(default_factory=list)
+    is_captured: bool = False
+    memory: Memory | None = None
+    sizes: OtherSizes | None = None
 
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
     """Export, and check too unless there is no ``tolerance``."""
-    outcome, started = Outcome(), time.monotonic()
-    report = outcome.report
+    started = time.monotonic()
 
     def begin(stage: str) -> None:
         if request.options["verbose"]:
@@ -57,51 +66,91 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
 
     with LOCK:
         load_rules()
-        with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
-            begin("Capturing the model with torch.export.")
-            captured, request, memory = stateful.capture_with_state(
-                request, lambda wanted: _capture(wanted, outcome), report
-            )
-            try:
-                if captured is not None:
-                    begin("Converting PyTorch operators to ONNX nodes.")
-                    outcome.program = _convert(captured, request, outcome, places)
-                if outcome.program is not None:
-                    begin("Running the graph passes.")
-                    _finish(outcome.program, request, report)
-                    stateful.name_state(outcome.program.model, memory)
-            except Exception as error:
-                outcome.program = None
-                report.findings.append(_unexpected(error))
-        if outcome.program is not None and tolerance is not None:
-            begin("Checking the result in ONNX Runtime against PyTorch.")
-            checked = check_export(request, outcome.program, tolerance)
-            if checked.ok and memory:
-                checked.findings += stateful.check_steps(
-                    request, memory, outcome.program, tolerance
-                ).findings
-            report.findings += checked.findings
-            report.notes += checked.notes
-            report.steps = checked.steps
-        if outcome.program is not None and memory:
-            stateful.add_defaults(outcome.program.model, memory)
+        outcome = _export(request, tolerance, Plan(), begin)
+        for _ in range(_MOST_EXPORTS - 1):
+            if not (plan := _better_plan(outcome)):
+                break
+            other = _export(request, tolerance, plan, begin)
+            if not other.report.ok:
+                break
+            outcome = other
+        report = outcome.report
+        if outcome.sizes and report.ok:
+            outcome.sizes.enforce(report)
+        if outcome.program is not None and outcome.memory:
+            stateful.add_defaults(outcome.program.model, outcome.memory)
     report.findings = list(dict.fromkeys(report.findings))
     begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
 
 
-def _capture(request: Request, outcome: Outcome) -> ExportedProgram | None:
+def _better_plan(outcome: Outcome) -> Plan | None:
+    """Branch on the sizes that turned out to matter; or on none, if a branch is at fault."""
+    plan = outcome.plan
+    if not outcome.report.ok:
+        return plan.without_size_branches() if outcome.is_captured else None
+    return plan.with_branches_for(outcome.sizes.doubts) if outcome.sizes else None
+
+
+def _export(
+    request: Request, tolerance: Tolerance | None, plan: Plan, begin: Callable[[str], None]
+) -> Outcome:
+    outcome = Outcome(plan)
+    report = outcome.report
+    with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
+        begin("Capturing the model with torch.export.")
+        captured, request, outcome.memory = stateful.capture_with_state(
+            request, lambda wanted: _capture(wanted, outcome, plan), report
+        )
+        try:
+            if captured is not None:
+                outcome.is_captured = True
+                report.notes += map(Caution, dict.fromkeys(recording_of(captured).cautions))
+                begin("Converting PyTorch operators to ONNX nodes.")
+                outcome.program = _convert(captured, request, outcome, places)
+            if outcome.program is not None:
+                begin("Running the graph passes.")
+                _finish(outcome.program, request, report)
+                stateful.name_state(outcome.program.model, outcome.memory)
+                outcome.sizes = OtherSizes(request, outcome.program)
+        except Exception as error:
+            outcome.program = None
+            report.findings.append(_unexpected(error))
+    if outcome.program is not None and outcome.sizes and tolerance is not None:
+        begin("Checking the result in ONNX Runtime against PyTorch.")
+        checked = check_export(request, outcome.program, tolerance, outcome.sizes)
+        if checked.ok and outcome.memory:
+            checked.findings += stateful.check_steps(
+                request, outcome.memory, outcome.program, tolerance
+            ).findings
+        report.findings += checked.findings
+        report.notes += checked.notes
+        report.steps = checked.steps
+    if not report.ok and outcome.is_captured:
+        report.notes += outcome.plan.setbacks.values()
+    return outcome
+
+
+def _capture(request: Request, outcome: Outcome, plan: Plan) -> ExportedProgram | None:
     if isinstance(request.model, ExportedProgram):
         return request.model
+    outcome.plan = plan.copy()
+    arguments = request.model, request.inputs, request.dynamic_shapes, request.translations
     try:
-        return capture(request.model, request.inputs, request.dynamic_shapes, request.translations)
+        return capture(*arguments, outcome.plan)
     except NoDerivative as error:
         outcome.report.findings.append(error.finding)
         return None
     except Exception as error:
         eager = run_eager(request.model, request.inputs)
-        cause = eager.failure("capture") if eager.error else explain_capture(error)
-        outcome.report.findings += eager.wrong_shapes or [cause]
+        if eager.error or eager.wrong_shapes:
+            outcome.report.findings += eager.wrong_shapes or [eager.failure("capture")]
+            return None
+        findings = list(map(explain_capture, blockers(*arguments, outcome.plan)))
+        first = explain_capture(error)
+        if all(first.source != each.source for each in findings):
+            findings.insert(0, first)
+        outcome.report.findings += findings
         outcome.report.notes.append(MORE_MAY_FOLLOW)
         return None
 

@@ -17,6 +17,8 @@ from opferry.ort.torch_fallback import node_format
 FALLBACK_KEY = "opferry.fallback"
 # In a node's metadata: a symbolic function made it, in a domain that another runtime may know.
 FOREIGN_KEY = "opferry.foreign"
+# An output during the passes: a zero that comes after every check that the model makes.
+TOKEN = "opferry.token"
 
 
 def has_domain(model: ir.Model, domain: str) -> bool:

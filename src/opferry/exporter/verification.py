@@ -10,11 +10,11 @@ from opferry.exporter.checking.compare import Mismatch, compare
 from opferry.exporter.checking.eager import EagerRun, run_eager
 from opferry.exporter.checking.locate import locate, unlocated
 from opferry.exporter.checking.probes import probes
-from opferry.exporter.checking.resize import Resizer
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import NOTICEABLE, Tolerance
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line
+from opferry.exporter.other_sizes import OtherSizes
 from opferry.exporter.program import FOREIGN_KEY
 from opferry.exporter.request import Inputs, Model, Request
 
@@ -90,7 +90,9 @@ def _for_another_runtime(model: ir.Model) -> list[str]:
     return sorted({f"{node.domain}::{node.op_type}" for node in asked})
 
 
-def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance) -> Report:
+def check_export(
+    request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance, sizes: OtherSizes
+) -> Report:
     """On the examples, and where sizes are dynamic, on other sizes that PyTorch accepts."""
     if foreign := _for_another_runtime(program.model):
         note = f"Nothing was checked, as ONNX Runtime has no kernel for {', '.join(foreign)}."
@@ -101,25 +103,15 @@ def check_export(request: Request, program: torch.onnx.ONNXProgram, tolerance: T
         check_examples(request, subject, tolerance, report)
     if report.ok and not report.notes:  # After chance, a tie or rounding, each probe would differ.
         report.notes += check_values(request, subject, tolerance)
-    resizer = Resizer(program.exported_program, request)  # type: ignore[arg-type]
-    if not report.ok or not resizer.example:
-        return report
 
-    def try_size(inputs: Inputs, fix: str | None = None) -> bool:
+    def if_accepted(inputs: Inputs) -> Report | None:
         eager = run_eager(request.model, inputs)
-        if eager.error:
-            return False
-        other = check_inputs(request.model, subject, inputs, tolerance, eager)
-        prefix = f"With input sizes {inputs.sizes()}: "
-        report.findings += [finding.prefixed(prefix, fix) for finding in other.findings]
-        report.steps = other.steps if other.findings else report.steps
-        return True
-
-    if not any(map(try_size, resizer.others())):
-        report.notes.append(
-            Caution("No other size was checked, as PyTorch refused each. Give opferry.verify one.")
+        return (
+            None if eager.error else check_inputs(request.model, subject, inputs, tolerance, eager)
         )
-    for inputs in (*resizer.beyond_traced_ranges(), *resizer.against_assumptions()):
-        if report.ok:
-            try_size(inputs, advice.SIZE_IN_PYTHON)
+
+    if report.ok:
+        sizes.check(if_accepted, report)
+    if report.ok:
+        sizes.note_unreached(report)
     return report

@@ -219,6 +219,27 @@ def scan(count: Traced, step: Callable[..., Any], *state: Traced) -> list[Traced
     return emit("Loop", [count, constant(True), *state], {"body": graph}, dtypes)
 
 
+def while_loop(start: Any, step: Callable[..., Sequence[Traced]], *state: Traced) -> list[Traced]:
+    """``while start: start, *state = step(*state)``, as one ``Loop`` node."""
+
+    def body(index: Traced, going: Traced, *carried: Traced) -> Sequence[Traced]:
+        index.shape = going.shape = ir.Shape([])
+        return step(*carried)
+
+    dtypes = [value.dtype for value in state]
+    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *dtypes)]
+    going = start if isinstance(start, ir.Value) else constant(start)
+    return emit("Loop", [None, going, *state], {"body": _subgraph("body", body, inputs)}, dtypes)
+
+
+def failing_unless(condition: Any, zero: Traced, message: str) -> Traced:
+    """``zero`` has one element. A runtime's error for an index out of range names the node."""
+    index = op.Cast(op.Not(condition), to=INT64)
+    result = op.Gather(zero, op.Reshape(index, [1]))
+    result.producer().name = message
+    return result
+
+
 def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """``then() if condition else otherwise()``, as one ``If`` node."""
     graphs = {

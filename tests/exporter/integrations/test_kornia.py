@@ -6,8 +6,6 @@ import pytest
 import torch
 from exporting import assert_matches, export, flat_tensors, plain_runner
 
-import opferry
-
 geometry = pytest.importorskip("kornia.geometry", reason="needs kornia, from the test extra")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit.script|get_tps_transform)")
 
@@ -132,13 +130,3 @@ QUICK = ("thin-plate spline", "affine fundamental", "triangulation", "essential 
 )
 def test_estimator(name):
     assert_estimates(name, check=name in QUICK)
-
-
-def test_a_check_outside_kornia_is_still_reported():
-    def function(x):
-        if torch.any(x < 0):
-            raise ValueError
-        return x.sqrt()
-
-    with pytest.raises(opferry.ExportError, match="Data-dependent"):
-        export(function, [torch.ones(3)])

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from opferry.exporter.diagnostics import origin
+from opferry.exporter.flow.capturing import traced_call
 from opferry.exporter.registry import CAPTURE_CONTEXTS, CAPTURE_PATCHES
 
 
@@ -40,15 +41,13 @@ class _Watcher(TorchFunctionMode):
         nodes = proxy_mode.tracer.graph.nodes if proxy_mode else ()
         before = len(nodes)
         patch = CAPTURE_PATCHES.get(name) or CAPTURE_PATCHES.get(func)
-        result = NotImplemented
-        try:
-            if patch and name not in self.translated:
-                result = patch(*args, **kwargs)
-            if result is NotImplemented:
-                result = func(*args, **kwargs)
-        except Exception as error:
-            error.__dict__.setdefault("opferry_operator", name)
-            raise
+
+        def run() -> Any:
+            is_patched = patch and name not in self.translated
+            result = patch(*args, **kwargs) if patch and is_patched else NotImplemented
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+        result = traced_call(name, func, args, kwargs, run)
         if len(nodes) > before:
             called = origin.Origin(name, origin.source_of_frame(sys._getframe()))
             for node in itertools.islice(reversed(nodes), len(nodes) - before):

@@ -1,11 +1,12 @@
 """Capture a module with ``torch.export``, noting the reader's line for every node."""
 
 import contextlib
+import functools
 import io
 import logging
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from opferry.exporter.capture.patches import patches_applied
 from opferry.exporter.capture.sizes import relaxed
 from opferry.exporter.capture.writes import writes_watched
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.registry import load_rules
+from opferry.exporter.flow.capturing import with_flow
+from opferry.exporter.flow.plan import Plan, Refusal
+from opferry.exporter.registry import Unsupported, load_rules
 from opferry.exporter.request import Inputs
 from opferry.exporter.state import preserved
 
@@ -38,28 +41,31 @@ def _quiet_on_failure() -> Iterator[None]:
 
 
 def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict: bool) -> Any:
-    def attempt(shapes: Any) -> torch.export.ExportedProgram:
-        with preserved(model), writes_watched(model), _quiet_on_failure():
-            return origin.call_model(
-                torch.export.export,
-                model,
-                *inputs,
-                dynamic_shapes=shapes,
-                strict=strict,
-                prefer_deferred_runtime_asserts_over_guards=True,
-            )
+    with preserved(model), writes_watched(model), _quiet_on_failure():
+        return origin.call_model(
+            torch.export.export,
+            model,
+            *inputs,
+            dynamic_shapes=dynamic_shapes,
+            strict=strict,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
 
+
+def _are_sizes_narrowed(error: BaseException) -> bool:
+    return isinstance(error, UserError) and messages.says(error, messages.SIZES_REFINED)
+
+
+def _as_traced(attempt: Callable[[Any], Any], dynamic_shapes: Any) -> Any:
+    """Take the sizes as traced. The pipeline reports a frozen one, and checks a narrowed one."""
     try:
-        return attempt(dynamic_shapes)
-    except UserError as error:
-        # Take the sizes as traced. The pipeline reports a frozen one, and checks a narrowed one.
-        if not messages.says(error, messages.SIZES_REFINED):
-            raise
-        return attempt(refine_dynamic_shapes_from_suggested_fixes(error.msg, dynamic_shapes))
-    except ValueError as error:
-        if not messages.says(error, messages.SIZE_FROZEN):
-            raise
         return attempt(relaxed(dynamic_shapes))
+    except UserError as error:
+        if not _are_sizes_narrowed(error):
+            raise
+        return attempt(
+            relaxed(refine_dynamic_shapes_from_suggested_fixes(error.msg, dynamic_shapes))
+        )
 
 
 @as_onnx_export
@@ -69,21 +75,54 @@ def capture(
     inputs: Inputs,
     dynamic_shapes: Any = None,
     translated: Collection[Any] = (),
+    plan: Plan | None = None,
 ) -> torch.export.ExportedProgram:
     """Capture ``model``. Operators in ``translated`` are the reader's, and are not patched."""
     load_rules()
     dynamic_shapes, _ = without_names(dynamic_shapes)
+    plan = plan or Plan()
+
+    def attempt(shapes: Any) -> torch.export.ExportedProgram:
+        def export() -> Any:
+            with patches_applied(model, translated):
+                return _export(model, inputs, shapes, strict=False)
+
+        return with_flow(model, plan, export, _are_sizes_narrowed)
+
     with symbolic_sizes(dynamic_shapes):
         try:
-            with patches_applied(model, translated):
-                return _export(model, inputs, dynamic_shapes, strict=False)
+            return _as_traced(attempt, dynamic_shapes)
+        except Refusal as refusal:
+            raise Unsupported(str(refusal), refusal.advice) from refusal
         except Exception as error:
             # Strict mode reads bytecode, and so gets through some NumPy. Its errors say less.
+            if plan.blockers is not None:
+                raise
             program = None
             with contextlib.suppress(Exception):
-                program = _export(model, inputs, dynamic_shapes, strict=True)
+                strictly = functools.partial(_export, model, inputs, strict=True)
+                program = _as_traced(strictly, dynamic_shapes)
             if program is None:
                 raise
             if (finding := explain_capture(error)).advice is advice.OUR_BUG:
                 warnings.warn(str(finding), stacklevel=2)  # Strict mode went without the patches.
             return program
+
+
+def blockers(
+    model: torch.nn.Module,
+    inputs: Inputs,
+    dynamic_shapes: Any,
+    translated: Collection[Any],
+    failed: Plan,
+) -> list[BaseException]:
+    """All that stops capture, from one that goes on with made-up results."""
+    plan = failed.for_survey()
+    plan.blockers = found = []
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            capture(model, inputs, dynamic_shapes, translated, plan)
+    except Exception as error:
+        # Any other failure may come from what was made up.
+        found += [error] * isinstance(error.__cause__, Refusal)
+    return found

@@ -10,6 +10,8 @@ from torch.fx import Node
 from opferry.compat.decomposing import run_decompositions
 from opferry.compat.operators import short_name
 from opferry.compat.tracing import placeholder_values, symbolic_sizes
+from opferry.exporter.flow.capturing import retracing
+from opferry.exporter.flow.structure import structure
 from opferry.exporter.request import Inputs
 from opferry.exporter.running import copied
 
@@ -20,8 +22,9 @@ class Replay:
     """The model as the reader wrote it, without decompositions and without writes in place."""
 
     def __init__(self, captured: torch.export.ExportedProgram, inputs: Inputs) -> None:
-        with symbolic_sizes(None):
+        with symbolic_sizes(None), retracing(captured):
             self.program = run_decompositions(captured, {})
+            structure(self.program.graph_module)
         graph = self.program.graph
         self.position = {node: place for place, node in enumerate(graph.nodes)}
         arguments = placeholder_values(self.program, copied(tuple(inputs)))

@@ -1,20 +1,21 @@
 """Make inputs of other sizes from the example, to try the dynamic axes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from opferry.compat import shapes
 from opferry.compat.operators import pytree
 from opferry.exporter.declared import declared_sizes, is_frozen, traced_inputs
 from opferry.exporter.diagnostics.origin import origin_of
+from opferry.exporter.flow.capturing import recording_of
+from opferry.exporter.flow.plan import Assumption
+from opferry.exporter.flow.solving import Sizes, holds, solutions, value_at
 from opferry.exporter.program import call_nodes
 from opferry.exporter.request import Inputs, Request
-
-Sizes = dict[Any, int]  # By symbol.
-_MOST_ASSUMPTIONS = 4
 
 
 def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
@@ -23,18 +24,9 @@ def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     return tensor.index_select(axis, positions.round().long())
 
 
-def _same_name(declared: dict[Any, Any]) -> dict[Any, Any]:
-    """Tracing gives each axis a symbol of its own, even if the reader gave several one name."""
-    first: dict[str, Any] = {}
-    named = {s: name for s, name in declared.items() if isinstance(name, str) and s and s.is_Symbol}
-    return {s: first[name] for s, name in named.items() if first.setdefault(name, s) != s}
-
-
-def _is_false(assumption: Any, sizes: Sizes) -> bool:
-    try:
-        return not assumption.xreplace({s: sympy.Integer(size) for s, size in sizes.items()})
-    except (ArithmeticError, AssertionError, TypeError):
-        return True  # It cannot even be computed at these sizes.
+def formula_of(assumption: Assumption) -> Any:
+    """It holds wherever its line is not reached."""
+    return sympy.Or(assumption.condition, *map(sympy.Not, assumption.path))
 
 
 class Resizer:
@@ -42,82 +34,132 @@ class Resizer:
         self.inputs, self.ranges = request.inputs, program.range_constraints
         self.axes: dict[tuple[int, int], Any] = {}
         self.example: Sizes = {}
+        #: The value of each symbol that is not free to change.
+        self.given: dict[Any, Any] = {}
+        recorded = list(recording_of(program).assumptions.values())
+        equated = {
+            s
+            for each in recorded
+            for s in each.condition.free_symbols
+            if each.condition.is_Equality
+        }
         for leaf, traced in traced_inputs(program, request):
             for axis, size in enumerate(getattr(traced, "shape", ())):
-                if not is_frozen(size) and leaf.shape[axis]:
-                    self.axes[id(leaf), axis] = size.node.expr
-                    self.shape_env = size.node.shape_env
-                    hints = self.shape_env.backed_var_to_val
-                    self.example.update({s: int(hints[s]) for s in size.node.expr.free_symbols})
+                first, formula = shapes.first_expression(size), shapes.expression(size)
+                if is_frozen(size) or not leaf.shape[axis]:
+                    self.given.update(dict.fromkeys(first.free_symbols, leaf.shape[axis]))
+                    continue
+                if first.is_Symbol and first != formula and first not in equated:
+                    self.given[first] = formula  # The reader declared it so.
+                self.axes[id(leaf), axis] = formula = formula if first in self.given else first
+                hints = shapes.example_sizes(size.node.shape_env)
+                self.example.update({s: int(hints[s]) for s in formula.free_symbols})
         self.declared = {
-            self.axes.get((id(each.tensor), each.axis)): each.dim
-            for each in declared_sizes(request)
+            self.axes.get((id(each.tensor), each.axis)): each for each in declared_sizes(request)
         }
-        self.tied = _same_name(self.declared)
-        self.axes = {axis: size.xreplace(self.tied) for axis, size in self.axes.items()}
-        self.example = {s: size for s, size in self.example.items() if s not in self.tied}
+        self._tie_same_names()
+        self.assumptions = self._in_free_symbols([*recorded, *self._narrowed_ranges()])
         # These packages do not check an index against a size, and would crash on a smaller one.
         self.may_shrink = not any(
             origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::", "pyg::"))
             for node in call_nodes(program)
         )
 
-    def others(self) -> Iterator[Inputs]:
-        """Candidates within the traced ranges, of which one is enough."""
-        symbols = list(self.example.items())
+    def _tie_same_names(self) -> None:
+        """Tracing gives each axis a symbol of its own, even if the reader gave several one name."""
+        first: dict[str, Any] = {}
+        for symbol, each in self.declared.items():
+            is_named = isinstance(each.dim, str) and symbol is not None and symbol.is_Symbol
+            if is_named and first.setdefault(each.dim, symbol) != symbol:
+                self.given[symbol] = first[each.dim]
+        self.axes = {axis: self.free(size) for axis, size in self.axes.items()}
+        self.example = {s: size for s, size in self.example.items() if s not in self.given}
+
+    def free(self, formula: Any) -> Any:
+        given = {symbol: sympy.sympify(value) for symbol, value in self.given.items()}
+        return formula.xreplace(given).xreplace(given)
+
+    def _narrowed_ranges(self) -> Iterator[Assumption]:
+        for symbol in self.example.keys() & self.declared.keys() & self.ranges.keys():
+            allowed = self.ranges[symbol]
+            if allowed.lower > 2:
+                yield Assumption(symbol >= allowed.lower, "detail", "")
+            if allowed.upper.is_Integer:
+                yield Assumption(symbol <= allowed.upper, "detail", "")
+
+    def _in_free_symbols(self, assumptions: list[Assumption]) -> list[Assumption]:
+        found = (
+            each._replace(
+                condition=self.free(each.condition), path=tuple(map(self.free, each.path))
+            )
+            for each in assumptions
+        )
+        symbols = self.example.keys()
+        return [each for each in found if set() < formula_of(each).free_symbols <= symbols]
+
+    def name_of(self, symbol: Any) -> str:
+        """As the reader declared it, or nothing."""
+        dim = self.declared[symbol].dim if symbol in self.declared else None
+        return dim if isinstance(dim, str) else getattr(dim, "__name__", "")
+
+    def allowed(self, symbol: Any) -> tuple[int, int]:
+        """The range that the reader declared."""
+        if symbol not in self.declared and symbol in self.ranges:
+            lowest, highest = self.ranges[symbol].lower, self.ranges[symbol].upper
+        else:
+            dim = self.declared[symbol].dim if symbol in self.declared else None
+            lowest, highest = getattr(dim, "min", None) or 1, getattr(dim, "max", None) or 2**40
+        return int(max(lowest, 1)), int(min(highest, 2**40))
+
+    def _affordable(self, symbol: Any) -> tuple[int, int]:
+        (lowest, highest), size = self.allowed(symbol), self.example[symbol]
+        return lowest if self.may_shrink else size, min(highest, max(8 * size, 256))
+
+    def can_fail(self, assumption: Assumption) -> bool:
+        broken = [*assumption.path, sympy.Not(assumption.condition)]
+        return next(solutions(broken, self.example, self.allowed), None) is not None
+
+    def others(self) -> Iterator[Sizes]:
+        """Candidates for which all that tracing assumed holds, of which one is enough."""
+        symbols, assumed = list(self.example.items()), list(map(formula_of, self.assumptions))
         candidates = [
             {symbol: size + 3 + 2 * place for place, (symbol, size) in enumerate(symbols)},
             {symbol: 2 * size for symbol, size in symbols},
             *({**self.example, symbol: 2 * size} for symbol, size in symbols),
-            {symbol: max(size - 1, 1) for symbol, size in symbols},
+            {symbol: size - 1 for symbol, size in symbols},
         ]
         for sizes in candidates:
-            yield from self._inputs({s: self._within_range(s, size) for s, size in sizes.items()})
+            bounds = {symbol: self._affordable(symbol) for symbol in sizes}
+            start = {s: min(max(size, bounds[s][0]), bounds[s][1]) for s, size in sizes.items()}
+            found = (
+                each for each in solutions(assumed, start, self._affordable) if each != self.example
+            )
+            yield from itertools.islice(found, 1)
 
-    def beyond_traced_ranges(self) -> Iterator[Inputs]:
-        """Sizes that the reader allowed but tracing ruled out: ONNX does not enforce a range."""
-        for symbol, size in self.example.items():
-            if symbol in self.declared and symbol in self.ranges:
-                traced, dim = self.ranges[symbol], self.declared[symbol]
-                lowest = max(getattr(dim, "min", None) or 1, 1)
-                highest = min(getattr(dim, "max", None) or 2**62, max(8 * size, 256))
-                for edge in (traced.lower - 1, traced.upper + 1):
-                    if lowest <= edge <= highest:
-                        yield from self._inputs({**self.example, symbol: int(edge)})
+    def where(
+        self, conditions: Sequence[Any], assumptions: Sequence[Assumption]
+    ) -> Iterator[Sizes]:
+        """Sizes that meet the conditions, and as many of the assumptions as can be."""
+        needs = [each for each in assumptions if each.kind in ("check", "need")]
+        checks = [each for each in assumptions if each.kind == "check"]
+        found: list[Sizes] = []
+        for kept in (assumptions, needs, checks):
+            wanted = [*conditions, *map(formula_of, kept)]
+            for sizes in itertools.islice(solutions(wanted, self.example, self._affordable), 2):
+                if sizes not in found:
+                    found.append(sizes)
+                    yield sizes
 
-    def against_assumptions(self) -> Iterator[Inputs]:
-        """Sizes at which something that tracing assumed is false, such as ``n % 2 == 0``."""
-        asserted = itertools.chain(*self.shape_env.deferred_runtime_asserts.values())
-        assumed = (each.expr.xreplace(self.tied) for each in (*asserted, *self.shape_env.guards))
-        assumptions = {each: None for each in assumed if each.free_symbols <= self.example.keys()}
-        candidates = [
-            {**self.example, symbol: self._within_range(symbol, max(other, 2))}
-            for symbol, size in self.example.items()
-            for other in (size + 1, 2 * size, size // 2, 2, max(8 * size, 256))
-        ]
-        chosen: list[Sizes] = []
-        for assumption in assumptions:
-            sizes = next((s for s in (*chosen, *candidates) if _is_false(assumption, s)), None)
-            if sizes is not None and sizes not in chosen and len(chosen) < _MOST_ASSUMPTIONS:
-                chosen.append(sizes)
-                yield from self._inputs(sizes)
+    def broken_at(self, sizes: Sizes) -> list[Assumption]:
+        return [each for each in self.assumptions if not holds(formula_of(each), sizes)]
 
-    def _within_range(self, symbol: Any, size: int) -> int:
-        allowed = self.ranges.get(symbol)
-        return int(min(max(size, allowed.lower), allowed.upper)) if allowed else size
-
-    def _inputs(self, sizes: Sizes) -> Iterator[Inputs]:
-        shrinks = any(size < self.example[symbol] for symbol, size in sizes.items())
-        if sizes == self.example or (shrinks and not self.may_shrink):
-            return
-
+    def inputs_at(self, sizes: Sizes) -> Inputs:
         def resized(leaf: torch.Tensor) -> torch.Tensor:
             result = leaf.detach()
             for axis in range(leaf.dim()):
                 if (id(leaf), axis) in self.axes:
-                    result = _stretch(
-                        result, axis, max(int(self.axes[id(leaf), axis].subs(sizes)), 0)
-                    )
+                    size = int(value_at(self.axes[id(leaf), axis], sizes))
+                    result = _stretch(result, axis, max(size, 0))
             return result
 
-        yield Inputs(*pytree.tree_map_only(torch.Tensor, resized, tuple(self.inputs)))
+        return Inputs(*pytree.tree_map_only(torch.Tensor, resized, tuple(self.inputs)))

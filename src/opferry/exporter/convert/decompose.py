@@ -16,6 +16,8 @@ from opferry.exporter.convert import complex_values
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
+from opferry.exporter.flow.capturing import retracing
+from opferry.exporter.flow.structure import structure
 from opferry.exporter.registry import (
     COMPLEX_RULES,
     DECOMPOSITIONS,
@@ -123,5 +125,7 @@ def decompose(
     } - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)
     table[torch.ops.aten._linalg_check_errors.default] = decomposer.check_errors
-    with symbolic_sizes(request.dynamic_shapes):
-        return decomposed(captured, table), decomposer.failures
+    with symbolic_sizes(request.dynamic_shapes), retracing(captured):
+        program = decomposed(captured, table)
+        structure(program.graph_module)
+    return program, decomposer.failures

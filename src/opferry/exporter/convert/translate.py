@@ -19,6 +19,7 @@ from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
+from opferry.exporter.convert.subgraphs import SUBGRAPH_CALLS, keep_token
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import call_nodes
 from opferry.exporter.registry import (
@@ -67,6 +68,8 @@ class _Site:
         return outputs
 
     def _translate(self, nodes: list[ir.Node], args: Any, kwargs: Any) -> Any:
+        if self.target in SUBGRAPH_CALLS:
+            return SUBGRAPH_CALLS[self.target](*args)
         if python_floats.is_arithmetic(self.node):
             return python_floats.arithmetic(self.node, args)
         args = tuple(python_floats.exact_arguments(self.node, args))
@@ -182,4 +185,6 @@ def translate(
         if node.target is not operator.getitem and not is_onnx:
             node.target = _Site(node, node.target, request, failures.get(node.target), gaps)
     registry = _SiteRegistry(stock_registry(request.opset))
-    return to_onnx(program, registry), gaps
+    model = to_onnx(program, registry)
+    keep_token(model)
+    return model, gaps

@@ -16,17 +16,40 @@ NO_FAKE_KERNEL = _see(
     "examples_export/plot_numpy_function",
 )
 VALUE_IN_PYTHON = _see(
-    "Write a branch with torch.where or torch.cond, and a loop with torch.while_loop.",
+    "Keep the value in a tensor, or move the line into an @opferry.custom_op.",
     "examples_export/plot_control_flow",
 )
+NO_SOURCE = _see(
+    "Define the model in a file or a notebook cell, and import it again after an edit. Move a "
+    "branch out of a generator.",
+    "examples_export/plot_control_flow",
+)
+STATE_IN_BRANCH = _see(
+    "Keep that state in a local tensor of one type and rank, or change it outside the branch.",
+    "examples_export/plot_control_flow",
+)
+WRITE_IN_BRANCH = _see(
+    "Make a new tensor instead of writing in place: x = x + 1, not x += 1.",
+    "examples_export/plot_control_flow",
+)
+SAME_OUTPUTS = _see(
+    "Return the same number of tensors, of the same types and ranks, on every path.",
+    "examples_export/plot_control_flow",
+)
+LIST_IN_LOOP = _see(
+    "Use torch.stack on the list, and go on with that tensor.", "examples_export/plot_control_flow"
+)
+LOOP_OVER_RANGE = _see(
+    "Loop over a range or a tensor, or use while.", "examples_export/plot_control_flow"
+)
 FROZEN_SIZE = _see(
-    "Use x.shape[i] as it is, not len(x), int(), range() or a fixed number; or drop the axis from "
-    "dynamic_shapes.",
+    "Keep the size away from NumPy and from a fixed number, such as in a reshape; or drop the axis "
+    "from dynamic_shapes.",
     "examples_export/plot_control_flow",
 )
 SIZE_IN_PYTHON = _see(
-    "Replace a Python if on this size by torch.cond, and int() by math.floor(); or declare the "
-    "sizes you need with Dim(name, min=, max=).",
+    "Declare the sizes that you need with Dim(name, min=, max=), or drop the axis from "
+    "dynamic_shapes.",
     "examples_export/plot_control_flow",
 )
 FAILS_IN_PYTORCH = "Make the model run on these inputs in PyTorch first."
@@ -34,6 +57,13 @@ NOT_CAPTURED = _see(
     "Rewrite the line with plain tensor operations, or move it into an @opferry.custom_op.",
     "examples_export/plot_numpy_function",
 )
+IN_A_PACKAGE = _see(
+    "Make that call from a function decorated with @opferry.custom_op, and give that onnx= or "
+    "export with fallback=True.",
+    "examples_export/plot_numpy_function",
+)
+#: Advice to edit the line, which is no use for a line in someone else's package.
+EDITS = (VALUE_IN_PYTHON, STATE_IN_BRANCH, WRITE_IN_BRANCH, LIST_IN_LOOP, NOT_CAPTURED, OPAQUE_CALL)
 BAD_CALL = "Change the model's inputs, its results or the export's options as the message says."
 SIZE_ALGEBRA = (
     "Divide tensors rather than sizes: torch.arange(n) / n, not torch.arange(0, 1, 1 / n). "

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -33,6 +34,13 @@ class Origin(NamedTuple):
     source: str = ""
 
 
+def is_installed(path: str) -> bool:
+    """Code that a package generates, in a file that it names after its module, counts too."""
+    package, _, rest = os.path.basename(path).partition(".")
+    home = getattr(sys.modules.get(package), "__file__", None) if "." in rest else None
+    return bool(_PACKAGES.search(home or path)) or path.startswith(_TORCH)
+
+
 def source_among(frames: Iterable[tuple[str, int | None]]) -> str:
     """The reader's own line among frames, innermost first; failing that, an installed package's."""
     installed = ""
@@ -40,7 +48,7 @@ def source_among(frames: Iterable[tuple[str, int | None]]) -> str:
         if path.startswith(_FRAMEWORK) or (path, line) == _GENERATED:
             continue
         source = f"{os.path.basename(path)}:{line}"
-        if _PACKAGES.search(path):
+        if is_installed(path):
             installed = installed or source
         elif not path.startswith(_STANDARD_LIBRARY):
             return source
@@ -60,9 +68,26 @@ def source_of_frame(frame: FrameType | None) -> str:
     return source_among(frames)
 
 
+def frames_of_error(error: BaseException) -> list[tuple[str, int | None]]:
+    """Innermost first. An error that was caught early has the rest of its stack noted."""
+    outer = reversed(getattr(error, "opferry_stack", ()))
+    inside = itertools.takewhile(lambda frame: frame.name != call_model.__name__, outer)
+    frames = (*reversed(traceback.extract_tb(error.__traceback__)), *inside)
+    return [(frame.filename, frame.lineno) for frame in frames]
+
+
 def source_of_error(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    return source_among((frame.filename, frame.lineno) for frame in reversed(frames))
+    return source_among(frames_of_error(error))
+
+
+def library_line(frames: Iterable[tuple[str, int | None]]) -> str:
+    """The innermost line in another package, if the reader's own code called it."""
+    for path, line in frames:
+        if not path.startswith(_FRAMEWORK) and _PACKAGES.search(path):
+            return f"{_PACKAGES.split(path)[-1].replace(os.sep, '/')}:{line}"
+        if source_among([(path, line)]):
+            break
+    return ""
 
 
 def is_from_a_rule(error: BaseException) -> bool:

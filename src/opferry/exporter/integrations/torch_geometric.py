@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from opferry.compat.patching import patched
-from opferry.exporter.integrations.group_sizes import caller
 from opferry.exporter.ops.scatter.extreme import group_count
 from opferry.exporter.ops.scatter.groups import with_trailing_axes
 from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
@@ -23,11 +22,6 @@ def _one_product_for_each_relation(model: torch.nn.Module) -> Iterator[None]:
         if backend:
             stack.enter_context(patched(backend, "use_segment_matmul", False))
         yield
-
-
-@capture_patch(Tensor.all)
-def _edges_may_repeat(*args: Any, **kwargs: Any) -> Any:
-    return False if caller() == "torch_geometric.utils._coalesce.coalesce" else NotImplemented
 
 
 @capture_patch("torch_geometric.utils.to_dense_batch")

@@ -1,6 +1,6 @@
 """Capture patches for torch-scatter's operators, whose C++ cannot run on tensors without data.
 
-Its softmax, standard deviation and the like are Python on top of these: see ``group_sizes``.
+Its softmax, standard deviation and the like are Python on top of these.
 """
 
 import functools

@@ -3,6 +3,7 @@
 from onnx_ir import passes
 from onnx_ir.passes import common
 
+from opferry.exporter.passes.conditions import EnforceRequirements
 from opferry.exporter.passes.double_constants import HideDoubleConstants
 from opferry.exporter.passes.empty_results import FoldEmptyResults
 from opferry.exporter.passes.fourier import WidenFourierTransforms
@@ -39,6 +40,7 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         WidenLongSums(),
         WidenMissingTypes(),  # Late, so that the other passes may use any type.
         HideDoubleConstants(),  # After every pass that makes float64 nodes.
+        EnforceRequirements(),  # After the optimiser, which would see that it changes nothing.
         common.RemoveUnusedNodesPass(),
         # Last, since it keeps what a graph computes in ORT, with any fault not yet mended.
         *([common.NameFixPass(), UseNative()] if request.native else []),

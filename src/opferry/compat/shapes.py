@@ -1,0 +1,196 @@
+"""PyTorch's algebra of sizes: the ``ShapeEnv``, and the questions that tracing puts to it."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import sympy
+import torch
+from torch._export import utils as export_utils
+from torch.export import exported_program
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import wrap_node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.solve import try_solve
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from opferry.compat.patching import patched
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+DIVISIONS = (FloorDiv, Mod, PythonMod)
+
+
+class Answers(Protocol):
+    """Stands between tracing and the ``ShapeEnv``. ``ask`` puts the question to the latter."""
+
+    def value(self, env: ShapeEnv, question: Any, ask: Callable[[], Any], symbolic: Any) -> Any:
+        """Tracing cannot go on without the value of the expression, which ``symbolic()`` gives."""
+
+    def expect(self, env: ShapeEnv, condition: Any, ask: Callable[[], bool]) -> bool:
+        """An operator fails unless the condition holds."""
+
+    def known(self, env: ShapeEnv, question: Any) -> Any:
+        """The value of the expression if it is certain, or else ``None``."""
+
+    def trusts_example(self) -> bool:
+        """Whether the example's sizes can reach the code that is being traced."""
+
+
+@contextlib.contextmanager
+def answered_by(answers: Answers) -> Iterator[None]:
+    evaluate, defer = ShapeEnv.evaluate_sym_node, ShapeEnv.guard_or_defer_runtime_assert
+    disproves = symbolic_shapes._sym_node_hint_disproves
+    asking: list[Any] = []
+
+    def ask(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        asking.append(function)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            asking.pop()
+
+    def value(env: Any, node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        original = functools.partial(ask, evaluate, env, node, size_oblivious, fallback_value)
+        if not node.expr.free_symbols or fallback_value is not None or env._suppress_guards_tls():
+            return original()
+        return answers.value(env, node.expr, original, lambda: wrap_node(node))
+
+    def expect(env: Any, condition: Any, *args: Any, **kwargs: Any) -> bool:
+        original = functools.partial(ask, defer, env, condition, *args, **kwargs)
+        if asking or not condition.free_symbols or env._suppress_guards_tls():
+            return original()
+        return answers.expect(env, condition, original)
+
+    def known(condition: torch.SymBool) -> bool | None:
+        try:
+            answer = answers.known(condition.node.shape_env, condition.node.expr)
+        except Exception:
+            return None  # As the original does, when sympy cannot simplify.
+        return None if answer is None else bool(answer)
+
+    with (
+        patched(ShapeEnv, "evaluate_sym_node", value),
+        patched(ShapeEnv, "guard_or_defer_runtime_assert", expect),
+        patched(symbolic_shapes, "_static_eval_sym_bool", known),
+        patched(
+            symbolic_shapes,
+            "_sym_node_hint_disproves",
+            lambda node, target: answers.trusts_example() and disproves(node, target),
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def symbols_kept_in_place() -> Iterator[None]:
+    """Let no pass move a size out of its branch, or give it a new symbol."""
+    interpreter: Any = type_promotion._TypePromotionInterpreter
+    run_node = interpreter.run_node
+
+    def rebinding(self: Any, node: torch.fx.Node) -> Any:
+        mode = torch._guards.detect_fake_mode()
+        assert mode is not None
+        if node.op == "placeholder":
+            mode.epoch += 1
+        result = run_node(self, node)
+        symbolic_shapes.rebind_unbacked(mode.shape_env, node, result)
+        return result
+
+    with (
+        patched(export_utils, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
+        patched(exported_program, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
+        patched(interpreter, "run_node", rebinding),
+    ):
+        yield
+
+
+def expression(value: Any) -> Any:
+    """A Python number, or a symbolic one, in sympy."""
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def first_expression(size: Any) -> Any:
+    """The size as it was made, before tracing found it equal to another."""
+    return size.node._expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+
+
+def example_sizes(env: ShapeEnv) -> dict[Any, Any]:
+    """The value of each symbol that stands for a size of an input. Others depend on data."""
+    return env.backed_var_to_val
+
+
+def certain_value(env: Any, question: Any, facts: Sequence[Any] = ()) -> Any:
+    """The value of the expression wherever the facts hold, or ``None`` if it varies."""
+    if (quick := env._maybe_fast_eval_comparison(question)) is not None:
+        return quick
+    answer = env._maybe_evaluate_static(question)
+    if answer is not None or not facts:
+        return answer
+    symbols = question.free_symbols
+    facts = [env.replace(fact) for fact in facts]
+    facts = [fact for fact in facts if fact.free_symbols & symbols]
+    if not facts:
+        return None
+    answer = env._maybe_evaluate_static(question, axioms=tuple(facts))
+    if answer is not None:
+        return answer
+    for fact in facts:
+        for symbol in sorted(fact.free_symbols & symbols, key=str, reverse=True):
+            if isinstance(fact, sympy.Eq) and symbol in fact.args:
+                other = fact.rhs if fact.lhs == symbol else fact.lhs
+                if symbol not in other.free_symbols:
+                    rest = [each.xreplace({symbol: other}) for each in facts if each is not fact]
+                    return certain_value(env, question.xreplace({symbol: other}), rest)
+    ranges = tuple((symbol, range_of(env, symbol, facts)) for symbol in sorted(symbols, key=str))
+    fixed = {symbol: each.lower for symbol, each in ranges if each.is_singleton()}
+    return env._maybe_evaluate_static(question.xreplace(fixed), var_to_range=ranges)
+
+
+def range_of(env: Any, symbol: Any, facts: Sequence[Any] = ()) -> Any:
+    """The ``lower`` and ``upper`` bound of a symbol."""
+    allowed = env.var_to_range[symbol]
+    lower, upper = allowed.lower, allowed.upper
+    for fact in facts if symbol.is_integer else ():
+        solved = hasattr(fact, "rel_op") and symbol in fact.free_symbols and try_solve(fact, symbol)
+        if not solved or not solved[1].is_integer:
+            continue
+        relation, bound = solved[0].rel_op, env.bound_sympy(solved[1])
+        if relation in (">", ">=", "=="):
+            lower = max(lower, bound.lower + int(relation == ">"))
+        if relation in ("<", "<=", "=="):
+            upper = min(upper, bound.upper - int(relation == "<"))
+        if relation == "!=" and bound.is_singleton():
+            lower, upper = lower + int(lower == bound.lower), upper - int(upper == bound.upper)
+    return ValueRanges(lower, upper) if lower <= upper else allowed
+
+
+def interpret(question: Any, values: dict[Any, Any]) -> Any:
+    """Compute the expression with Python's operators on the values of its symbols."""
+    return sympy_interp(PythonReferenceAnalysis, values, question)
+
+
+def needed_symbols(error: BaseException) -> set[Any]:
+    """The symbols whose value tracing lacked, if that is the error."""
+    is_that = isinstance(error, symbolic_shapes.GuardOnDataDependentSymNode)
+    return set(error.cond.free_symbols) if is_that else set()  # type: ignore[attr-defined]
+
+
+def assumed_by(env: ShapeEnv) -> list[Any]:
+    """The conditions on sizes that tracing has relied on."""
+    asserted = itertools.chain(*env.deferred_runtime_asserts.values())
+    conditions = (each.expr for each in (*asserted, *env.guards))
+    return [each for each in conditions if each.free_symbols <= env.backed_var_to_val.keys()]
+
+
+def as_python(formula: Any, names: dict[Any, str]) -> str:
+    text = PythonPrinter().doprint(formula)
+    by_name = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\w+", lambda word: by_name.get(word[0], word[0]), text)

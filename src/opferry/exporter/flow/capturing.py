@@ -1,0 +1,174 @@
+"""Capture again and again, until the plan lets capture through."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from opferry.compat import proxies, shapes
+from opferry.compat.tracing import VALUE_NEEDED, untraced
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.report import one_line
+from opferry.exporter.flow import lists, markers, sources, swapping
+from opferry.exporter.flow.constants import constant_value
+from opferry.exporter.flow.finishing import finish
+from opferry.exporter.flow.oracle import Oracle
+from opferry.exporter.flow.plan import Assumption, Plan, Refusal, Restart
+from opferry.exporter.flow.recording import CURRENT, Recording
+from opferry.exporter.flow.survey import goes_past, stand_in
+from opferry.exporter.flow.worlds import World
+
+_READING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
+_COMPARING = {"equal", "allclose"}
+_MOST_CAPTURES = 100
+
+
+def with_flow(
+    model: torch.nn.Module, plan: Plan, attempt: Callable[[], ExportedProgram], is_final: Any
+) -> ExportedProgram:
+    """``is_final(error)`` tells a failure that another plan would not mend."""
+    named = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )
+    weights: list[Tensor] = [tensor for each in named for _, tensor in each]
+    first_failure: BaseException | None = None
+    for _ in range(_MOST_CAPTURES):
+        recording = Recording(plan, weights)
+        if plan.blockers:
+            plan.blockers.clear()
+        try:
+            with _recorded(recording, model):
+                program = attempt()
+            if not recording.is_scouting:
+                recording.is_capturing, recording.tracer, recording.region_of = False, None, {}
+                if env := _env_of(program):
+                    env.opferry_recording = recording
+                return program
+        except Restart:
+            continue
+        except (Exception, Refusal) as error:
+            if recording.is_scouting or _learn_from(error, recording):
+                continue
+            if is_final(error):
+                raise
+            first_failure = first_failure or error
+            if not _retreat(plan, error):
+                raise first_failure from first_failure.__cause__
+    raise Refusal("Capture does not settle on the model's control flow.", advice.OUR_BUG)
+
+
+def _learn_from(error: BaseException, recording: Recording) -> bool:
+    plan = recording.plan
+    if isinstance(error, VALUE_NEEDED) and not plan.is_active and not plan.retreats:
+        plan.is_active = True
+        return True
+    sites = {recording.merged[s][0] for s in shapes.needed_symbols(error) if s in recording.merged}
+    treatments: Any = {(site, "keep apart") for site in sites} - plan.treated
+    plan.treated |= treatments
+    return bool(treatments)
+
+
+def _retreat(plan: Plan, error: BaseException) -> bool:
+    """Sizes can always be taken as the example has them, and that be enforced."""
+    if not plan.is_active or plan.retreats > 1 or plan.blockers is not None:
+        return False
+    plan.retreats += 1 if plan.size_branches else 2
+    plan.setbacks[None] = f"Capture with branches and loops on sizes failed: {one_line(error)}"
+    if plan.retreats > 1:
+        plan.is_active, plan.functions = False, {}
+    return True
+
+
+@contextlib.contextmanager
+def _recorded(recording: Recording, model: torch.nn.Module) -> Iterator[None]:
+    def watch(tracer: Any, create: Any, kind: str, *call: Any) -> torch.fx.Node:
+        node = recording.watch(tracer, create, kind, *call)
+        if kind == "output" and tracer is recording.tracer:
+            if recording.is_scouting:
+                raise Restart
+            token = recording.hidden.get("token")
+            finish(recording, None if token is None else proxies.node_of(tracer, token))
+        return node
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(CURRENT.reset, CURRENT.set(recording))
+        stack.enter_context(shapes.answered_by(Oracle(recording)))
+        if recording.plan.is_active:
+            stack.enter_context(swapping.swapped(recording.plan))
+            stack.enter_context(proxies.watching_nodes(watch))
+            stack.enter_context(proxies.without_cache())
+            stack.enter_context(shapes.symbols_kept_in_place())
+            recording.lasting = set(World([model]).seen)
+        yield
+
+
+def traced_call(name: str, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    """One PyTorch call of the model, which ``run`` makes."""
+    recording = CURRENT.get(None)
+    if recording is None:
+        return run()
+    outer, recording.operator = recording.operator, name
+    try:
+        if not recording.plan.is_active:
+            return run()
+        method = name.rpartition(".")[2]
+        if method in _READING and (value := constant_value(recording, args[0])) is not None:
+            with untraced():
+                return function(value)
+        if method in _COMPARING and swapping.rewrite(recording.plan, sources.model_codes()):
+            raise Restart
+        result = lists.call_with_lists(function, args, kwargs)
+        result = run() if result is NotImplemented else result
+        recording.enforce_pending()
+        return result
+    except Exception as error:
+        error.__dict__.setdefault("opferry_operator", name)
+        if outer or not goes_past(recording, error):
+            raise
+        return stand_in(recording, function, args, kwargs)
+    finally:
+        recording.operator = outer
+
+
+def _env_of(program: ExportedProgram) -> Any:
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    return next((x.fake_mode.shape_env for x in values if hasattr(x, "fake_mode")), None)
+
+
+def recording_of(program: ExportedProgram) -> Recording:
+    """What its capture learned. For the reader's own program, what PyTorch noted."""
+    env = _env_of(program)
+    if recording := getattr(env, "opferry_recording", None):
+        return recording
+    recording = Recording(Plan(), [])
+    recording.is_capturing = False
+    if env is not None:
+        for condition in shapes.assumed_by(env):
+            recording.assume(Assumption(condition, "detail", ""))
+        env.opferry_recording = recording
+    return recording
+
+
+@contextlib.contextmanager
+def retracing(program: ExportedProgram) -> Iterator[None]:
+    """For passes that trace the graph again: each region has its facts, as in capture."""
+    recording = recording_of(program)
+
+    def enter(index: int) -> None:
+        if recording.region is not recording.regions[index]:
+            recording.region = recording.regions[index]
+            proxies.forget_memos()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(shapes.answered_by(Oracle(recording)))
+        if recording.plan.is_active:
+            markers.LISTENERS.append(enter)
+            stack.callback(markers.LISTENERS.pop)
+            stack.enter_context(proxies.without_cache())
+            stack.enter_context(shapes.symbols_kept_in_place())
+        recording.region = recording.root
+        yield
