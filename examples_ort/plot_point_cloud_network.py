@@ -172,7 +172,8 @@ gallery.compare(
 # Time it
 # -------
 # The C++ program agrees with the original model, on ten times as many points as the example had.
-# The file is also faster than the model, mostly because the sampling loop no longer runs in Python.
+# The file is also faster than the model, mostly because each sample now takes one pass over the
+# cloud, where NumPy took several.
 
 session = opferry.InferenceSession(program)
 sizes, timings = [500, 2000, 8000, 32_000], []
