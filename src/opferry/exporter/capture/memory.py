@@ -26,6 +26,7 @@ from opferry.exporter.state import (
 )
 
 _CALLS = 3
+_LARGE_WEIGHT = 1 << 20
 _FAR = 1009  # A prime, so that a counter moved this far is in another phase of any short cycle.
 
 
@@ -67,7 +68,13 @@ def seeded_call(model: torch.nn.Module, inputs: Inputs, mode: Any = None) -> lis
 
 
 def _values(model: torch.nn.Module) -> dict[str, Any]:
-    return {n: x for n, x in contents(model).items() if has_values(x) or not torch.is_tensor(x)}
+    """All that may be state. A large weight is not, and copies of it would cost much memory."""
+    return {
+        name: x
+        for name, x in contents(model).items()
+        if not torch.is_tensor(x)
+        or (has_values(x) and not (isinstance(x, torch.nn.Parameter) and x.nbytes > _LARGE_WEIGHT))
+    }
 
 
 def _observe(model: torch.nn.Module, inputs: Inputs) -> Memory:
@@ -186,6 +193,8 @@ def _recall(
     changed = {name: x for step in memory.history for name, x in step.items()}
     tensors = [name for name, x in changed.items() if torch.is_tensor(x)]
     numbers = [name for name in changed if name not in tensors]
+    if not changed:
+        return memory
     has_ints = any(type(leaf) is int for leaf in pytree.tree_leaves(tuple(inputs)))
     places_vary = (is_dynamic and has_ints) or any(map(memory.moves, numbers))
     with preserved(model, values=True):

@@ -36,11 +36,13 @@ def _noted(model: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         after = contents(model)
-        counts = write_counts(after)
+        counts, weights = write_counts(after), set(map(id, model.parameters()))
         _WRITTEN.get(set()).update(
             name
             for name, x in after.items()
-            if x is not before.get(name) or counts.get(name) != versions.get(name)
+            # An RNN puts its weights in a list of its own, which is no change.
+            if (x is not before.get(name) and id(x) not in weights)
+            or (x is before.get(name) and counts.get(name) != versions.get(name))
         )
 
 
