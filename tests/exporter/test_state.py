@@ -307,3 +307,15 @@ def test_the_model_is_the_same_afterwards(fails):
     assert len(model.queue) == 1 and model.helper.pair == ([], {})
     model.fails = 0
     assert type(model(x)) is torch.Tensor
+
+
+def test_state_beside_a_branch_and_a_gradient():
+    def step(m, x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(x.sin().sum(), x)
+        m.total += slope.sum(0)
+        return m.total * 2 if m.total.sum() > 20 else -m.total
+
+    model, inputs = Holding(step, {"total": torch.zeros(3)}), chunks(5, 5, 5, 5)
+    program = opferry.export(model, inputs[0], stateful=True)
+    assert assert_streams(model, program, inputs) == ["total"]

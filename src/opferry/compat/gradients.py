@@ -106,7 +106,8 @@ def traced_below_autograd(around_backward: Callable[[Any], Any]) -> Iterator[Non
 
     @functools.wraps(make_fx)
     def make_low_fx(*args: Any, **kwargs: Any) -> Any:
-        return make_fx(*args, **kwargs | {"pre_dispatch": False, "decomposition_table": table})
+        kwargs.update(pre_dispatch=False, decomposition_table=table)
+        return make_fx(*args, **kwargs)
 
     with (
         patched(_trace, "make_fx", make_low_fx),

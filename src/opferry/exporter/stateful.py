@@ -41,10 +41,10 @@ def capture_with_state(
         program = capture(request)
     model = request.model
     if isinstance(model, ExportedProgram):
-        model, written = (model.module(), set()) if _writes_in_place(model) else (None, set())
+        if not _writes_in_place(model):
+            return Captured(program, request)
+        model = model.module()
     elif not (written or request.stateful or program is None):
-        model = None
-    if model is None:
         return Captured(program, request)
     if program is not None and written:
         _write_to_copies(program, [x for name, x in contents(model).items() if name in written])

@@ -31,7 +31,7 @@ def _by_name(model: torch.nn.Module, inputs: Inputs, shapes: Any) -> dict[str, A
     signature = inspect.signature(model.forward)
     given = signature.bind(*inputs.args, **inputs.kwargs).arguments
     shapes = shapes if isinstance(shapes, dict) else dict(zip(given, shapes or (), strict=False))
-    spread = {}
+    spread: dict[str, Any] = {}
     for name, value in given.items():
         kind, dims = signature.parameters[name].kind, shapes.get(name)
         if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -41,7 +41,7 @@ def _quiet_on_failure() -> Iterator[None]:
 
 
 def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict: bool) -> Any:
-    with preserved(model), writes_watched(model), _quiet_on_failure():
+    with preserved(model), writes_watched(model, strict), _quiet_on_failure():
         return origin.call_model(
             torch.export.export,
             model,

@@ -85,6 +85,8 @@ def _without_leaks(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writes_watched(model: torch.nn.Module) -> Iterator[None]:
+def writes_watched(model: torch.nn.Module, strict: bool) -> Iterator[None]:
     with _without_leaks(model), around_forward(_noted):
         yield
+    if strict:  # That capture shows no writes, so the model has to be run.
+        _WRITTEN.get(set()).add("its attributes")

@@ -44,7 +44,7 @@ def _computes_with_complex(program: torch.export.ExportedProgram) -> bool:
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any] | None]:
-    theirs = decompositions_down_to(set()).items()
+    theirs: Any = decompositions_down_to(set()).items()
     return dict.fromkeys(operator for operator, _ in COMPLEX_RULES) | {
         operator: function
         for operator, function in theirs

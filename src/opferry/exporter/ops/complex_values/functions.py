@@ -50,7 +50,6 @@ _formula(aten.log.default)(lambda a, b: (a.hypot(b).log(), torch.atan2(b, a)))
 complex_rule(aten.log2.default)(lambda z: z.log() / math.log(2))
 complex_rule(aten.log10.default)(lambda z: z.log() / math.log(10))
 complex_rule(aten.exp2.default)(lambda z: (z * math.log(2)).exp())
-complex_rule(aten.reciprocal.default)(lambda z: divide(1, z))
 complex_rule(aten.rsqrt.default)(lambda z: z.sqrt().reciprocal())
 complex_rule(aten.sigmoid.default)(lambda z: (1 + (-z).exp()).reciprocal())
 complex_rule(aten.silu.default)(lambda z: z * z.sigmoid())
@@ -84,6 +83,9 @@ def divide(z: Any, w: Any) -> Tensor:
     across, along = torch.where(is_steep, slope, 1), torch.where(is_steep, 1, slope)
     size = large + small * slope
     return pair((a * across + b * along) / size, (b * across - a * along) / size)
+
+
+complex_rule(aten.reciprocal.default)(functools.partial(divide, 1))
 
 
 @complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)

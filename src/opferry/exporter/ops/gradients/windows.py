@@ -50,7 +50,8 @@ def convolution_backward(
 ) -> tuple[Tensor | None, ...]:
     count = weight.dim() - 2
     settings = steps, margins, gaps = [_each_axis(v, count) for v in (stride, padding, dilation)]
-    zeros, results = [0] * count, [None] * 3
+    zeros = [0] * count
+    results: list[Tensor | None] = [None] * 3
     if wanted[0]:
         # ONNX takes no output padding that depends on a size, so pad the full result instead.
         cuts = margins if transposed else zeros
