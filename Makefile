@@ -16,7 +16,7 @@ native_sources := CMakeLists.txt $(shell find src/native -type f)
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help html tutorial serve test test-slow test-models test-zoo test-site test-package lint \
-	wheel extensions coverage models benchmarks clean
+	wheel extensions coverage models runtimes benchmarks clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -80,10 +80,14 @@ coverage: .venv/test .venv/native ## Sweep PyTorch's operator table and rewrite 
 models: .venv/test .venv/native ## Export the zoo three ways and rewrite docs/models.csv
 	benchmarks/zoo/python benchmarks/zoo/run.py $(ARGS)
 
+runtimes: .venv/test .venv/native .venv/runtimes/installed ## Run exports on other runtimes; needs npm
+	$(python) benchmarks/runtimes/run.py $(ARGS)
+
 benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the tables in docs
 	$(python) benchmarks/native.py
 	$(python) benchmarks/python_kernels.py
 	$(python) benchmarks/export_cost.py
+	benchmarks/zoo/python benchmarks/run_cost.py
 
 clean: ## Remove what was built, but keep .venv
 	rm -rf _build docs/auto_* docs/generated
@@ -113,6 +117,15 @@ _build/html/index.html:
 .venv/test: .venv/docs
 	@echo "Installing what the tests need."
 	@$(editable) ".[test]"
+	@touch $@
+
+# In folders of their own, since ONNX Runtime 1.20 must not replace the project's.
+.venv/runtimes/installed: | .venv/tools
+	@echo "Installing OpenVINO, tract, OpenCV, ONNX Runtime 1.20 and onnxruntime-web."
+	@$(install) --no-deps --upgrade --target $(@D)/pip openvino==2026.5.1 tract==0.23.9 \
+		opencv-python-headless==5.1.0.95
+	@$(install) --no-deps --upgrade --target $(@D)/ort-1.20 onnxruntime==1.20.1
+	@npm install --silent --no-save --ignore-scripts --prefix $(@D) onnxruntime-web@1.31.1
 	@touch $@
 
 .venv/native: $(native_sources) | .venv/docs

@@ -114,8 +114,8 @@ print(f"Noise level before: {np.std(noisy - tone):.3f}, after: {np.std(cleaned -
 # %%
 # The model removes most of the noise, and at every length it differs from NumPy only by float32
 # rounding. ONNX Runtime's float32 Fourier transform keeps only about four digits when its size,
-# here 400, is not a power of two, so opferry runs such a transform in float64. The plot shows a
-# short stretch of the longest recording.
+# here 400, is not a power of two, so opferry computes such a transform in another way. The plot
+# shows a short stretch of the longest recording.
 shown = slice(8000, 8160)
 gallery.compare(
     expected[shown],

@@ -102,7 +102,9 @@ figure.suptitle("A variance in ONNX Runtime")
 # The three graphs
 # ----------------
 # The stock graph and opferry's both make two passes over the data, one for the mean and one for the
-# squared distances from it. opferry's converts to float64 first, and back to float32 at the end.
+# squared distances from it. opferry's also takes the mean of the distances, which is the rounding
+# error of the first mean, and corrects for it. Each of its means is an ``If`` node that adds a long
+# axis in blocks, as :doc:`/guards` describes.
 
 gallery.draw_graphs(programs, title="Three variances")
 plt.show()

@@ -18,6 +18,8 @@ import onnx_ir as ir
 OPSET = 18
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+#: In the metadata of an ``If`` that ``exact=False`` drops.
+GUARD_KEY = "opferry.guard"
 
 _END = np.iinfo(np.int64).max
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
@@ -249,3 +251,10 @@ def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], A
     dtypes = [value.dtype for value in graphs["then_branch"].outputs]
     outputs = emit("If", [condition], graphs, dtypes)
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def guarded(condition: Traced, careful: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+    """A ``branch`` to a slow way for rare inputs. ``exact=False`` keeps only the plain way."""
+    outputs = branch(condition, careful, plain)
+    _RECORDED.get()[-1].metadata_props[GUARD_KEY] = "1"
+    return outputs

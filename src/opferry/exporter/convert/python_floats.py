@@ -2,6 +2,7 @@
 
 ``torch.onnx`` holds them as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
 Each stays float32 for the translations that expect it, as a ``Cast`` behind which we can look.
+Some runtimes lack float64, so it is used only where neither float32 nor integers give the same.
 """
 
 import math
@@ -9,11 +10,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
 from opferry.compat.operators import pytree, sym_sqrt
-from opferry.graph.builder import Traced, constant, op
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
 
 _DOUBLE = ir.DataType.DOUBLE
 _AS_THEY_ARE = "add sub mul truediv neg abs lt le gt ge"
@@ -32,6 +34,13 @@ _ARITHMETIC: dict[Any, Callable[..., Traced]] = {
     torch.sym_min: op.Min,
     sym_sqrt: op.Sqrt,
 }
+_ROUNDINGS: dict[Any, Callable[..., Traced]] = {
+    math.floor: lambda a, b: (a - op.Mod(a, b)) / b,
+    math.ceil: lambda a, b: (a + op.Mod(-a, b)) / b,
+    math.trunc: lambda a, b: op.Div(a, b),
+}
+_SMALL = 1024  # The bound on a constant's numerator and denominator, so that no product rounds.
+_SINGLES = (torch.float32, torch.float16, torch.bfloat16)
 _TYPES = {
     torch.SymFloat: ir.DataType.FLOAT,
     torch.SymInt: ir.DataType.INT64,
@@ -43,12 +52,12 @@ def _example(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
-def _exact(value: Any) -> Traced:
+def _exact(value: Any, dtype: ir.DataType = _DOUBLE) -> Traced:
     if not isinstance(value, ir.Value):
-        return constant(value, _DOUBLE)
+        return constant(value, dtype)
     cast = value.producer()
     is_rounded = cast is not None and cast.op_type == "Cast" and value.dtype == ir.DataType.FLOAT
-    return op.Cast(cast.inputs[0] if cast and is_rounded else value, to=_DOUBLE)
+    return op.Cast(cast.inputs[0] if cast and is_rounded else value, to=dtype)
 
 
 def is_arithmetic(node: torch.fx.Node) -> bool:
@@ -62,8 +71,41 @@ def is_arithmetic(node: torch.fx.Node) -> bool:
 
 
 def arithmetic(node: torch.fx.Node, args: Any) -> Traced:
-    operands = [_exact(value) for value in args if value is not None]
+    operands = [value for value in args if value is not None]
+    if node.target in _ROUNDINGS and (ratio := _as_ratio(_exact(operands[0]), may_round=True)):
+        return _ROUNDINGS[node.target](*ratio)
+    operands = [_exact(each, FLOAT if _ends_in_float32(node) else _DOUBLE) for each in operands]
     return _ARITHMETIC[node.target](*operands).to(_TYPES[type(_example(node))])
+
+
+def _ends_in_float32(node: torch.fx.Node) -> bool:
+    """Whether a float only ever meets float32 or half tensors, and decides no size or branch."""
+    if isinstance(_example(node), torch.Tensor):
+        return _example(node).dtype in _SINGLES
+    # A constant such as 0.1 would be rounded twice, which a later floor could make visible.
+    is_exact = all(float(np.float32(each)) == each for each in node.args if isinstance(each, float))
+    is_float = isinstance(_example(node), torch.SymFloat)
+    return is_float and is_exact and all(map(_ends_in_float32, node.users))
+
+
+def _as_ratio(value: Any, may_round: bool = False) -> tuple[Any, Any] | None:
+    """A double as a quotient of integers, if no step rounded it but a last division."""
+    node = value.producer()
+    if value.dtype == INT64:
+        return op.Identity(value), 1
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        number = tensor.numpy().item()
+        ratio = number.as_integer_ratio() if abs(number) < _SMALL else None
+        return ratio if ratio and ratio[1] <= _SMALL else None
+    if node is None or value.dtype != _DOUBLE or node.op_type not in ("Cast", "Mul", "Div"):
+        return None
+    if node.op_type == "Cast":
+        return _as_ratio(node.inputs[0], may_round)
+    left, right = (_as_ratio(each) for each in node.inputs)
+    if not (left and right) or (node.op_type == "Div" and not may_round):
+        return None
+    top, bottom = right if node.op_type == "Mul" else right[::-1]
+    return left[0] * top, left[1] * bottom
 
 
 def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:

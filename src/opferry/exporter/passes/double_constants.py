@@ -9,13 +9,14 @@ from opferry.graph.editing import NodePass, replace
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
-class HideDoubleConstants(NodePass):
-    """Hide float64 nodes from two of ONNX Runtime's optimisers, which read constants as float32.
+class HideFloat64Nodes(NodePass):
+    """Hide float64 nodes from three of ONNX Runtime's optimisers, which take them for float32.
 
-    One drops ``x + 1e-300`` and ``x * (1 + 1e-9)``. The other fails on a ``Clip`` after a ``Relu``.
+    One drops ``x + 1e-300`` and ``x * (1 + 1e-9)``. One fails on a ``Clip`` after a ``Relu``. In
+    older versions, one fuses ``Transpose`` and ``MatMul`` into a node that has no float64 kernel.
     """
 
-    op_types = (*_NEUTRAL, "Relu")
+    op_types = (*_NEUTRAL, "Relu", "Transpose")
 
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         if node.outputs[0].dtype != ir.DataType.DOUBLE:
@@ -24,6 +25,9 @@ class HideDoubleConstants(NodePass):
             replace(node, lambda: _disguised(node))
         elif node.op_type == "Relu" and any(n.op_type == "Clip" for n in node.successors()):
             replace(node, lambda: op.Max(trace(node.inputs[0]), 0.0))
+        elif node.op_type == "Transpose" and any(n.op_type == "MatMul" for n in node.successors()):
+            order = node.attributes.get_ints("perm")
+            replace(node, lambda: op.Sum(op.Transpose(trace(node.inputs[0]), perm=order)))
 
 
 def _looks_neutral(node: ir.Node, value: ir.Value | None) -> bool:

@@ -1,118 +1,207 @@
-"""The precision of long sums."""
+"""The precision of long sums.
+
+ONNX Runtime adds float32 numbers one after another, so its error grows with their count: about 1e-8
+of the result for each term, and 1% for a million. PyTorch adds in a tree, and keeps seven digits.
+``Softmax``, ``MatMul`` and ``AveragePool`` are left alone, as they lose the same in both.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from opferry.exporter.passes.retype import retyped, types_of
-from opferry.graph.builder import DOUBLE, Traced, op, trace
-from opferry.graph.editing import NodePass, replace
+from opferry.graph.builder import (
+    DOUBLE,
+    FLOAT,
+    GUARD_KEY,
+    Traced,
+    emit,
+    guarded,
+    op,
+    trace,
+    widened,
+)
+from opferry.graph.editing import replace
+from opferry.graph.sums import LANES, SHORT, Reduction, count, dims, running_sum
 
-_NARROW = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-# The most terms that stay in float32, for an error of at most about 5e-6.
-_SHORT = 512
-# These kernels spread a contiguous row over eight running sums, or keep a running mean.
-_SHORT_ROW = 8 * _SHORT
-_ROW_WISE = {"ReduceSum", "ReduceMean", "LayerNormalization", "InstanceNormalization"}
+_NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
-_REDUCTIONS |= {"ReduceLogSum", "ReduceLogSumExp"}
 _LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
-_NORMS = {"LayerNormalization", "RMSNormalization", "InstanceNormalization", "BatchNormalization"}
-_SUMS = _REDUCTIONS | _LOSSES | _NORMS | {"CumSum"}
+_NORMS = {"LayerNormalization", "RMSNormalization", "InstanceNormalization"}
+_TESTS = {"ReduceSum", "Reshape", "Add", "Greater"}
+_OTHERS = {"ReduceLogSum", "ReduceLogSumExp", "BatchNormalization"}
+_SUMS = _REDUCTIONS | _LOSSES | _NORMS | _OTHERS | {"CumSum"}
 
 
-class WidenLongSums(NodePass):
-    """Accumulate in float64 wherever a float32 or half sum is long, or of unknown length.
-
-    ONNX Runtime adds float32 numbers one after another, so its error grows with their count: about
-    1e-8 of the result for each term, and 1% for a million. PyTorch adds in a tree, and keeps seven
-    digits. ``Softmax``, ``MatMul`` and ``AveragePool`` are left alone, as they lose the same in
-    both.
-    """
-
-    op_types = _SUMS
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        x = node.inputs[0]
-        if x is None or x.dtype not in (*_NARROW, DOUBLE):
-            return
-        terms, limit = _terms(node, x.shape)
-        is_long = x.dtype != DOUBLE and (terms is None or terms > limit)
-        if node.op_type == "ReduceMean" and (is_long or not terms):
-            replace(node, functools.partial(_mean, node))
-        elif node.op_type == "InstanceNormalization":
-            if is_long or x.dtype == DOUBLE:  # ONNX Runtime has no kernel in float64.
-                replace(node, functools.partial(_instance_norm, node))
-        elif is_long:
-            # The statistics that LayerNormalization returns, of type U, cannot be float64.
-            own = types_of(node, model)
-            wide = {name: DOUBLE for name in own.keys() - {"U"} if own[name] in _NARROW}
-            replace(node, functools.partial(retyped, node, model, wide))
+def is_long_sum(node: ir.Node) -> bool:
+    """Whether a node may add too many float32 or half numbers, or take the mean of none."""
+    x = node.inputs[0] if node.op_type in _SUMS and not node.domain else None
+    if x is None or x.dtype not in (*_NARROW, DOUBLE) or _is_only_tested(node.outputs[0]):
+        return False
+    axes = _axes(node, x.shape)
+    terms = _terms(x.shape, axes)
+    is_long = x.dtype != DOUBLE and (terms is None or terms > _limit(node, x, axes))
+    return is_long or (node.op_type == "ReduceMean" and not terms)
 
 
-def _terms(node: ir.Node, shape: ir.Shape | None) -> tuple[int | None, int]:
-    """How many numbers go into one sum, if that is known, and how many may."""
-    rank = 0 if shape is None else len(shape)
-    axes = _axes(node, rank)
-    if axes is not None and not axes and (shape is not None or node.op_type not in _REDUCTIONS):
-        return 1, _SHORT
-    if shape is None or axes is None:
-        return None, _SHORT
-    axes = sorted(axis % rank for axis in axes)
-    sizes = [shape[axis] for axis in axes]
-    known = [size for size in sizes if isinstance(size, int)]
-    is_row = node.op_type in _ROW_WISE and axes == list(range(axes[0], rank))
-    return math.prod(known) if known == sizes else None, _SHORT_ROW if is_row else _SHORT
+def may_need_branch(node: ir.Node) -> bool:
+    """Not a ``CumSum``, which ONNX Runtime cannot convert to float16 inside a branch."""
+    shape = node.inputs[0].shape if is_long_sum(node) and node.inputs[0] else None
+    return bool(shape) and node.op_type != "CumSum" and _terms(shape, _axes(node, shape)) is None
 
 
-def _axes(node: ir.Node, rank: int) -> Sequence[int] | None:
-    """The axes that the node sums over, or None if they are not known."""
-    attributes = node.attributes
-    but_channels = [0, *range(2, rank)]
-    if node.op_type in _LOSSES:
-        return [] if attributes.get_string("reduction") == "none" else but_channels
-    if node.op_type == "BatchNormalization":
-        return but_channels if attributes.get_int("training_mode") else []
-    if node.op_type == "InstanceNormalization":
-        return range(2, rank) if rank else None
+def add_in_blocks(node: ir.Node, model: ir.Model, branches: bool) -> None:
+    """A node whose rank or axes are not known cannot be cut into blocks, and adds in float64."""
+    axes = _axes(node, node.inputs[0].shape if node.inputs[0] else None)
+    if axes is None or _is_unusual(node):
+        replace(node, functools.partial(_in_float64, node, model))
+    else:
+        replace(node, functools.partial(_in_blocks, node, axes, branches))
+
+
+def _is_only_tested(value: ir.Value) -> bool:
+    """Whether a sum serves only to find a NaN or a true flag, for which it needs no digits."""
+    return not value.is_graph_output() and all(
+        GUARD_KEY in user.metadata_props
+        or user.op_type == "IsNaN"
+        or (user.op_type in _TESTS and _is_only_tested(user.outputs[0]))
+        or (user.op_type == "Cast" and user.outputs[0].dtype == ir.DataType.BOOL)
+        for user in value.consumers()
+    )
+
+
+def _is_unusual(node: ir.Node) -> bool:
+    """Whether it has a form that only a user's own translation makes."""
     if node.op_type in _NORMS:
-        return range(attributes.get_int("axis", -1) % rank, rank) if rank else None
+        return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    return node.op_type in _OTHERS or any(map(node.attributes.get_int, ("exclusive", "reverse")))
+
+
+def _terms(shape: ir.Shape | None, axes: Sequence[int] | None) -> int | None:
+    """How many numbers go into one sum, if that is known."""
+    if axes is None:
+        return None
+    sizes = [shape[axis] for axis in axes] if shape else []
+    known = [size for size in sizes if isinstance(size, int)]
+    return math.prod(known) if known == sizes else None
+
+
+def _limit(node: ir.Node, x: ir.Value, axes: Sequence[int] | None) -> int:
+    if node.op_type in ("LayerNormalization", "InstanceNormalization"):
+        return SHORT * LANES  # The first keeps a running mean, which does as well as lanes.
+    return Reduction(node.op_type, axes, 0).limit(x) if axes else SHORT
+
+
+def _axes(node: ir.Node, shape: ir.Shape | None) -> list[int] | None:
+    """The axes that the node sums over, in order, or None if they are not known."""
+    attributes = node.attributes
+    if attributes.get_string("reduction") == "none":
+        return []
+    if node.op_type == "BatchNormalization" and not attributes.get_int("training_mode"):
+        return []
+    if shape is None:
+        return None
+    rank = len(shape)
+    if node.op_type in (*_LOSSES, "BatchNormalization"):
+        return [0, *range(2, rank)]
+    if node.op_type in _NORMS:
+        first = 2 if node.op_type == "InstanceNormalization" else attributes.get_int("axis", -1)
+        return list(range(first % rank, rank))
     axes: list[int] = []
     if len(node.inputs) > 1 and node.inputs[1] is not None:
         given = ir.convenience.get_const_tensor(node.inputs[1])
         if given is None:
             return None
-        axes = given.numpy().ravel().tolist() if rank else []
-    return axes or ([] if attributes.get_int("noop_with_empty_axes") else range(rank))
+        axes = sorted({axis % rank for axis in given.numpy().ravel().tolist()}) if rank else []
+    return axes or ([] if attributes.get_int("noop_with_empty_axes") else list(range(rank)))
 
 
-def _mean(node: ir.Node) -> Traced:
-    """A sum and a division, since ``ReduceMean`` of nothing is 0 where PyTorch gives NaN."""
-    x, *axes = trace(list(node.inputs))
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    wide = x.to(DOUBLE)
-    total = op.ReduceSum(wide, *axes, **attributes)
-    count = op.Size(wide).to(DOUBLE) / op.Size(total).to(DOUBLE)
-    return (total / count).to(x.dtype)
+def _in_float64(node: ir.Node, model: ir.Model) -> Any:
+    if node.op_type == "ReduceMean":  # That of nothing is 0, where PyTorch gives NaN.
+        x, *axes = trace(list(node.inputs))
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        total = op.ReduceSum(x.to(DOUBLE), *axes, **attributes)
+        return (total / (op.Size(x).to(DOUBLE) / op.Size(total).to(DOUBLE))).to(x.dtype)
+    # The statistics that LayerNormalization returns, of type U, cannot be float64.
+    own = types_of(node, model)
+    return retyped(
+        node, model, {name: DOUBLE for name in own.keys() - {"U"} if own[name] in _NARROW}
+    )
 
 
-def _instance_norm(node: ir.Node) -> Traced:
-    """Only the two means are in float64: the tensors that are normalised are large."""
-    x, scale, bias = trace(list(node.inputs))
-    dtype = DOUBLE if x.dtype == DOUBLE else ir.DataType.FLOAT
+def _in_blocks(node: ir.Node, axes: list[int], branches: bool) -> Any:
+    x, *others = trace(list(node.inputs))
+    if node.op_type in _LOSSES:
+        return _loss(node, x, *others)
+    if node.op_type == "CumSum":
+        return running_sum(_single(x), axes[0]).to(x.dtype)
+    if node.op_type in _REDUCTIONS:
+        keepdims = node.attributes.get_int("keepdims", 1)
+        return Reduction(node.op_type, axes, keepdims, branches).accurate(_single(x)).to(x.dtype)
+    mean, wide = Reduction("ReduceMean", axes, 1, branches), _single(x)
 
-    def mean(rows: Traced) -> Traced:
-        return op.ReduceMean(rows.to(DOUBLE), [2])
+    def normalised(mean_of: Callable[[Traced], Traced]) -> Traced:
+        return _normalised(node, mean_of, len(axes), wide, *others).to(x.dtype)
 
-    rows = op.Reshape(x.to(dtype), [x.size(0), x.size(1), _plane_size(x)], allowzero=1)
-    centred = rows - mean(rows).to(dtype)
-    spread = op.Sqrt(mean(centred * centred) + node.attributes.get_float("epsilon", 1e-5))
-    factor = op.Unsqueeze(scale.to(dtype), [1]) / spread.to(dtype)
-    result = centred * factor + op.Unsqueeze(bias.to(dtype), [1])
-    return op.Reshape(result, op.Shape(x), allowzero=1).to(x.dtype)
+    def plain() -> Traced:
+        return emit(node.op_type, node.inputs, dict(node.attributes), [x.dtype])[0]
+
+    if branches:
+        is_long = count(x, axes) > _limit(node, x, axes)
+        result = guarded(is_long, lambda: mean.with_blocks(wide, normalised), plain)
+    else:
+        result = normalised(mean.accurate)
+    return [result] + [op.Identity(result) for _ in node.outputs[1:]]  # Nothing reads the others.
 
 
-def _plane_size(x: Traced) -> Traced:
-    return op.ReduceProd(op.Shape(x, start=2))
+def _shaped(x: Traced, like: ir.Value) -> Traced:
+    x.shape = like.shape
+    return x
+
+
+def _single(x: Traced) -> Traced:
+    return _shaped(widened(x), x)
+
+
+def _normalised(
+    node: ir.Node,
+    mean: Callable[[Traced], Traced],
+    axes: int,
+    x: Traced,
+    scale: Traced,
+    bias: Traced | None = None,
+) -> Traced:
+    epsilon = node.attributes.get_float("epsilon", 1e-5)
+    if node.op_type == "RMSNormalization":
+        return x / op.Sqrt(mean(_shaped(x * x, x)) + epsilon) * scale.to(FLOAT)
+    centred = _shaped(x - mean(x), x)
+    drift = mean(centred)  # What rounding took from the mean.
+    factor = 1 / op.Sqrt(abs(mean(_shaped(centred * centred, x)) - drift * drift) + epsilon)
+    if node.op_type == "LayerNormalization":
+        result = (centred - drift) * factor * scale.to(FLOAT)
+        return result if bias is None else result + bias.to(FLOAT)
+    assert bias is not None
+    scale, bias = (op.Reshape(each.to(FLOAT), [-1] + [1] * axes) for each in (scale, bias))
+    factor = factor * scale
+    return centred * factor + (bias - drift * factor)
+
+
+def _loss(node: ir.Node, x: Traced, target: Traced, weights: Traced | None = None) -> list[Traced]:
+    attributes = {**node.attributes, "reduction": "none"}
+    losses, *rest = emit(node.op_type, node.inputs, attributes, [x.dtype] * len(node.outputs))
+
+    def total(terms: Traced) -> Traced:
+        flat = op.Reshape(terms.to(FLOAT), [-1])
+        flat.shape = ir.Shape([_terms(x.shape, [0, *range(2, len(dims(x)))])])
+        return Reduction("ReduceSum", [0], 0).accurate(flat)
+
+    if node.attributes.get_string("reduction", "mean") == "sum":
+        return [total(losses).to(x.dtype), *rest]
+    ignored = node.attributes.get_int("ignore_index")
+    counted = op.Equal(target, target) if ignored is None else ~op.Equal(target, ignored)
+    if weights is not None:
+        counted = op.Gather(weights, target * counted.to(target.dtype)) * counted.to(x.dtype)
+    return [(total(losses) / total(counted)).to(x.dtype), *rest]

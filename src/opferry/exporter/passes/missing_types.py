@@ -16,7 +16,7 @@ _T = ir.DataType
 _WIDER = {
     _T.BFLOAT16: [_T.FLOAT],
     _T.FLOAT16: [_T.FLOAT],
-    _T.BOOL: [_T.UINT8, _T.INT32, _T.INT64],
+    _T.BOOL: [_T.INT32, _T.INT64],
     _T.INT8: [_T.INT32, _T.INT64],
     _T.UINT8: [_T.INT32, _T.INT64],
     _T.INT16: [_T.INT32, _T.INT64],
@@ -66,6 +66,8 @@ def _repair(node: ir.Node, model: ir.Model) -> None:
         replace(node, lambda: op.NonZero(trace(first).to(_T.BOOL)))
     elif node.op_type == "DepthToSpace":
         replace(node, lambda: _depth_to_space(node, trace(first)))
+    elif node.op_type == "InstanceNormalization" and first is not None and first.dtype == _T.DOUBLE:
+        replace(node, lambda: _instance_norm(node, *trace(list(node.inputs))))
     else:
         for types in _candidates(node, model):
             if replace(
@@ -107,6 +109,17 @@ def _depth_to_space(node: ir.Node, x: Traced) -> Traced:
         split, order = [block, block, depth], [0, 3, 4, 1, 5, 2]
     blocks = op.Transpose(op.Reshape(x, [x.size(0), *split, plane], allowzero=1), perm=order)
     return op.Reshape(blocks, [x.size(0), depth, plane * block], allowzero=1)
+
+
+def _instance_norm(node: ir.Node, x: Traced, scale: Traced, bias: Traced) -> Traced:
+    plane = op.ReduceProd(op.Shape(x, start=2))
+    rows = op.Reshape(x, [x.size(0), x.size(1), plane], allowzero=1)
+    centred = rows - op.ReduceMean(rows, [2])
+    variance = op.ReduceMean(centred * centred, [2])
+    factor = op.Unsqueeze(scale, [1]) / op.Sqrt(
+        variance + node.attributes.get_float("epsilon", 1e-5)
+    )
+    return op.Reshape(centred * factor + op.Unsqueeze(bias, [1]), op.Shape(x), allowzero=1)
 
 
 def _gemm(node: ir.Node, a: Traced, b: Traced, c: Traced | None = None) -> Traced:

@@ -2,9 +2,10 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import Traced, branch, op, trace
+from opferry.graph.builder import Traced, guarded, op, trace
 from opferry.graph.editing import NodePass, replace
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -22,8 +23,23 @@ class MendScatterElements(NodePass):
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         reduction, dtype = node.attributes.get_string("reduction", "none"), _dtype(node)
         is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
+        is_extreme = is_extreme and not all(map(_is_without_nan, node.inputs[::2]))
         if is_extreme or (reduction != "none" and dtype in _HALVES):
             replace(node, lambda: _reduce(node))
+
+
+def _is_without_nan(value: ir.Value | None) -> bool:
+    """Whether it is a constant, or a tensor in which one has replaced each NaN."""
+    if value is None or value.dtype == ir.DataType.BOOL:
+        return False
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        return not np.isnan(tensor.numpy()).any()
+    node = value.producer()
+    if node is not None and node.op_type == "Where" and node.inputs[0] is not None:
+        test = node.inputs[0].producer()
+        is_tested = test and test.op_type == "IsNaN" and test.inputs[0] is node.inputs[2]
+        return bool(is_tested) and _is_without_nan(node.inputs[1])
+    return node is not None and node.op_type == "Expand" and _is_without_nan(node.inputs[0])
 
 
 def _dtype(node: ir.Node) -> ir.DataType | None:
@@ -52,4 +68,4 @@ def _reduce(node: ir.Node) -> Traced:
 
     # A sum finds out at a small part of the cost of a second scatter.
     total = op.ReduceSum(data, keepdims=0) + op.ReduceSum(updates, keepdims=0)
-    return branch(op.IsNaN(total), with_nan, lambda: result).to(dtype)
+    return guarded(op.IsNaN(total), with_nan, lambda: result).to(dtype)

@@ -12,12 +12,22 @@ from opferry.graph.editing import ModelPass, replace, subgraphs
 _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
 _NORMS = {"LpNormalization", "ReduceL2"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv"}
-_COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
+_ORDERING = {
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "Hardmax",
+    "Unique",
+    "NonMaxSuppression",
+    "Sign",
+    "NonZero",
+}
 _KEEPING = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Mean", "Max", "Min", "Clip", "Relu"),
     *("Identity", "Dropout", "Cast", "CastLike", "Where", "Reshape", "Flatten", "Squeeze"),
     *("Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Concat", "Pad", "Trilu"),
-    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Compress", "TopK"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Compress"),
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL1", "CumSum"),
     *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Resize", "GridSample"),
     *("DepthToSpace", "SpaceToDepth", "SplitToSequence", "SequenceAt", "SequenceConstruct"),
@@ -30,9 +40,9 @@ class SpellOutSmallSigmoids(ModelPass):
     """Write ``1 / (1 + exp(-x))`` for a ``Sigmoid`` whose small results are magnified later.
 
     ONNX Runtime's ``Sigmoid`` is right to about 1e-7 absolutely: at -17 it is off by a factor, and
-    soon after it is zero. A logarithm, a power or a division turns that into a large error. The
-    pass follows each sigmoid through the nodes that can keep a number small, and looks for such a
-    use.
+    soon after it is zero. A logarithm, a power or a division turns that into a large error, and a
+    ranking or a comparison into another answer. The pass follows each sigmoid through the nodes
+    that can keep a number small, and looks for such a use.
 
     A sigmoid that gates another tensor, as in SiLU, is no longer followed into a square or a matrix
     product: those belong to the next normalisation or layer of an ordinary network.
@@ -87,6 +97,8 @@ def _other_operand(node: ir.Node, position: int) -> np.ndarray | None:
 def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:
     if node.domain != "":  # What another domain's node does is not known, bar our own Log.
         return node.op_type == "Log" or not gated
+    if node.op_type in _ORDERING or (node.op_type == "MaxPool" and _gives_indices(node)):
+        return True
     if node.op_type not in ("Pow", "Div", "Mul", *_COMPARISONS):
         return node.op_type in _MAGNIFYING and not (gated and node.op_type in _NORMS)
     other = _other_operand(node, position)
@@ -95,8 +107,12 @@ def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:
     if node.op_type == "Div" and position == 1:
         return True
     if gated or other is None:
-        return node.op_type == "Div" and not gated
+        return node.op_type != "Mul" and not gated
     return bool((other > _LARGE if node.op_type == "Mul" else other < 1 / _LARGE).any())
+
+
+def _gives_indices(node: ir.Node) -> bool:
+    return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
 
 
 def _onward(node: ir.Node, position: int, gated: bool) -> Iterator[tuple[ir.Value, bool]]:

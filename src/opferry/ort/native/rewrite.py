@@ -10,15 +10,19 @@ from opferry.graph.editing import subgraphs
 from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, kept_nan, log, messages, scatter, variance
 from opferry.ort.native.matching import DOMAIN, is_standard
+from opferry.ort.native.plain_sums import plain_sums
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
 _RULES = {
     "If": kept_nan.rewrite,
     "Log": log.rewrite,
-    "ReduceMean": variance.rewrite,
-    "ReduceSum": variance.rewrite,
     "ScatterElements": scatter.rewrite_elements,
     "ScatterND": scatter.rewrite_rows,
+}
+_VARIANCE_RULES = {
+    "Abs": variance.rewrite_corrected,
+    "ReduceMean": variance.rewrite,
+    "ReduceSum": variance.rewrite,
 }
 _MIN_OPSET = 7  # Before it, nodes broadcast by rules of their own.
 
@@ -55,7 +59,10 @@ def _rewrite(model: ir.Model) -> bool:
         return False
     _infer_shapes(model)
 
-    changed = _apply(_RULES, model)
+    with plain_sums(model):
+        changed = _apply(_VARIANCE_RULES, model)
+    changed |= _apply({"Slice": scatter.drop_room}, model)
+    changed |= _apply(_RULES, model)
     native = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     if native:
         model.opset_imports.setdefault(DOMAIN, 1)
@@ -63,8 +70,7 @@ def _rewrite(model: ir.Model) -> bool:
     if scatters and _standard_opset(model) >= messages.MIN_OPSET:
         changed |= messages.fuse(scatters)
         changed |= _apply(edges.RULES, model)
-    if changed:
-        passes.NameFixPass()(model)
+    passes.NameFixPass()(model)
     return changed
 
 
@@ -82,7 +88,7 @@ def _apply(rules: Mapping[str, Callable[[ir.Node], bool]], model: ir.Model) -> b
 
 
 def _has_rule(node: ir.Node) -> bool:
-    return is_standard(node, *_RULES)
+    return is_standard(node, *_RULES, *_VARIANCE_RULES)
 
 
 def _inline_functions(model: ir.Model) -> None:

@@ -6,6 +6,7 @@ The result is that of ONNX Runtime on one thread, bit for bit, in its treatment 
 import numpy as np
 import onnx_ir as ir
 
+from opferry.ort.native.lengths import count_along, product_in
 from opferry.ort.native.matching import (
     DOMAIN,
     TYPES,
@@ -53,6 +54,33 @@ def rewrite_rows(node: ir.Node) -> bool:
     if attributes is None or (vector := row_numbers(node, indices)) is None:
         return False
     replace(node, insert(node, "Scatter", data, vector, updates, domain=DOMAIN, **attributes))
+    return True
+
+
+def drop_room(cut: ir.Node) -> bool:
+    """Undo the padding that ``opferry.export`` gives an ``index_add`` for OpenCV's sake."""
+    result, starts, ends, axes, steps = inputs_of(cut, 5)
+    node = made_by(result, "ScatterElements")
+    padding = made_by(node.inputs[0], "Concat") if node else None
+    if node is None or padding is None or steps is not None:
+        return False
+    axis, data = attribute(node, "axis", 0), padding.inputs[0]
+    spread = made_by(node.inputs[1], "Expand")
+    look_up = made_by(spread.inputs[0] if spread else node.inputs[1], "Gather")
+    numbers = made_by(look_up.inputs[0], "Range") if look_up else None
+    if not (look_up and numbers and rank(data)) or attribute(padding, "axis") != axis:
+        return False
+    given = [constant(each) for each in (starts, axes, numbers.inputs[0], numbers.inputs[2])]
+    if [None if each is None else each.tolist() for each in given] != [[0], [axis], 0, 1]:
+        return False
+    if not product_in(ends) == product_in(numbers.inputs[1]) == count_along(data, [axis]):
+        return False
+    indices: Input = look_up.inputs[1]
+    if spread:
+        indices = insert(cut, "Expand", indices, spread.inputs[1])
+        indices.type, indices.shape = spread.outputs[0].type, spread.outputs[0].shape
+    settings = {"axis": axis, "reduction": attribute(node, "reduction", "none")}
+    replace(cut, insert(cut, "ScatterElements", data, indices, node.inputs[2], **settings))
     return True
 
 

@@ -7,6 +7,7 @@ leaves a normalisation alone, which uses the distances again, and which ORT fuse
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph.sums import PLAIN_KEY
 from opferry.ort.native.lengths import Product, count_along, product_in
 from opferry.ort.native.matching import (
     DOMAIN,
@@ -35,7 +36,61 @@ def rewrite(reduction: ir.Node) -> bool:
     last, correction = _with_correction(reduction, count_along(x, axes))
     if last is None:
         return False
-    empty = _result_when_empty(last, correction)
+    _insert(reduction, last, x, axes, correction)
+    return True
+
+
+def rewrite_corrected(magnitude: ir.Node) -> bool:
+    """``abs(mean(d * d) - mean(d) ** 2)`` of the distances ``d``, as ``opferry.export`` writes."""
+    difference = made_by(magnitude.inputs[0], "Sub")
+    if difference is None:
+        return False
+    reduction = made_by(difference.inputs[0], "ReduceMean")
+    distances = _squared(reduction.inputs[0]) if reduction else None
+    drift = made_by(_squared(difference.inputs[1]), "ReduceMean")
+    centring = made_by(distances, "Sub")
+    if not (reduction and drift and centring) or drift.inputs[0] is not distances:
+        return False
+    x, mean = inputs_of(centring, 2)
+    axes = _axes(reduction, x) if x.dtype in FLOATS else None
+    if axes is None or _axes(drift, x) != axes or not _is_mean(mean, x, axes):
+        return False
+    if attribute(drift, "keepdims", 1) != attribute(reduction, "keepdims", 1):
+        return False
+    scaled = only_user(magnitude.outputs[0], "Mul")
+    correction = _unbiasing(scaled.inputs[1], count_along(x, axes)) if scaled else None
+    if scaled is None or correction is None or float(np.float32(correction)) != correction:
+        scaled, correction = magnitude, 0.0
+    _insert(reduction, scaled, x, axes, correction)
+    return True
+
+
+def _squared(value: Input) -> Input:
+    square = made_by(value, "Mul")
+    return square.inputs[0] if square and square.inputs[0] is square.inputs[1] else None
+
+
+def _unbiasing(factor: Input, count: Product) -> float | None:
+    """The c of a factor that is ``c / max(count - c, 0) + 1``."""
+    if (number := _scalar(factor)) is not None:
+        if count.lengths or not 1 <= number < np.inf:
+            return None
+        whole = round(count.number - count.number / number)
+        fits = whole < count.number and abs(count.number / (count.number - whole) - number) <= (
+            number * np.finfo(factor.dtype.numpy()).eps
+        )
+        return float(whole) if fits else None
+    total = made_by(factor, "Add")
+    share = made_by(total.inputs[0], "Div") if total and _scalar(total.inputs[1]) == 1 else None
+    correction = _correction(share.inputs[1], count) if share else None
+    return correction if share and correction and _scalar(share.inputs[0]) == correction else None
+
+
+def _insert(
+    reduction: ir.Node, last: ir.Node, x: Input, axes: list[int], correction: float
+) -> None:
+    is_nan = reduction.op_type == "ReduceMean" and PLAIN_KEY in reduction.metadata_props
+    empty = np.nan if is_nan else _result_when_empty(last, correction)
     root = only_user(last.outputs[0], "Sqrt")
     last = root or last
     widen, narrow = made_by(x, "Cast"), only_user(last.outputs[0], "Cast")
@@ -48,8 +103,8 @@ def rewrite(reduction: ir.Node) -> bool:
     attributes: dict[str, Input] = {"axes": axes, "correction": correction, "keepdims": keepdims}
     attributes |= {"root": 1} if root else {}
     attributes |= {} if np.isnan(empty) else {"empty": empty}
+    last.metadata_props.pop(PLAIN_KEY, None)
     replace(last, insert(last, "Variance", x, domain=DOMAIN, **attributes))
-    return True
 
 
 def _squared_difference(reduction: ir.Node) -> ir.Node | None:

@@ -33,7 +33,7 @@ def floating_type(*operands: Any) -> ir.DataType:
     )
 
 
-def tolerance_of(dtype: ir.DataType) -> float:
+def tolerance_of(dtype: ir.DataType | None) -> float:
     """Where a series may stop, for a result of this type."""
     return 4e-16 if dtype == DOUBLE else 1e-9
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from opferry.exporter.ops.elementwise.formulas import finite, formula
 from opferry.exporter.ops.float64 import for_float64
 from opferry.exporter.registry import decomposition
-from opferry.graph.builder import Traced, op
+from opferry.graph.builder import Traced, constant, op
 
 aten = torch.ops.aten
 
@@ -41,11 +41,11 @@ def logaddexp(a: Traced, b: Traced) -> Traced:
     return larger + log1p(op.Exp(gap))
 
 
-@formula(aten.logaddexp2.default, in_float64=True)
-def logaddexp2(a: Traced, b: Traced, tolerance: float) -> Traced:
-    # In float32, the exponential would magnify the rounding of the change of base.
+@formula(aten.logaddexp2.default)
+def logaddexp2(a: Traced, b: Traced) -> Traced:
     larger, gap = _larger_and_gap(a, b)
-    return larger + log1p(op.Exp(gap * math.log(2))) / math.log(2)
+    # An exponential would magnify the rounding of the change of base.
+    return larger + log1p(op.Pow(constant(2, gap.dtype), gap)) / math.log(2)
 
 
 def _whole_at_powers(x: Tensor, base: int) -> Tensor:

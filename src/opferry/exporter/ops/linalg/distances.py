@@ -19,7 +19,10 @@ _BLOCK = 2**18  # Differences held at one time, unless there are more pairs than
 
 def _norms(differences: Callable[..., Traced], pairs: Traced, width: Traced, p: float) -> Traced:
     """Norms in the shape ``pairs``; ``differences(start, stop)`` gives a block of coordinates."""
-    step = op.Max(_BLOCK / op.Max(op.ReduceProd(pairs, keepdims=0), 1), 1)
+    count = op.ReduceProd(pairs, keepdims=0)
+    step = op.Max(_BLOCK / op.Max(count, 1), 1)
+    # No step for no pairs: before 1.32, ONNX Runtime fails to broadcast some empty tensors.
+    steps = (width + step - 1) / step * op.Min(count, 1)
 
     def add_block(block: Traced, total: Traced) -> Traced:
         gaps = abs(differences(block * step, block * step + step))
@@ -32,7 +35,7 @@ def _norms(differences: Callable[..., Traced], pairs: Traced, width: Traced, p: 
             gaps = gaps * gaps if p == 2 else op.Pow(gaps, constant(p, DOUBLE))
         return total + op.ReduceSum(gaps, [-1], keepdims=0)
 
-    total = loop((width + step - 1) / step, add_block, op.Expand(constant(0, DOUBLE), pairs))
+    total = loop(steps, add_block, op.Expand(constant(0, DOUBLE), pairs))
     return total if p in (0, 1, math.inf) else op.Pow(total, constant(1 / p, DOUBLE))
 
 

@@ -21,7 +21,7 @@ from opferry.exporter.ops.linalg.stacks import (
     take_rows,
     transposed,
 )
-from opferry.graph.builder import DOUBLE, Traced, loop, op
+from opferry.graph.builder import DOUBLE, Traced, constant, loop, op
 
 _MAX_SWEEPS = 60
 _NEGLIGIBLE = 1e-60  # Beside a largest entry of 1. It ends the chase after rounded zeros.
@@ -50,8 +50,13 @@ class _Jacobi:
         self.start = finite / self.scale
         self.size = stack.size(1)
         self.rows = positions(self.size)
+        # OpenVINO and TensorRT compute float64 as float32, and would never converge.
+        one = self.scale / self.scale  # A constant would be folded during the export.
+        is_double = one + 2.0**-30 > one
+        self.negligible = op.Where(is_double, constant(_NEGLIGIBLE), 1e-15)
+        epsilon = op.Where(is_double, constant(EPSILON), 2.0**-23)
         # Above the rounding noise of a scalar product of two rows.
-        self.tolerance = (op.Sqrt(stack.size(2).to(DOUBLE)) + 2.0) * EPSILON
+        self.tolerance = (op.Sqrt(stack.size(2).to(DOUBLE)) + 2.0) * epsilon
 
     def rotation(self, own: Traced, cross: Traced, partner: Traced) -> Callable[[Traced], Traced]:
         """The rotations that zero ``cross``, the entries between the diagonal's ``own`` pairs."""
@@ -59,7 +64,7 @@ class _Jacobi:
         side = op.Unsqueeze(op.Sign(partner - self.rows).to(DOUBLE), [1])
         # Both rows of a pair must find the same angle, to the last bit.
         twice = (cross + op.Gather(cross, partner, axis=1)) * side
-        active = abs(twice) > op.Max(op.Sqrt(abs(own * other)) * self.tolerance, _NEGLIGIBLE)
+        active = abs(twice) > op.Max(op.Sqrt(abs(own * other)) * self.tolerance, self.negligible)
         ratio = (other - own) / twice
         root = op.Sqrt(ratio * ratio + 1.0)
         tangent = op.Where(active, side / (ratio + op.Where(ratio < 0.0, -root, root)), 0.0)
@@ -70,7 +75,7 @@ class _Jacobi:
     def unsettled(self, symmetric: Traced, own: Traced) -> Traced:
         """How many entries off the diagonal ``own`` are still too large."""
         root = op.Sqrt(abs(own))
-        limit = op.Max(root * transposed(root) * self.tolerance * 2.0, _NEGLIGIBLE)
+        limit = op.Max(root * transposed(root) * self.tolerance * 2.0, self.negligible)
         off = abs(symmetric) * (1.0 - identity(self.size, self.size))
         return op.ReduceSum((off > limit).to(DOUBLE), [1, 2])
 

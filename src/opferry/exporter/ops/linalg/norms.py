@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opferry.exporter.ops.linalg.stacks import spoiled
+from opferry.exporter.ops.reductions import extremes
 from opferry.exporter.registry import capture_patch, decomposition, translation
-from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, op
+from opferry.graph.builder import Traced, constant, op, widened
 
 aten = torch.ops.aten
 
@@ -41,18 +41,21 @@ def vector_norm(
     def reduce(reduction: Any, terms: Traced) -> Traced:
         return reduction(terms, axes or None, keepdims=int(keepdim))
 
-    is_plain = x.dtype == FLOAT and order in (1, 2, math.inf, -math.inf)
-    wide = x if is_plain else x.to(DOUBLE)
+    wide = widened(x)
+    wide.shape = x.shape
     if order in (1, 2):
         norm = reduce(op.ReduceL1 if order == 1 else op.ReduceL2, wide)
     elif order == 0:
-        norm = reduce(op.ReduceSum, (~op.Equal(wide, 0.0)).to(DOUBLE))
+        norm = reduce(op.ReduceSum, (~op.Equal(wide, 0.0)).to(wide.dtype))
     elif math.isinf(order):
-        extreme = op.Max(reduce(op.ReduceMax if order > 0 else op.ReduceMin, abs(wide)), 0.0)
-        norm = spoiled(op.IsNaN(reduce(op.ReduceL1, wide)), extreme)
+        magnitudes = abs(wide)
+        magnitudes.shape = x.shape
+        find = op.ReduceMax if order > 0 else op.ReduceMin
+        norm = op.Relu(extremes.extreme(find, magnitudes, axes, keepdim))  # 0 for no elements.
     else:
-        total = reduce(op.ReduceSum, op.Pow(abs(wide), constant(float(order))))
-        norm = op.Pow(total, constant(1 / order))
+        is_even = order > 0 and order % 2 == 0
+        powers = op.Pow(wide if is_even else abs(wide), constant(order, wide.dtype))
+        norm = op.Pow(reduce(op.ReduceSum, powers), constant(1 / order, wide.dtype))
     return norm.to(x.dtype)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
 from opferry.exporter.registry import decomposition, translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op, widened
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ for _count, _operator in enumerate((aten.avg_pool1d, aten.avg_pool2d, aten.avg_p
 @translation(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average_pool(x: Traced, output_size: Sequence[Any]) -> Traced:
     """Pooling to one cell does not come here: PyTorch makes it a mean."""
-    lengths, result = dims(x), x.to(DOUBLE)  # A window may be too long for a float32 sum.
+    lengths, result = dims(x), widened(x)
     for axis, size in enumerate(output_size, -len(output_size)):
         if isinstance(size, int) and size in (lengths[axis], 0):
             result = result if size else result.slice(axis, 0, 0)
@@ -63,7 +63,7 @@ def adaptive_average_pool(x: Traced, output_size: Sequence[Any]) -> Traced:
         length, size = x.size(axis), scalar(size)
         start, stop = column(size) * length / size, (column(size) * length + length - 1) / size + 1
         cells, _ = windows(result, axis, start, stop, op.ReduceMax(stop - start, keepdims=0))
-        counts = along(op.Squeeze(stop - start, [1]), axis).to(DOUBLE)
+        counts = along(op.Squeeze(stop - start, [1]), axis).to(result.dtype)
         result = op.ReduceSum(cells, [axis], keepdims=0) / counts
     return result.to(x.dtype)
 

@@ -31,3 +31,11 @@ def run_starts(x: Traced, axis: int) -> Traced:
     """Whether each element differs from the one before it."""
     same = op.Equal(x.slice(axis, 1), x.slice(axis, 0, -1))
     return op.Concat(filled(x.slice(axis, 0, 1), True, ir.DataType.BOOL), ~same, axis=axis)
+
+
+def may_hold_nan(x: Traced) -> Traced:
+    """A sum is the cheapest way to notice a NaN. It also gives one for +inf beside -inf."""
+    wide, width = comparable(x), x.shape[-1] if x.shape else 1
+    if x.shape and len(x.shape) > 1 and not (isinstance(width, int) and width < 64):
+        wide = op.ReduceSum(wide, [x.rank - 1], keepdims=0)  # Rows are shared among threads.
+    return op.IsNaN(op.ReduceSum(op.Reshape(wide, [-1]), [0]))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,7 +12,7 @@ from opferry.exporter.ops.elementwise.formulas import times_power_of_two
 from opferry.exporter.ops.elementwise.logarithms import logaddexp
 from opferry.exporter.ops.order.axes import comparable, is_floating
 from opferry.exporter.registry import translation
-from opferry.graph.builder import DOUBLE, INT64, Traced, constant, loop, op
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, loop, op, widened
 
 aten = torch.ops.aten
 Combine = Callable[[Traced, Traced], Traced]
@@ -21,10 +22,14 @@ def _scan(x: Traced, axis: int, combine: Combine) -> Traced:
     """After each pass, an element has combined twice as many of those before it."""
     length = x.size(axis)
 
-    def double(_: Traced, partial: Traced, reach: Traced) -> list[Traced]:
+    def double(_: Any, partial: Traced, reach: Any) -> list[Traced]:
         combined = combine(partial.slice(axis, 0, -reach), partial.slice(axis, reach))
         return [op.Concat(partial.slice(axis, 0, reach), combined, axis=axis), reach * 2]
 
+    if x.shape is not None and isinstance(fixed := x.shape[axis], int):  # tract has no Loop.
+        for power in range(max(fixed - 1, 0).bit_length()):
+            x = double(None, x, 2**power)[0]
+        return x
     return loop(64, double, x, constant(1), proceed=lambda _, reach: reach < length)[0]
 
 
@@ -75,5 +80,15 @@ def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
 
 @translation(aten.logcumsumexp.default)
 def logcumsumexp(x: Traced, dim: int) -> Traced:
-    # Stock subtracts the maximum of the whole axis, and loses all that come well before it.
-    return _scan(x.to(DOUBLE), dim, logaddexp).to(x.dtype) if x.rank else x
+    if not x.rank or (x.shape and 0 in x.shape.dims):
+        return x
+    wide, axis = widened(x), dim % x.rank
+    wide.shape = x.shape
+    peak = op.ReduceMax(wide, [axis])
+    # Beside the largest element of the axis, those that come well before it are lost.
+    is_safe = peak - wide.slice(axis, 0, 1) < 8
+    return guarded(
+        op.ReduceSum(op.Reshape((~is_safe).to(FLOAT), [-1]), [0]) > 0,
+        lambda: _scan(wide, axis, logaddexp),
+        lambda: op.Log(op.CumSum(op.Exp(wide - peak), axis)) + peak,
+    ).to(x.dtype)

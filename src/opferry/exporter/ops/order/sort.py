@@ -10,9 +10,16 @@ import torch
 from onnx_ir import tensor_adapters
 from torch import Tensor
 
-from opferry.exporter.ops.order.axes import comparable, filled, flattened, is_floating, run_starts
+from opferry.exporter.ops.order.axes import (
+    comparable,
+    filled,
+    flattened,
+    is_floating,
+    may_hold_nan,
+    run_starts,
+)
 from opferry.exporter.registry import decomposition, translation
-from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, op
+from opferry.graph.builder import INT32, INT64, Traced, constant, guarded, op
 
 aten = torch.ops.aten
 
@@ -31,11 +38,13 @@ def _stable_order(x: Traced, axis: int, descending: bool = False) -> Traced:
     if not is_floating(x):
         return order_of(keys)
     missing = op.IsNaN(keys)
-    if x.dtype != DOUBLE:  # Doubles have room above this type's infinity.
-        return order_of(op.Where(missing, math.inf, op.Min(keys.to(DOUBLE), 1e300)))
     order = order_of(op.Where(missing, math.inf, keys))
-    second = order_of(op.GatherElements(missing.to(INT32), order, axis=axis))
-    return op.GatherElements(order, second, axis=axis)
+
+    def after_infinities() -> Traced:
+        second = order_of(op.GatherElements(missing.to(INT32), order, axis=axis))
+        return op.GatherElements(order, second, axis=axis)
+
+    return guarded(may_hold_nan(x), after_infinities, lambda: order)
 
 
 def _is_empty(x: Traced, axis: int) -> bool:
@@ -75,7 +84,7 @@ def middle_rank(x: Traced, axis: int, *_: Traced, skip_nan: bool) -> Traced:
     length = x.size(axis)
     if not is_floating(x):
         return (length - 1) / 2
-    numbers = length - op.ReduceSum(op.IsNaN(comparable(x)).to(INT64), [axis])
+    numbers = op.ReduceSum((~op.IsNaN(comparable(x))).to(INT64), [axis])
     if skip_nan:
         return (op.Where(numbers > 0, numbers, length) - 1) / 2
     return op.Where(numbers < length, numbers, (length - 1) / 2)  # The first NaN, if any.

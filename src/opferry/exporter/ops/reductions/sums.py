@@ -3,29 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import floating_type
 from opferry.exporter.registry import decomposition, translation
-from opferry.graph.builder import Traced, op, widened
+from opferry.graph.builder import FLOAT, INT64, Traced, guarded, op, widened
 
 aten = torch.ops.aten
 
+_HALF = 2**31 - 1  # Some runtimes hold an int64 in 32 bits.
 
-@decomposition(aten.sum.dim_IntList)
-def sum_of_longs(x: Tensor, dim: Any, keepdim: bool, *, dtype: torch.dtype | None) -> Any:
+
+@translation(aten.sum.dim_IntList, aten.sum.default)
+def sum_of_longs(x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: int | None) -> Any:
     """ONNX Runtime adds int64 as float64. That is exact for two million halves of an int64."""
-    if x.dtype != torch.int64 or dtype not in (None, torch.int64):
+    if x.dtype != INT64 or dtype not in (None, -1, INT64) or not x.rank or _was_narrower(x):
         return NotImplemented
-    high = x.div(2**32, rounding_mode="trunc")
-    upper, lower = (half.double().sum(dim, keepdim).long() for half in (high, x - high * 2**32))
-    return upper * 2**32 + lower
+    axes = [axis % x.rank for axis in dim or range(x.rank)]
+
+    def plain(terms: Traced = x) -> Traced:
+        return op.ReduceSum(terms, axes, keepdims=int(keepdim))
+
+    def careful() -> Traced:
+        high = x / _HALF
+        return plain(high) * _HALF + plain(x - high * _HALF)
+
+    is_large = op.ReduceSum(op.Reshape(abs(x.to(FLOAT)), [-1]), [0]) > 2.0**48
+    return guarded(is_large, careful, plain)
 
 
-@decomposition(aten.sum.default)
-def sum_of_all_longs(x: Tensor, *, dtype: torch.dtype | None) -> Any:
-    return sum_of_longs(x, None, False, dtype=dtype)
+def _was_narrower(x: ir.Value) -> bool:
+    """Whether it holds truth values or small integers, as a mask does that is counted."""
+    while (node := x.producer()) and node.op_type in ("Identity", "Cast") and node.inputs[0]:
+        x = node.inputs[0]
+    return x.dtype is not None and x.dtype.bitwidth <= 16
 
 
 @translation(aten.logsumexp.default)

@@ -1,55 +1,59 @@
-"""Variance and standard deviation, in two passes in float64.
+"""Variance and standard deviation, from the distances to the mean.
 
-A float32 ``ReduceMean`` over a long axis loses the mean of data that sit far from zero, and the
-squared deviations then measure that loss instead of the data.
+Far from zero, a float32 mean is rounded by more than such data may spread. The mean of the
+distances is that error, and taking its square from the result cancels it.
 """
 
+import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from opferry.exporter.registry import decomposition
+from opferry.exporter.registry import translation
+from opferry.graph.builder import Traced, constant, op, widened
 
 aten = torch.ops.aten
 
 
 def _moments(
-    x: Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool
-) -> tuple[Tensor, Tensor]:
-    axes = list(dim or range(x.dim())) if x.dim() else []
-    count = x.new_ones((), dtype=torch.float64)
-    for axis in axes:
-        count = count * x.shape[axis]
-    wide = x.double()
-    mean = wide.sum(axes, keepdim=True) / count
-    deviation = wide - mean
-    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
-    variance = (deviation * deviation).sum(axes, keepdim) / freedom
-    return variance, mean if keepdim else mean.squeeze(axes)
+    root: bool,
+    with_mean: bool,
+    x: Traced,
+    dim: Sequence[int] | None,
+    *,
+    correction: Any,
+    keepdim: bool,
+) -> Any:
+    wide = widened(x) if x.rank else op.Reshape(widened(x), [1])
+    axes = sorted(axis % x.rank for axis in dim or range(x.rank)) if x.rank else [0]
+    keep = int(keepdim and x.rank > 0)
+    centre = op.ReduceMean(wide, axes)
+    distances = wide - centre
+    drift = op.ReduceMean(distances, axes, keepdims=keep)
+    variance = abs(op.ReduceMean(distances * distances, axes, keepdims=keep) - drift * drift)
+    if correction != 0:
+        variance = variance * _unbiasing(x, axes, 1 if correction is None else correction, wide)
+    spread = (op.Sqrt(variance) if root else variance).to(x.dtype)
+    if not with_mean:
+        return spread
+    return spread, ((centre if keep else op.Squeeze(centre, axes)) + drift).to(x.dtype)
 
 
-@decomposition(aten.var.correction)
-def var(x: Tensor, dim: Sequence[int] | None, *, correction: float | None, keepdim: bool) -> Tensor:
-    return _moments(x, dim, correction, keepdim)[0].to(x.dtype)
+def _unbiasing(x: Traced, axes: list[int], correction: Any, like: Traced) -> Traced:
+    """``n / max(n - correction, 0)``, in a form that stays 1 where float16 cannot hold ``n``."""
+    sizes = [x.shape[axis] for axis in axes] if x.shape else []
+    fixed = [size for size in sizes if isinstance(size, int)]
+    if fixed == sizes:
+        count = constant(math.prod(fixed))
+    else:
+        count = op.ReduceProd(op.Gather(op.Shape(x), axes), [0], keepdims=0)
+    lost = (correction if isinstance(correction, Traced) else constant(correction)).to(like.dtype)
+    return lost / op.Max(count.to(like.dtype) - lost, 0) + 1
 
 
-@decomposition(aten.std.correction)
-def std(x: Tensor, dim: Sequence[int] | None, *, correction: float | None, keepdim: bool) -> Tensor:
-    return _moments(x, dim, correction, keepdim)[0].sqrt().to(x.dtype)
-
-
-@decomposition(aten.var_mean.correction)
-def var_mean(
-    x: Tensor, dim: Sequence[int] | None, *, correction: float | None, keepdim: bool
-) -> tuple[Tensor, Tensor]:
-    variance, mean = _moments(x, dim, correction, keepdim)
-    return variance.to(x.dtype), mean.to(x.dtype)
-
-
-@decomposition(aten.std_mean.correction)
-def std_mean(
-    x: Tensor, dim: Sequence[int] | None, *, correction: float | None, keepdim: bool
-) -> tuple[Tensor, Tensor]:
-    variance, mean = _moments(x, dim, correction, keepdim)
-    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
+translation(aten.var.correction)(functools.partial(_moments, False, False))
+translation(aten.std.correction)(functools.partial(_moments, True, False))
+translation(aten.var_mean.correction)(functools.partial(_moments, False, True))
+translation(aten.std_mean.correction)(functools.partial(_moments, True, True))

@@ -49,7 +49,10 @@ def _scatter_extreme(
     taken = best > initial if largest else best < initial
 
     positions = broadcast_index(torch.arange(length, device=src.device), src, dim)
-    winners = torch.where(src == best.gather(dim, index), positions, length)
+    # Read from one tensor, so that a later conversion to float16 rounds both sides alike.
+    both = torch.cat([best, numbers], dim)
+    own = both.index_select(dim, torch.arange(length, device=src.device) + size)
+    winners = torch.where(own == best.gather(dim, index), positions, length)
     first = index.new_full(shape, length).scatter_reduce(dim, index, winners, "amin")
     values = torch.where(taken, best, 0 if start is None else initial)
     return values.to(dtype), torch.where(taken, first, length)

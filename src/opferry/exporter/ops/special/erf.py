@@ -55,10 +55,18 @@ def erfcx(x: Traced, tolerance: float) -> Traced:
     return op.Where(x < 0, 2 * op.Exp(x * x) - mirrored, mirrored)
 
 
-@formula(aten.erfc.default, aten.special_erfc.default, in_float64=True)
-def erfc(x: Traced, tolerance: float) -> Traced:
-    tail = op.Exp(-(x * x)) * _positive_erfcx(abs(x), tolerance)
-    return abs(2 * (x < 0).to(DOUBLE) - tail)
+def _complement(x: Traced, factor: float) -> Traced:
+    """``erfc(x * sqrt(factor))``. The exponent is split, as its rounding would be magnified."""
+    size = op.Min(abs(x), 40)
+    head = op.Floor(size * 64) / 64
+    decay = op.Exp(head * head * -factor) * op.Exp((head - size) * (head + size) * factor)
+    tail = decay * _positive_erfcx(abs(x) * math.sqrt(factor), tolerance_of(x.dtype))
+    return abs(2 * (x < 0).to(x.dtype) - tail)
+
+
+@formula(aten.erfc.default, aten.special_erfc.default)
+def erfc(x: Traced) -> Traced:
+    return _complement(x, 1)
 
 
 @translation(aten.erf.default, aten.special_erf.default)
@@ -67,12 +75,12 @@ def erf(x: Traced) -> Any:
         return NotImplemented
     tolerance = tolerance_of(DOUBLE)
     central = x * fitted(_erf_over_x, x * x, 0, 1, tolerance)
-    return op.Where(abs(x) > 1, with_sign(1 - erfc(abs(x), tolerance), x), central)
+    return op.Where(abs(x) > 1, with_sign(1 - erfc(abs(x)), x), central)
 
 
-@formula(aten.special_ndtr.default, in_float64=True)
-def ndtr(x: Traced, tolerance: float) -> Traced:
-    return erfc(x * -math.sqrt(0.5), tolerance) / 2
+@formula(aten.special_ndtr.default)
+def ndtr(x: Traced) -> Traced:
+    return _complement(-x, 0.5) / 2
 
 
 @formula(aten.special_log_ndtr.default, in_float64=True)

@@ -1,0 +1,105 @@
+"""Which guards stay an ``If``."""
+
+import math
+
+import onnx_ir as ir
+
+from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
+from opferry.graph.builder import GUARD_KEY
+from opferry.graph.editing import ModelPass, NodePass, subgraphs
+
+# ONNX Runtime's converter to float16 breaks a subgraph in which one of these works on floats.
+_KEPT_IN_FLOAT32 = ("CumSum", "TopK", "Min", "Max", "Range")
+_SLOW = ("ArgMax", "ArgMin", "TopK")
+_TYPICAL_LENGTH = 100
+
+
+class PlaceGuards(ModelPass):
+    """Add long sums in blocks, and give an ``If`` only to the guard that saves most by having one.
+
+    tract cannot load a graph with two ``If`` nodes. Every other guard of that graph therefore takes
+    its careful way always. Where tract could not load the model anyway, all guards branch.
+    """
+
+    def rewrite(self, model: ir.Model) -> None:
+        self._place(model.graph, model, is_unlimited=_is_beyond_tract(model))
+
+    def _place(self, graph: ir.Graph, model: ir.Model, is_unlimited: bool) -> None:
+        branching = [n for n in graph if may_need_branch(n) or (_is_guard(n) and _converts(n))]
+        if not is_unlimited:
+            room = 0 if any(n.op_type == "If" and not _is_guard(n) for n in graph) else 1
+            branching = sorted(branching, key=_saving, reverse=True)[:room]
+        for node in [node for node in graph if _is_guard(node) and node not in branching]:
+            _inline(node, "then_branch")
+        for node in list(graph):
+            for inner in subgraphs(node):
+                self._place(inner, model, is_unlimited)
+            if is_long_sum(node):
+                add_in_blocks(node, model, branches=node in branching)
+
+
+class DropGuards(NodePass):
+    """For ``exact=False``: of each guard, keep the plain way alone."""
+
+    op_types = ("If",)
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        if _is_guard(node):
+            _inline(node, "else_branch")
+
+
+def _is_guard(node: ir.Node) -> bool:
+    return node.op_type == "If" and GUARD_KEY in node.metadata_props
+
+
+def _inside(node: ir.Node) -> list[ir.Node]:
+    return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
+
+
+def _converts(guard: ir.Node) -> bool:
+    first_inputs = (n.inputs[0] for n in _inside(guard) if n.op_type in _KEPT_IN_FLOAT32)
+    return all(x is None or x.dtype != ir.DataType.FLOAT for x in first_inputs)
+
+
+def _is_beyond_tract(model: ir.Model) -> bool:
+    for graph in model.graphs():
+        if sum(node.op_type == "If" and not _is_guard(node) for node in graph) > 1:
+            return True
+    return any(
+        node.domain
+        or node.op_type == "Loop"
+        or (
+            node.op_type == "ScatterElements"
+            and node.attributes.get_string("reduction") in ("max", "min")
+        )
+        for node in model.graph.all_nodes()
+    )
+
+
+def _saving(node: ir.Node) -> float:
+    """A rough measure of the work that the careful way adds."""
+    nodes = [node, *_inside(node)]
+    shapes = [x.shape for each in nodes for x in each.inputs if x is not None and x.shape]
+    sizes = (math.prod(n if isinstance(n, int) else _TYPICAL_LENGTH for n in s) for s in shapes)
+    return max(sizes, default=0) * (5 if any(each.op_type in _SLOW for each in nodes) else 1)
+
+
+def _inline(guard: ir.Node, side: str) -> None:
+    kept, graph = guard.attributes[side].as_graph(), guard.graph
+    nodes, results = list(kept), list(kept.outputs)
+    assert graph is not None
+    for dropped in (each for each in subgraphs(guard) if each is not kept):
+        for node in dropped.all_nodes():
+            node.resize_inputs(0)
+    kept.outputs.clear()
+    kept.remove(nodes)
+    for node in nodes:
+        node.metadata_props.update(guard.metadata_props)
+        node.metadata_props.pop(GUARD_KEY)
+        for value in node.outputs:  # Other branches may have used the same names.
+            value.name = f"{guard.outputs[0].name}_{value.name}"
+    for value in list(kept.initializers.values()):
+        del kept.initializers[value.name]
+        value.name = f"{guard.outputs[0].name}_{value.name}"
+        graph.register_initializer(value)
+    ir.convenience.replace_nodes_and_values(graph, guard, [guard], nodes, guard.outputs, results)
