@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import torch
 from exporting import Function
 from findings import line_of, only
@@ -82,7 +83,7 @@ def assignment(cost):
 
 
 def branch(x):
-    return x.sqrt() if x.sum() > 0 else x * 2
+    return torch.nn.functional.avg_pool1d(x, 1, int(x.max()) + 1)
 
 
 _library = torch.library.Library("test_diagnose", "DEF")
@@ -98,7 +99,7 @@ def extension(x):
     ("function", "line", "said", "fix"),
     [
         (assignment, "linear_sum", "SciPy", "custom_op"),
-        (branch, "if x.sum()", "Python if", "torch.cond"),
+        (branch, "avg_pool1d", "plain Python number", "custom_op"),
         (extension, "opaque", "fake kernel", "shape="),
     ],
 )
@@ -108,8 +109,38 @@ def test_capture_failures_are_explained(function, line, said, fix, capfd):
     assert (finding.stage, finding.source) == ("capture", line_of(function, line))
     assert said in finding.message and fix in finding.advice
     assert isinstance(finding.exception, Exception)
-    assert "more may follow" in str(report)
+    assert "more findings may follow" in str(report)
     assert capfd.readouterr() == ("", "")
+
+
+def three_blockers(x):
+    columns, names = assignment(x), []
+    if x.sum() > 0:
+        names.append("positive")
+        x = extension(x)
+    return x[columns] * len(names)
+
+
+def test_every_blocker_of_capture_is_listed():
+    sources = [finding.source for finding in diagnose(three_blockers).findings]
+    lines = [(assignment, "linear_sum"), (extension, "opaque"), (three_blockers, "if x.sum()")]
+    assert sources == [line_of(*each) for each in lines]
+
+
+def test_a_blocker_in_a_package_has_both_lines_and_advice_that_edits_no_package():
+    def function(x):
+        return torch.from_numpy(scipy.special.softmax(x, axis=1))
+
+    finding = only(diagnose(function))
+    assert finding.source == line_of(function, "softmax")
+    assert re.search(r"It happens in scipy/\S+\.py:\d+", finding.message)
+    assert finding.advice == advice.IN_A_PACKAGE
+    wrapped = opferry.custom_op("test_diagnose_advice::softmax")(_softmax)
+    assert diagnose(wrapped, fallback=True).ok
+
+
+def _softmax(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(scipy.special.softmax(x, axis=1))
 
 
 def test_the_advice_for_an_extension_works():
@@ -120,9 +151,8 @@ def test_the_advice_for_an_extension_works():
     assert diagnose(wrapped).ok
 
 
-def unrolled(x):
-    rows = [x[row] for row in range(x.shape[0])]
-    return sum(rows)
+def through_numpy(x):
+    return x + torch.from_numpy(np.linspace(0, 1, x.shape[0], dtype="float32"))[:, None]
 
 
 def fixed_shape(x):
@@ -131,7 +161,9 @@ def fixed_shape(x):
 
 
 @pytest.mark.parametrize("dim", ["rows", Dim("rows"), Dim.DYNAMIC])
-@pytest.mark.parametrize(("function", "line"), [(unrolled, "range"), (fixed_shape, "reshape")])
+@pytest.mark.parametrize(
+    ("function", "line"), [(through_numpy, "linspace"), (fixed_shape, "reshape")]
+)
 def test_a_frozen_size_is_traced_to_its_line(function, line, dim):
     finding = only(diagnose(function, dynamic_shapes=(({0: dim},),)))
     assert (finding.stage, finding.source) == ("capture", line_of(function, line))
@@ -146,29 +178,8 @@ def test_a_failure_in_the_algebra_of_sizes_names_no_line_of_sympy():
 
 
 def test_an_automatic_size_may_freeze():
-    program = opferry.export(Function(unrolled), (X,), dynamic_shapes=(({0: Dim.AUTO},),))
+    program = opferry.export(Function(fixed_shape), (X,), dynamic_shapes=(({0: Dim.AUTO},),))
     assert program.model.graph.inputs[0].shape == [5, 3]
-
-
-@pytest.mark.parametrize("test", [lambda n: n > 3, lambda n: n < 40])
-def test_a_python_branch_on_a_size_is_caught_unless_the_range_is_declared(test):
-    def function(x):
-        return x * 2 if test(x.shape[0]) else x
-
-    assert "input sizes" in only(diagnose(function, **ROWS)).message
-    assert diagnose(function, dynamic_shapes=(({0: Dim("rows", min=4, max=39)},),)).ok
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * int(x.shape[0] / 40),
-        lambda x: x * 2 if x.shape[0] % 3 == 2 else x,
-        lambda x: x * 2 if x.shape[0] ** 2 < 900 else x,
-    ],
-)
-def test_an_assumption_that_the_next_size_meets_too_is_caught(function):
-    assert "input sizes" in only(diagnose(function, **ROWS)).message
 
 
 @pytest.mark.parametrize(

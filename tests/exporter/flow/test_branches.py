@@ -1,12 +1,13 @@
 """A Python ``if`` on a value or a size becomes ``If``."""
 
 import dataclasses
+import gc
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from findings import line_of, only
+from findings import line_of, only, scaled
 from flowing import assert_right, diagnosed, exported, node_types, rows
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
@@ -303,6 +304,42 @@ def test_what_a_graph_cannot_carry_is_refused_with_its_line(model, words):
     finding = only(diagnosed(model))
     line = line_of(getattr(model, "forward", model), "if x.sum()")
     assert words in finding.message and line in finding.message and finding.source == line
+
+
+def counts_in_a_local_tensor(x):
+    calls = torch.zeros(())
+    if x.sum() > 0:
+        calls = calls + 1
+    return x * calls
+
+
+def returns_one_rank(x):
+    return x.sum().reshape(1, 1) if x.sum() > 0 else x
+
+
+def makes_a_new_tensor(x):
+    y = x if x.sum() > 0 else x * 2
+    return x, y + 1
+
+
+@pytest.mark.parametrize("model", [counts_in_a_local_tensor, returns_one_rank, makes_a_new_tensor])
+def test_the_advice_for_those_works(model):
+    assert_right(model)
+
+
+def test_a_wrong_operator_on_one_side_is_blamed_on_its_branch():
+    table = {torch.ops.aten.sin.default: scaled("Sin", 1.1)}
+    report = diagnosed(early_returns, custom_translation_table=table, examples=[(rows(4, 2.0),)])
+    finding = only(report)
+    assert (finding.stage, finding.source) == ("mismatch", line_of(early_returns, "x.mean() > 1"))
+
+
+def test_frozen_objects_are_found_too():
+    gc.freeze()
+    try:
+        assert_right(on_one_row)
+    finally:
+        gc.unfreeze()
 
 
 def test_the_report_names_the_sides_that_no_input_reached():

@@ -162,6 +162,12 @@ def _equal(a: Tensor, b: Tensor) -> Any:
     return branches.choose(same, lambda: (a == b).all().item(), lambda: False)
 
 
+def _squeeze(tensor: Tensor, dim: Any = None) -> Any:
+    if not isinstance(dim, int) or not tensor.dim() or isinstance(tensor.shape[dim], int):
+        return NotImplemented
+    return branches.choose(tensor.shape[dim] == 1, lambda: tensor.select(dim, 0), lambda: tensor)
+
+
 def refuse_list_method(method: Any) -> None:
     if method.__name__ not in ("append", "extend", "copy", "clear"):
         site = sources.here()
@@ -178,6 +184,7 @@ _TENSOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tolist": _tolist,
     "unbind": _unbind,
     "split": _split,
+    "squeeze": _squeeze,
     "equal": _equal,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
     "is_nonzero": scalars.truth,

@@ -18,8 +18,8 @@ from opferry.exporter.flow.solving import holds, value_at
 from opferry.exporter.flow.survey import goes_past
 
 _CONVERSIONS = {"", "__bool__", "__int__", "__float__", "__index__", "__contains__", "is_nonzero"}
-# The size of a tensor decides how many results these have.
-_COUNTING = {"split", "unbind", "tolist", "__iter__", "__len__"}
+# The size of a tensor decides how many results, or how many axes, these have.
+_COUNTING = {"squeeze", "split", "unbind", "tolist", "__iter__", "__len__"}
 _MOST_GUESSES = 200
 
 

@@ -140,6 +140,16 @@ def rewrite_now(plan: Plan, function: Any) -> None:
         raise Restart
 
 
+def _all_functions() -> list[FunctionType]:
+    """A program that forks often freezes its objects, which hides them from the collector."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+    if was_frozen:
+        gc.freeze()
+    return functions
+
+
 def _update(plan: Plan) -> None:
     """A closure is made anew from the code of the function around it, so that is rewritten too."""
     new = plan.wanted - plan.searched
@@ -147,7 +157,7 @@ def _update(plan: Plan) -> None:
         return
     plan.searched |= new
     paths = {code.co_filename for code in new}
-    for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
+    for function in _all_functions():
         code = function.__code__
         if code.co_filename in paths and not is_rewritten(code) and new & set(_within(code)):
             if code not in plan.rewritten:

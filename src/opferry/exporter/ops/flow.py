@@ -1,4 +1,6 @@
-"""The conditions that a model sets, as nodes that fail unless they hold."""
+"""What control flow needs of single operators: conditions that fail, and questions of size."""
+
+from typing import Any
 
 import torch
 
@@ -20,6 +22,16 @@ def _keep(token: Traced) -> Traced:
 @translation(torch.ops.aten.sym_numel.default)
 def _numel(x: Traced) -> Traced:
     return op.Size(x)
+
+
+@capture_patch(torch.squeeze, torch.Tensor.squeeze)
+def _squeeze(input: torch.Tensor, dim: Any = None, **aliases: Any) -> Any:
+    """Tracing takes a dynamic length to be other than 1 without asking, and ONNX to be 1."""
+    axes = [dim] if isinstance(dim, int) else dim or ()
+    if not input.dim() or all(isinstance(input.shape[axis], int) for axis in axes):
+        return NotImplemented
+    ones = [axis for axis in axes if input.shape[axis] == 1]
+    return torch.ops.aten.squeeze.dims(input, ones) if ones else torch.ops.aten.alias(input)
 
 
 @capture_patch("torch.nn.modules.transformer._detect_is_causal_mask")

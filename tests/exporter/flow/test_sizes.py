@@ -1,0 +1,99 @@
+"""What capture assumes about a dynamic size is a branch in the file, or is enforced there."""
+
+import importlib.util
+
+import pytest
+import sympy
+import torch
+from exporting import assert_matches, plain_runner
+from flowing import assert_right, exported, node_types, rows
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from torch.export import Dim
+
+from opferry.exporter.flow.solving import solutions
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.shape[0] < 40 else x,
+        lambda x: x * 2 if x.shape[0] % 3 == 2 else x,
+        lambda x: x * int(x.shape[0] / 40),
+        lambda x: torch.cat([chunk.softmax(0) for chunk in x.split(512)]),
+        lambda x: x.squeeze(0) + x,
+        lambda x: x.reshape(-1)[: x.shape[0]] * (2 if x.shape[0] == 1 else 3),
+    ],
+)
+def test_other_sizes_are_right(function):
+    assert_right(function, sizes=(1, 4, 5, 41, 1200), shifts=(0,))
+
+
+def test_a_declared_range_needs_no_branch_and_no_guard():
+    shapes = (({0: Dim("rows", min=4, max=39)},),)
+    program = exported(lambda x: x * 2 if x.shape[0] > 3 else x, dynamic_shapes=shapes)
+    assert node_types(program) == ["Mul"]
+
+
+def two_ranks(x):
+    return x.sum() if x.shape[0] > 8 else x
+
+
+@pytest.mark.parametrize("options", [{}, {"check": False}, {"opset_version": 17}])
+def test_what_cannot_be_a_branch_is_enforced_with_one_warning(options):
+    with pytest.warns(UserWarning, match=r"only input sizes where n <= 8 \(test_sizes") as caught:
+        run = plain_runner(exported(two_ranks, **options))
+    assert len(caught) == 1
+    assert_matches(run(rows(8)), rows(8))
+    with pytest.raises(InvalidArgument, match="needs n <= 8"):
+        run(rows(9))
+
+
+def test_a_side_that_pytorch_cannot_run_is_enforced():
+    with pytest.warns(UserWarning, match="n != 2"):
+        run = plain_runner(exported(lambda x: x @ x.T[:2] if x.shape[0] == 2 else x + 1))
+    assert_matches(run(rows(3)), rows(3) + 1)
+
+
+PACKAGE = """
+def shortcut(x):
+    return x.reshape(1, 3) if x.shape[0] == 1 else x.sum(0, keepdim=True)
+
+def matters(x):
+    return x.sum(0) if x.shape[0] < 7 else x.mean(0)
+
+def far_away(x):
+    return x.sum(0) if x.shape[0] < 100_000 else x.mean(0)
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    path = tmp_path / "site-packages" / "layers.py"
+    path.parent.mkdir()
+    path.write_text(PACKAGE)
+    spec = importlib.util.spec_from_file_location("layers", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_a_package_keeps_its_graph_where_the_other_side_gives_the_same(package):
+    assert node_types(assert_right(package.shortcut, check=True)) == ["ReduceSum"]
+
+
+@pytest.mark.parametrize(
+    ("name", "check"), [("matters", True), ("matters", False), ("far_away", True)]
+)
+def test_a_package_branches_where_it_matters_or_was_not_tried(package, name, check):
+    program = assert_right(getattr(package, name), (1, 6, 7, 100_001), (1e-3,), check=check)
+    assert "If" in node_types(program)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(2, 32), st.integers(1, 900))
+def test_the_search_for_sizes_meets_every_condition(first, second, multiple, least):
+    a, b, c = sympy.symbols("a b c", integer=True)
+    conditions = [sympy.Eq(a % multiple, 0), b > least, sympy.Eq(c, a + b)]
+    sizes = next(solutions(conditions, {a: first, b: second, c: 1}, lambda _: (1, 10**6)))
+    assert sizes[a] % multiple == 0 and sizes[b] > least and sizes[c] == sizes[a] + sizes[b]
