@@ -1,17 +1,18 @@
 """
-"Could not guard on data-dependent expression": if and while
-============================================================
+Export a model with if and while: "Could not guard on data-dependent expression"
+================================================================================
 
-Capture runs ``forward`` once, on tensors without data. A Python ``if`` on a tensor's value has no
-answer then, and a Python loop over a size is unrolled for the example's size. Both must become
-operators, so that the choice is made when the model runs.
+An exporter runs ``forward`` once, on tensors that have a shape but no data. A Python ``if`` or
+``while`` on a tensor's value has no answer then, and a ``for`` loop over a size is unrolled for the
+example's size. opferry exports such code as it is written, with ONNX's ``If`` and ``Loop`` nodes.
 """
 
 # %%
 # A branch on a value
 # -------------------
-# This model scales a signal down if it would clip.
+# This model scales a signal down if it would clip. The stock exporter stops at the ``if``.
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
@@ -21,9 +22,8 @@ from opferry import gallery
 
 class Limiter(torch.nn.Module):
     def forward(self, x):
-        peak = x.abs().max()
-        if peak > 1:
-            return x / peak
+        if x.square().mean() > 1:
+            return x.tanh()
         return x * 0.5
 
 
@@ -32,103 +32,89 @@ with gallery.expect_error("Could not guard on data-dependent expression"):
     torch.export.export(Limiter(), (loud,))
 
 # %%
-# :func:`opferry.diagnose` points at the line.
+# :func:`opferry.export` captures both sides. The check can only compare the sides that its inputs
+# reach, and the report of :func:`opferry.diagnose` says which ones it could not.
 
-report = opferry.diagnose(Limiter(), (loud,))
-print(report)
-assert "torch.cond" in report.findings[0].advice
-
-# %%
-# ``torch.where`` computes both sides and picks one, which is best when both are cheap.
-# ``torch.cond`` becomes an ONNX ``If``, and runs one side only. Its two functions must return new
-# tensors of one type and rank.
-
-
-class WithWhere(torch.nn.Module):
-    def forward(self, x):
-        peak = x.abs().max()
-        return torch.where(peak > 1, x / peak, x * 0.5)
-
-
-class WithCond(torch.nn.Module):
-    def forward(self, x):
-        peak = x.abs().max()
-        return torch.cond(peak > 1, lambda x, peak: x / peak, lambda x, peak: x * 0.5, (x, peak))
-
-
-programs = {
-    "torch.where": opferry.export(WithWhere(), (loud,), output_names=["y"]),
-    "torch.cond": opferry.export(WithCond(), (loud,), output_names=["y"]),
-}
-gallery.draw_graphs(programs, title="Two ways to export a branch")
+print(opferry.diagnose(Limiter(), (loud,)))
 
 # %%
-# The chain from ``IsNaN`` to ``Sub`` belongs to ``max``: ONNX Runtime's ``ReduceMax`` alone may
-# skip a NaN. The export checks the side that the example takes. Give :func:`opferry.verify` an
-# input for the other.
+# With a quiet signal in ``examples``, both sides are compared with PyTorch before the export
+# returns.
 
 quiet = loud / 10
-for program in programs.values():
-    assert opferry.verify(Limiter(), program, (quiet,)).ok
-    np.testing.assert_allclose(program(quiet)[0], quiet.numpy() * 0.5, rtol=1e-6)
-    np.testing.assert_allclose(program(loud)[0], loud.numpy() / np.abs(loud.numpy()).max(), 1e-6)
+program = opferry.export(Limiter(), (loud,), examples=[(quiet,)], output_names=["y"])
+np.testing.assert_allclose(program(loud)[0], np.tanh(loud.numpy()), atol=1e-6)
+np.testing.assert_allclose(program(quiet)[0], quiet.numpy() * 0.5, atol=1e-6)
+
+gallery.draw_graphs({"Limiter": program}, title="The branch in the exported graph")
+plt.show()
 
 # %%
+# The graph computes the condition and hands it to an ``If`` node. ``Tanh`` and ``Mul`` are inside
+# that node, so only the side that is taken runs.
+#
 # A loop until the result settles
 # -------------------------------
-# ``torch.while_loop`` becomes an ONNX ``Loop``. Here Newton's method takes a square root, in as
-# many steps as the data need.
+# Newton's method takes a square root here, in as many steps as the data need. The ``while``
+# becomes a ``Loop`` node, and the Python integer that counts the steps is carried along with the
+# tensor.
 
 
 class SquareRoot(torch.nn.Module):
     def forward(self, x):
-        def unsettled(root):
-            return (root * root / x - 1).abs().max() > 1e-6
-
-        def improve(root):
-            return ((root + x / root) / 2,)
-
-        return torch.while_loop(unsettled, improve, (torch.ones_like(x),))[0]
+        root, steps = torch.ones_like(x), 0
+        while (root * root / x - 1).abs().max() > 1e-5:
+            root = (root + x / root) / 2
+            steps += 1
+        return root, torch.tensor(steps)
 
 
-program = opferry.export(SquareRoot(), (torch.linspace(1, 2, 40),))
-x = torch.linspace(1, 1e4, 40)
-(roots,) = program(x)
-expected = np.sqrt(x.double().numpy())
-np.testing.assert_allclose(roots, expected, rtol=1e-6)
+small, large = torch.linspace(1, 2, 40), torch.linspace(1, 1e4, 40)
+program = opferry.export(SquareRoot(), (small,))
+print("Steps for values up to 2:", int(program(small)[1]))
+roots, steps = program(large)
+print("Steps for values up to 10,000:", int(steps))
+
+expected = np.sqrt(large.double().numpy())
+np.testing.assert_allclose(roots, expected, rtol=1e-5)
 gallery.compare(
-    expected, {"ONNX Loop": roots}, title="Newton's method", x=x, xlabel="x", ylabel="square root"
+    expected, {"ONNX Loop": roots}, title="Newton's method", x=large, xlabel="x", ylabel="root"
 )
+plt.show()
 
 # %%
+# The file takes more steps for the larger values than it did for the example, and its roots lie on
+# NumPy's curve.
+#
 # A loop over a size
 # ------------------
-# ``range(x.shape[0])`` needs a number, which freezes the size although we declared it dynamic.
+# This model works through a long input in chunks. The example has only one chunk, so the stock
+# exporter writes a file that handles one chunk. On a longer input, that file drops rows without an
+# error.
 
 
-class Energy(torch.nn.Module):
+class Chunked(torch.nn.Module):
     def forward(self, x):
-        return sum(x[step] ** 2 for step in range(x.shape[0]))
+        return torch.cat([chunk - chunk.mean() for chunk in x.split(64)])
 
 
-report = opferry.diagnose(Energy(), (loud[:5],), dynamic_shapes=({0: "length"},))
-print(report)
-assert "frozen" in report.findings[0].message
+example, shapes = (loud[:16],), ({0: "length"},)
+stock = torch.onnx.export(Chunked().eval(), example, dynamic_shapes=shapes, verbose=False)
+ours = opferry.export(Chunked(), example, dynamic_shapes=shapes)
+
+signal = torch.linspace(0, 5, 200) ** 2
+print("Values from the stock exporter's file:", len(stock(signal)[0]))
+print("Values from opferry's file:", len(ours(signal)[0]))
+
+chunks = np.split(signal.numpy(), range(64, 200, 64))
+expected = np.concatenate([chunk - chunk.mean() for chunk in chunks])
+np.testing.assert_allclose(ours(signal)[0], expected, atol=1e-5)
 
 # %%
-# Write it with whole tensors, and the size stays free.
-
-
-class WholeEnergy(torch.nn.Module):
-    def forward(self, x):
-        return (x**2).sum()
-
-
-program = opferry.export(WholeEnergy(), (loud[:5],), dynamic_shapes=({0: "length"},))
-np.testing.assert_allclose(program(loud)[0], np.sum(loud.numpy() ** 2), rtol=1e-6)
-
-# %%
-# Next
-# ----
-# - Keep the Python code as it is: :ref:`sphx_glr_auto_ort_plot_scipy_assignment.py`.
-# - What the check does and does not try: :doc:`/checking`.
+# opferry's file has a ``Loop`` over the chunks, so it returns all 200 values. An ``if`` on a size,
+# such as ``if x.shape[0] == 1``, becomes an ``If`` in the same way.
+#
+# Next steps
+# ----------
+# - Put a whole text generation loop in one file: :ref:`sphx_glr_auto_export_plot_decoding_loop.py`.
+# - :doc:`/control_flow` lists what a branch or loop may do, and what is refused.

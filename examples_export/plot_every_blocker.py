@@ -1,19 +1,20 @@
 """
-"No ONNX function found": list every blocker at once
-====================================================
+List everything that blocks an export: "No ONNX function found"
+===============================================================
 
-A failed export names one operator. You replace it, export again, and meet the next.
-:func:`opferry.diagnose` lists them all in one run, each with your own line and what to do.
+A failed export names one operator. You replace it, export again, and meet the next one.
+:func:`opferry.diagnose` lists them all in one run, each with the line of your code and what to do.
 """
 
 # %%
 # The error
 # ---------
-# This model of a diffraction pattern uses four operators that ONNX lacks. The stock exporter
-# prints a long traceback about the first.
+# This model of a diffraction pattern uses four operators that ONNX does not have. The stock
+# exporter prints a long traceback about the first of them.
 
 import warnings
 
+import matplotlib.pyplot as plt
 import numpy as np
 import scipy.special
 import torch
@@ -41,31 +42,25 @@ with gallery.expect_error("No ONNX function found"):
 # %%
 # All four, with their lines
 # --------------------------
-# ``diagnose`` takes the arguments of an export and returns a :class:`opferry.Report`. It never
-# raises for a fault of the model.
+# ``diagnose`` takes the same arguments as an export and returns a :class:`opferry.Report`. It does
+# not raise an exception for a problem in the model.
 
 report = opferry.diagnose(model, (radius, coupling))
 print(report)
 
 # %%
-# Each :class:`opferry.Finding` names the operator as you wrote it, not the internal one that it
-# turns into. :func:`opferry.export` raises an :class:`opferry.ExportError` with the same report.
+# Each :class:`opferry.Finding` names the operator as you wrote it, and not the internal one that
+# PyTorch turns it into. :func:`opferry.export` raises an :class:`opferry.ExportError` that holds
+# the same report.
 
 names = [finding.operator.rpartition(".")[2] for finding in report.findings]
 assert names == ["bessel_j0", "airy_ai", "legendre_polynomial_p", "eigvals"]
 
-try:
-    opferry.export(model, (radius, coupling))
-except opferry.ExportError as error:
-    assert error.report.findings == report.findings
-else:
-    raise AssertionError("The export should have failed.")
-
 # %%
 # Follow the advice
 # -----------------
-# A polynomial is easy to write in ONNX nodes, so we give it a translation. The other three fall
-# back to PyTorch, and a warning says so: that file needs Python to run.
+# A polynomial is easy to write in ONNX nodes, so we give it a translation. The other three
+# operators fall back to PyTorch. A warning says so, because that file needs Python to run.
 
 
 def legendre_3(x, degree):
@@ -98,10 +93,32 @@ gallery.compare(
     ylabel="amplitude",
     reference="SciPy",
 )
+plt.show()
 
 # %%
-# Next
-# ----
-# - A fault during capture hides those behind it: :ref:`sphx_glr_auto_export_plot_control_flow.py`.
-# - More on translations: :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
-# - More on the fallback: :ref:`sphx_glr_auto_ort_plot_torch_fallback.py`.
+# ONNX Runtime's values lie on SciPy's curve, and the lower plot shows only the rounding error of
+# float32.
+#
+# Blockers before any operator is translated
+# ------------------------------------------
+# A call of SciPy stops an export earlier, while it records the model. ``diagnose`` goes on past
+# each such call with made-up results, so it lists these together too. If the call is inside another
+# package, the finding gives that package's line as well as yours.
+
+
+class Mixed(torch.nn.Module):
+    def forward(self, radius):
+        rings = torch.from_numpy(scipy.special.j0(radius.numpy()))
+        return torch.from_numpy(scipy.special.softmax(rings))
+
+
+report = opferry.diagnose(Mixed(), (radius,))
+print(report)
+assert len(report.findings) == 2
+
+# %%
+# Next steps
+# ----------
+# - To keep a call of NumPy or SciPy, read :ref:`sphx_glr_auto_export_plot_numpy_function.py`.
+# - To write a translation, read :ref:`sphx_glr_auto_export_plot_own_lowering.py`.
+# - To learn how the fallback works, read :ref:`sphx_glr_auto_ort_plot_torch_fallback.py`.
