@@ -94,7 +94,9 @@ for place, row in enumerate(map(decode, source)):
 np.testing.assert_array_equal(tokens, expected)
 
 figure, axes = plt.subplots(2, sharex=True, figsize=(8, 4.5), layout="constrained")
-for panel, (name, values) in zip(axes, {"NumPy": expected, "ONNX Runtime": tokens}.items(), strict=True):
+for panel, (name, values) in zip(
+    axes, {"NumPy": expected, "ONNX Runtime": tokens}.items(), strict=True
+):
     image = panel.imshow(np.ma.masked_equal(values, 0), vmin=1, vmax=VOCABULARY - 1, aspect="auto")
     panel.set(title=name, ylabel="row")
 axes[1].set_xlabel("step")

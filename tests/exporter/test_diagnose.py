@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
-import scipy.special
 import torch
 from exporting import Function
 from findings import line_of, only
@@ -83,7 +83,7 @@ def assignment(cost):
 
 
 def branch(x):
-    return torch.nn.functional.avg_pool1d(x, 1, int(x.max()) + 1)
+    return x.softmax(int(x.max()))
 
 
 _library = torch.library.Library("test_diagnose", "DEF")
@@ -99,7 +99,7 @@ def extension(x):
     ("function", "line", "said", "fix"),
     [
         (assignment, "linear_sum", "SciPy", "custom_op"),
-        (branch, "avg_pool1d", "plain Python number", "custom_op"),
+        (branch, "softmax", "plain Python number", "custom_op"),
         (extension, "opaque", "fake kernel", "shape="),
     ],
 )
@@ -129,18 +129,18 @@ def test_every_blocker_of_capture_is_listed():
 
 def test_a_blocker_in_a_package_has_both_lines_and_advice_that_edits_no_package():
     def function(x):
-        return torch.from_numpy(scipy.special.softmax(x, axis=1))
+        return torch.from_numpy(scipy.linalg.expm(x[:3]))
 
     finding = only(diagnose(function))
-    assert finding.source == line_of(function, "softmax")
+    assert finding.source == line_of(function, "expm")
     assert re.search(r"It happens in scipy/\S+\.py:\d+", finding.message)
     assert finding.advice == advice.IN_A_PACKAGE
-    wrapped = opferry.custom_op("test_diagnose_advice::softmax")(_softmax)
+    wrapped = opferry.custom_op("test_diagnose_advice::expm")(_expm)
     assert diagnose(wrapped, fallback=True).ok
 
 
-def _softmax(x: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(scipy.special.softmax(x, axis=1))
+def _expm(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(scipy.linalg.expm(x[:3]))
 
 
 def test_the_advice_for_an_extension_works():

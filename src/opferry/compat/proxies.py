@@ -81,3 +81,12 @@ def real_tensor(tracer: Any, node: torch.fx.Node) -> Any:
 def is_traceable(tracer: Any, number: Any) -> bool:
     """Whether the graph can compute it: a symbol may have lived within one operator only."""
     return all(symbol in tracer.sympy_expr_tracker for symbol in number.node.expr.free_symbols)
+
+
+def node_of_symbol(tracer: Any, symbol: Any) -> torch.fx.Node | None:
+    tracked = tracer.sympy_expr_tracker.get(symbol)
+    return tracked and tracked.proxy.force().node
+
+
+def number_of_symbol(tracer: Any, symbol: Any) -> Any:
+    return tracer.sympy_expr_tracker[symbol].value

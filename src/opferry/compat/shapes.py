@@ -127,6 +127,12 @@ def example_sizes(env: ShapeEnv) -> dict[Any, Any]:
     return env.backed_var_to_val
 
 
+def example_value(number: Any) -> Any:
+    """Of a symbolic number. A symbol that depends on data counts as 3."""
+    value = number.node.expr.xreplace(example_sizes(number.node.shape_env))
+    return number.node.pytype(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(3))))
+
+
 def certain_value(env: Any, question: Any, facts: Sequence[Any] = ()) -> Any:
     """The value of the expression wherever the facts hold, or ``None`` if it varies."""
     if (quick := env._maybe_fast_eval_comparison(question)) is not None:

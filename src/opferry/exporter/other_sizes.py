@@ -18,6 +18,7 @@ from opferry.exporter.diagnostics.report import Caution, Finding, Report
 from opferry.exporter.flow import branches, swapping
 from opferry.exporter.flow.capturing import recording_of
 from opferry.exporter.flow.plan import Assumption
+from opferry.exporter.flow.recording import EXPORTED_FOR
 from opferry.exporter.flow.solving import Sizes, holds
 from opferry.exporter.passes.conditions import can_enforce, enforce
 from opferry.exporter.request import Inputs, Request
@@ -25,6 +26,11 @@ from opferry.exporter.request import Inputs, Request
 #: The report on some inputs, or ``None`` if PyTorch refuses them.
 Check = Callable[[Inputs], Report | None]
 _MOST_DETAILS, _MOST_SIDES = 4, 8
+
+
+def _is_refused(report: Report) -> bool:
+    """By a condition that the file enforces, and that a warning has stated."""
+    return any(EXPORTED_FOR in str(finding.exception) for finding in report.findings)
 
 
 class OtherSizes:
@@ -46,7 +52,10 @@ class OtherSizes:
 
         def attempt(sizes: Sizes) -> Report | None:
             inputs = self.resizer.inputs_at(sizes)
-            if (result := check(inputs)) is not None:
+            result = check(inputs)
+            if self.recording.is_narrowed and result is not None and _is_refused(result):
+                return None
+            if result is not None:
                 self._tried.append(sizes)
                 prefix = f"With input sizes {inputs.sizes()}: "
                 result.findings = [finding.prefixed(prefix) for finding in result.findings]

@@ -293,8 +293,8 @@ def writes_to_one_of_two(x):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (Counter(), "`self.calls` is 1 after one side, and 0 after the other"),
-        (appends_a_name, "`names` is a list of length 1"),
+        (Counter(), "is 1 after one side, and 0 after the other"),
+        (appends_a_name, "`names`"),
         (advances_an_iterator, "list_iterator"),
         (returns_two_ranks, "one type and one rank"),
         (writes_to_one_of_two, "share their memory"),

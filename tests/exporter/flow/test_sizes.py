@@ -56,6 +56,18 @@ def test_a_side_that_pytorch_cannot_run_is_enforced():
     assert_matches(run(rows(3)), rows(3) + 1)
 
 
+def test_a_number_that_an_operator_needs_is_the_examples_and_is_enforced():
+    def function(x):
+        slope = 2 ** float(torch.tensor(1.0 / x.shape[0]).log2().round())
+        return torch.nn.functional.layer_norm(x, [3], eps=slope)
+
+    with pytest.warns(UserWarning, match="gets the number 0.25"):
+        run = plain_runner(exported(function))
+    assert_matches(run(rows(4)), function(rows(4)))
+    with pytest.raises(InvalidArgument, match="was exported for sizes"):
+        run(rows(9))
+
+
 PACKAGE = """
 def shortcut(x):
     return x.reshape(1, 3) if x.shape[0] == 1 else x.sum(0, keepdim=True)
@@ -79,7 +91,8 @@ def package(tmp_path):
 
 
 def test_a_package_keeps_its_graph_where_the_other_side_gives_the_same(package):
-    assert node_types(assert_right(package.shortcut, check=True)) == ["ReduceSum"]
+    expected = node_types(exported(lambda x: x.sum(0, keepdim=True)))
+    assert node_types(assert_right(package.shortcut, check=True)) == expected
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def branch(
             regions[0].is_discarded = regions[1].is_discarded = True
             world.restore()
             recording.forget_written(region)
-            demand(conditions[1 - place], *raises.args)
+            demand(conditions[1 - place], raises.args[0], is_kept=True)
             break
         blocks.refuse_spent(recording, site, world)
         recording.forget_written(region)
@@ -156,9 +156,14 @@ def _failure_explained(recording: Recording, site: Site, is_split: bool) -> Iter
         if recording.is_scouting:
             raise Restart from None
         if sources.is_deliberate(error):
+            if isinstance(error, TypeError):  # It may only be a size that is not an int here.
+                recording.cautions.append(
+                    f"On one side of the branch at {site} the model raised {error!r} during "
+                    "capture, so the file fails on that side."
+                )
             raise _Raises(sources.raised_at(error)) from error
         if is_split and isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
-            raise _Raises(sources.raised_at(error), True) from error
+            raise _Raises(sources.raised_at(error)) from error
         if site in recording.plan.size_branches and not shapes.needed_symbols(error):
             reason = f"A side of the branch at {site} cannot be captured: {one_line(error)}"
             recording.give_up(site, reason, advice.NOT_CAPTURED)

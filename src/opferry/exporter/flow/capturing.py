@@ -51,10 +51,10 @@ def with_flow(
         except Restart:
             continue
         except (Exception, Refusal) as error:
-            if recording.is_scouting or _learn_from(error, recording):
-                continue
             if is_final(error):
                 raise
+            if recording.is_scouting or _learn_from(error, recording):
+                continue
             first_failure = first_failure or error
             if not _retreat(plan, error):
                 raise first_failure from first_failure.__cause__
@@ -66,7 +66,10 @@ def _learn_from(error: BaseException, recording: Recording) -> bool:
     if isinstance(error, VALUE_NEEDED) and not plan.is_active and not plan.retreats:
         plan.is_active = True
         return True
-    sites = {recording.merged[s][0] for s in shapes.needed_symbols(error) if s in recording.merged}
+    # A merged size or number may be what an operator could not take.
+    symbols = shapes.needed_symbols(error) & recording.merged.keys()
+    suspects = () if isinstance(error, Refusal) or plan.blockers is not None else recording.merged
+    sites = {recording.merged[symbol][0] for symbol in symbols or suspects}
     treatments: Any = {(site, "keep apart") for site in sites} - plan.treated
     plan.treated |= treatments
     return bool(treatments)
@@ -90,6 +93,8 @@ def _recorded(recording: Recording, model: torch.nn.Module) -> Iterator[None]:
         if kind == "output" and tracer is recording.tracer:
             if recording.is_scouting:
                 raise Restart
+            if recording.plan.blockers:
+                return node
             token = recording.hidden.get("token")
             finish(recording, None if token is None else proxies.node_of(tracer, token))
         return node
@@ -129,7 +134,7 @@ def traced_call(name: str, function: Any, args: Any, kwargs: Any, run: Callable[
         error.__dict__.setdefault("opferry_operator", name)
         if outer or not goes_past(recording, error):
             raise
-        return stand_in(recording, function, args, kwargs)
+        return stand_in(function, args, kwargs)
     finally:
         recording.operator = outer
 

@@ -1,4 +1,4 @@
-"""The values of tensors that depend on weights alone, so that a branch on one is folded."""
+"""Values that do not depend on the data: a branch on one is folded, and an operator may need one."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opferry.compat import proxies
+from opferry.compat import proxies, shapes
 from opferry.compat.operators import OpOverload, qualified_name
 from opferry.compat.tracing import FakeTensor, untraced
+from opferry.exporter.flow import markers
 from opferry.exporter.flow.recording import Recording
 from opferry.exporter.flow.writes import owner_of
 
@@ -21,33 +22,56 @@ def _is_repeatable(target: Any) -> bool:
     return name.startswith("aten::") and not is_random
 
 
-def constant_value(recording: Recording, tensor: Tensor) -> Tensor | None:
-    tracer = recording.tracer
-    node = proxies.node_of(tracer, tensor)
-    if node is None:
-        return None if isinstance(tensor, FakeTensor) else tensor
-    inputs = tracer.graph.find_nodes(op="placeholder")
+def _computed(recording: Recording, node: Node, with_sizes: bool) -> Any:
+    """From the weights, and from the example's sizes if those may be used; or else ``None``."""
+    inputs = recording.tracer.graph.find_nodes(op="placeholder")
     weights = {each: place for place, each in enumerate(inputs[: len(recording.weights)])}
+    values: dict[Node, Any] = {}
     needed, pending = {node}, [node]
     while pending:
         each = pending.pop()
+        traced = each.meta.get("val")
+        if with_sizes and isinstance(traced, shapes.SYMBOLIC) and recording.is_of_sizes(traced):
+            values[each] = shapes.example_value(traced)
+            continue
         is_input = each.op == "placeholder" and (
             each not in weights or weights[each] in recording.plan.changing
         )
         is_written = recording.written and owner_of(each) in recording.written
-        if is_input or is_written or not _is_repeatable(each.target):
+        if (
+            is_input
+            or is_written
+            or not (each.target is markers.join or _is_repeatable(each.target))
+        ):
             return None
         pending += set(each.all_input_nodes) - needed
         needed.update(each.all_input_nodes)
-    values: dict[Node, Any] = {}
     with untraced(), torch.no_grad():
-        for each in sorted(needed):
+        for each in sorted(needed - values.keys()):
+            args, kwargs = torch.fx.map_arg((each.args, each.kwargs), values.__getitem__)
             if each in weights:
                 recording.folded[each] = weights[each]
                 values[each] = recording.weights[weights[each]]
             elif each.op == "get_attr":
-                values[each] = proxies.real_tensor(tracer, each)
+                values[each] = proxies.real_tensor(recording.tracer, each)
+            elif each.target is markers.join:
+                values[each] = args[2] if args[1] else args[3]
             else:
-                args, kwargs = torch.fx.map_arg((each.args, each.kwargs), values.__getitem__)
                 values[each] = each.target(*args, **kwargs)  # type: ignore[operator]
     return values[node]
+
+
+def constant_value(recording: Recording, tensor: Tensor) -> Tensor | None:
+    node = proxies.node_of(recording.tracer, tensor)
+    if node is None:
+        return None if isinstance(tensor, FakeTensor) else tensor
+    return _computed(recording, node, with_sizes=False)
+
+
+def values_on_example(recording: Recording, formula: Any) -> dict[Any, Any] | None:
+    """Of each symbol that a model computes from sizes by way of tensors, as a detector's scale."""
+    values = {}
+    for symbol in formula.free_symbols - shapes.example_sizes(recording.env).keys():
+        node = proxies.node_of_symbol(recording.tracer, symbol)
+        values[symbol] = node and _computed(recording, node, with_sizes=True)
+    return None if None in values.values() else values

@@ -12,6 +12,7 @@ from opferry.compat import shapes
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import is_installed
 from opferry.exporter.flow import sources, swapping
+from opferry.exporter.flow.constants import values_on_example
 from opferry.exporter.flow.plan import Assumption, Function, Refusal, Restart
 from opferry.exporter.flow.recording import Recording
 from opferry.exporter.flow.solving import holds, value_at
@@ -87,6 +88,8 @@ class Oracle:
             self._need(frames)
         if not frames and self.plan.is_active and _is_condition(question):
             return self._usual(env, question, symbolic)
+        if not _is_condition(question) and (pinned := self._pinned(env, question)) is not None:
+            return pinned
         if frames and self.recording.is_scouting:
             return self._guess(question, frames[0])
         try:
@@ -125,6 +128,23 @@ class Oracle:
         if not was_active:
             raise Restart
         self.recording.is_scouting |= is_new
+
+    def _pinned(self, env: Any, question: Any) -> Any:
+        """A number that only the sizes decide can be the example's, if the file enforces that."""
+        recording = self.recording
+        values = recording.tracer and values_on_example(recording, question)
+        if not values or question.free_symbols != values.keys():
+            return None
+        recording.pinned.update(values)
+        recording.is_narrowed = True
+        answer = value_at(question, values)
+        recording.cautions.append(
+            f"The file supports only input sizes for which the call at {sources.here()} gets the "
+            f"number {float(answer):g}, as it does for the example, and raises an error on others."
+        )
+        if not recording.operator:
+            recording.enforce_pending()
+        return answer
 
     def _guess(self, question: Any, frame: FrameType) -> Any:
         site = sources.site_of(frame)

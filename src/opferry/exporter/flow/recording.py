@@ -21,6 +21,7 @@ from opferry.exporter.flow.values import Condition, negation
 from opferry.exporter.flow.writes import owner_of, written_by
 
 CURRENT: contextvars.ContextVar["Recording"] = contextvars.ContextVar("recording")
+EXPORTED_FOR = "was exported for sizes where"
 _RESHAPING = torch.Tag.inplace_view
 _HARMLESS = ("aten::detach_", "aten::requires_grad_")
 
@@ -52,6 +53,8 @@ class Recording:
         self.lasting: set[int] = set()  # Objects that outlive the call, by id.
         #: Answers to operators that are still to be enforced.
         self.pending: list[tuple[Any, bool]] = []
+        self.pinned: dict[Any, Any] = {}
+        self.is_narrowed = False
         self.unrollable: set[Site] = set()
         self.is_capturing = True
         self._homes: dict[Any, Region] = {}
@@ -136,11 +139,14 @@ class Recording:
 
     def enforce_pending(self) -> None:
         """Not at once, as no node can be added in the middle of an operator."""
+        while self.pinned:
+            symbol, value = self.pinned.popitem()
+            self.pending.append((proxies.number_of_symbol(self.tracer, symbol) == value, True))
         while self.pending:
             condition, is_true = self.pending.pop()
             if proxies.is_traceable(self.tracer, condition):
                 wanted = condition if is_true else negation(condition)
-                text = f"{self.source()} was exported for sizes where {shapes.expression(wanted)}"
+                text = f"{self.source()} {EXPORTED_FOR} {shapes.expression(wanted)}"
                 self.require(wanted, f"opferry: {text}")
 
     def give_up(self, site: Site, reason: str, fix: str) -> NoReturn:

@@ -35,7 +35,7 @@ _MODULE_CALL = os.path.join(TORCH, "nn", "modules", "module.py")
 _STATELESS = os.path.join(TORCH, "nn", "utils", "stateless.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _REMARK = re.compile(
-    r"(.*\.)?(print|warn\w*|\w*_warn\w*)|.*log\w*\.(debug|info\w*|error|log)", re.I
+    r"print|(.*\.)?warn(ing)?(_once)?|(?i:.*\b_?log(ger|ging)?)\.(debug|info\w*|error)"
 )
 
 

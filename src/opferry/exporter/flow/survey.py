@@ -24,17 +24,12 @@ def goes_past(recording: Recording, error: BaseException) -> bool:
     return True
 
 
-def stand_in(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
+def stand_in(function: Any, args: Any, kwargs: Any) -> Any:
     """Results of the right types and shapes, from a call on made-up data."""
 
     def real(value: Any) -> Any:
         if isinstance(value, shapes.SYMBOLIC):
-            formula = shapes.expression(value)
-            number = formula.xreplace(shapes.example_sizes(recording.env))
-            number = number.xreplace(dict.fromkeys(number.free_symbols, 3))
-            return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](
-                number
-            )
+            return shapes.example_value(value)
         if not isinstance(value, Tensor):
             return value
         make = torch.rand if value.is_floating_point() else torch.zeros
