@@ -73,13 +73,14 @@ def _under_way(model: torch.nn.Module, memory: Memory, state: dict[str, Tensor])
     touched = [holder for _, holder in holders(model)] + [each[0] for each in memory.changes]
     saved = [(holder, entries(holder)) for holder in touched]
     try:
-        for holder, first, later in memory.changes:
+        for holder, first, changed in memory.changes:
             # An entry that did not change may hold capture's stand-in for a weight by now.
             old, now = dict(first), dict(entries(holder))
-            refill(holder, [(k, now[k] if old.get(k, old) is x else x) for k, x in later])
-        values = {n: x.clone() if torch.is_tensor(x) else x for n, x in memory.history[-2].items()}
-        for name, x in state.items():
-            values[name] = x.clone() if torch.is_tensor(values[name]) else x.item()
+            refill(holder, [(k, now[k] if old.get(k, old) is x else x) for k, x in changed])
+        values = {}
+        for name, later in memory.history[-2].items():
+            x = state.get(name, later)
+            values[name] = x.clone() if torch.is_tensor(later) else x.item() if name in state else x
         install(model, values)
         yield
     finally:
