@@ -13,6 +13,7 @@ import onnxruntime
 _SMALL = 16 << 10
 # Of external data, only what could be a shape: the caller's options may replace the rest.
 _TINY = 128
+_WORTH_SHARING = 64 << 20
 _PROTOBUF_LIMIT = 1900 << 20
 _FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -91,6 +92,37 @@ def hand_over(
     if options is not None and folders and given is None:
         options.add_session_config_entry(_FOLDER, folders.pop())
     return ir.to_proto(model).SerializeToString(), values
+
+
+def as_inputs(graph: ir.Graph) -> dict[Any, onnxruntime.OrtValue]:
+    """Make inputs of the weights of a large model, and return what to feed to them.
+
+    ONNX Runtime copies an initializer, but reads an input where it lies.
+    """
+    arrays = {
+        value: tensor.numpy()
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None and not value.is_graph_input()
+        if not isinstance(tensor, ir.ExternalTensor) and _is_large_array(tensor)
+    }
+    if sum(array.nbytes for array in arrays.values()) < _WORTH_SHARING:
+        return {}
+    feeds = {}
+    for value, array in arrays.items():
+        del graph.initializers[value.name or ""]
+        dtype = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+        value.const_value, value.type, value.shape = None, dtype, ir.Shape(array.shape)
+        if array.flags.f_contiguous and not array.flags.c_contiguous:  # The optimiser's transpose.
+            array = array.T
+            source = ir.Value(name=f"{value.name}.T", type=dtype, shape=ir.Shape(array.shape))
+            order = list(reversed(range(array.ndim)))
+            graph.insert_before(
+                graph[0], ir.node("Transpose", [source], {"perm": order}, outputs=[value])
+            )
+            value = source
+        graph.inputs.append(value)
+        feeds[value.name] = ort_value(array)
+    return feeds
 
 
 def ort_value(array: np.ndarray) -> onnxruntime.OrtValue:

@@ -21,7 +21,7 @@ from opferry.graph.loading import is_program, load_ir
 from opferry.ort.library import library_path
 from opferry.ort.missing_kernels import nodes_without_kernel
 from opferry.ort.session import InferenceSession
-from opferry.ort.weights import hand_over
+from opferry.ort.weights import as_inputs, hand_over
 
 _FATAL_ONLY = 4
 _STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |.*Status Message: ", re.S)
@@ -58,14 +58,19 @@ class Subject:
         # Between QuantizeLinear nodes it would compute in integers, and round each bias.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.enable_cpu_mem_arena = False
-        if needs_python(self.model):
-            program = torch.onnx.ONNXProgram(self.model, None)
-            return InferenceSession(program, options, allow_torch=True)
-        if has_domain(self.model, "opferry"):
-            options.register_custom_ops_library(library_path())
-        source, weights = hand_over(self.model.clone(), options)
-        session: Any = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-        session.weights = weights
+        model = self.model.clone()
+        fed = as_inputs(model.graph)
+        session: Any
+        if needs_python(model):
+            program = torch.onnx.ONNXProgram(model, None)
+            session = InferenceSession(program, options, allow_torch=True)
+        else:
+            if has_domain(model, "opferry"):
+                options.register_custom_ops_library(library_path())
+            source, weights = hand_over(model, options)
+            session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            session.weights = weights
+        session.opferry_fed = fed
         return session
 
     def feeds(self, inputs: Inputs) -> dict[str, Any]:
@@ -108,7 +113,9 @@ class Subject:
         values = {
             name: to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
         }
-        results = (session or self.load()).run_with_ort_values(None, values, options)
+        session = session or self.load()
+        values |= getattr(session, "opferry_fed", {})
+        results = session.run_with_ort_values(None, values, options)
         return [from_ort_value(result) for result in results]
 
     def showing(self, extra: Sequence[ir.Value]) -> Any:
