@@ -6,6 +6,7 @@ from findings import line_of, only, scaled, stock_export
 from onnxscript import opset18 as op
 
 import opferry
+from opferry.ort import weights
 
 aten = torch.ops.aten
 
@@ -313,3 +314,13 @@ def test_a_large_weight_that_forward_changes_is_restored():
     program = export(lambda index: index + 0.0, [torch.arange(3)])
     assert not opferry.verify(model, program.model_proto, torch.arange(3)).ok
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_weights_that_are_fed_as_inputs_are_still_checked(monkeypatch):
+    monkeypatch.setattr(weights, "_WORTH_SHARING", 0)
+    layers = torch.nn.Linear(100, 90), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(270, 50)
+    model, x = torch.nn.Sequential(*layers).eval(), randn(2, 3, 100)
+    program = opferry.export(model, (x,))
+    torch.testing.assert_close(program(x)[0], model(x))
+    model[0].weight.data = model[0].weight.data + 0.1
+    assert not opferry.verify(model, program).ok

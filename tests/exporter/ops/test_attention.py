@@ -24,3 +24,12 @@ def test_a_query_that_sees_no_key_gives_zeros(dtype, opset):
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
     assert_matches(plain_runner(program)(x, keep), two_layers(x, keep), tolerance, tolerance)
     assert ("Attention" in {node.op_type for node in program.model.graph}) == (opset == 23)
+
+
+def test_the_width_of_a_head_may_be_dynamic():
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = torch.randn(2, 5, 7, generator=torch.Generator().manual_seed(0))
+    run = plain_runner(export(function, [x[..., :4].clone()], [[2]]))
+    assert_matches(run(x), function(x))

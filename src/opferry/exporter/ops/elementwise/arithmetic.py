@@ -8,7 +8,8 @@ import torch
 from torch import SymInt, Tensor
 
 from opferry.exporter.ops.float64 import pytorchs_for_float64
-from opferry.exporter.registry import decomposition, prefer_pytorchs
+from opferry.exporter.registry import decomposition, prefer_pytorchs, translation
+from opferry.graph.builder import Traced
 
 aten = torch.ops.aten
 
@@ -67,6 +68,12 @@ pytorchs_for_float64(aten.addcmul.default, aten.addcdiv.default)
 
 
 # The stock exporter promotes mixed types only under an operator's usual name.
+@translation(aten.mul.Scalar)
+def times_a_size(x: Traced, factor: Any) -> Any:
+    """The stock translation takes only a constant."""
+    return x * factor.to(x.dtype) if isinstance(factor, Traced) else NotImplemented
+
+
 for _alias in (
     *(aten.divide, aten.true_divide, aten.multiply, aten.subtract),
     *(aten.greater, aten.greater_equal, aten.less, aten.less_equal, aten.not_equal),
