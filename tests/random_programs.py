@@ -1,6 +1,6 @@
 """Short random programs on a matrix with dynamic sizes, and their comparison with eager PyTorch.
 
-``python tests/random_programs.py FIRST COUNT`` tries a range of seeds and prints each failure.
+``python tests/random_programs.py FIRST COUNT [LENGTH]`` prints the failures of a range of seeds.
 """
 
 import random
@@ -41,6 +41,8 @@ a + b[b[:, 0] > 0].sum(0); a + b.nonzero().sum(); a + b.round().unique().sum()
 a @ (b.T @ b).tanh(); (a @ b.T).softmax(1) @ b; a + torch.outer(a[:, 0], b[0])
 a + torch.einsum("ij,ij->j", a, b); a + torch.eye(*a.shape); a + torch.arange(a.shape[1])
 a / a.shape[0]; a * a.shape[1] ** -0.5; a + (a.shape[0] - 4) // 3; a + a.numel() % 4
+a - -a.shape[1] // 4; a + (2 - a.shape[0]) % 3; a + 7 // (a.shape[0] - 50)
+a + round(a.shape[0] / 2)
 a + torch.linspace(0, 1, a.shape[1]); a[groups(b)]; a.index_add(0, groups(b), b)
 a.index_put((groups(b),), b, accumulate=True); a.index_fill(0, groups(b), 2)
 a.scatter_reduce(0, groups(b)[:, None].expand_as(b), b, "amax", include_self=False)
@@ -74,13 +76,13 @@ def written(x, where, value):
 def draw_program(seed, length=6):
     """A list of ``(step, a, b)``, where ``a`` and ``b`` number the inputs and earlier results."""
     choose = random.Random(seed)
+    # Seeds in a row deal out one shuffled deck, so that a few of them cover every step.
+    deck, start = divmod(seed * length, len(CHOICES))
+    steps = (random.Random(deck).sample(CHOICES, len(CHOICES)) * 2)[start : start + length]
+    axes = ["0", "1", "-1"]
     return [
-        (
-            choose.choice(CHOICES).replace("D", choose.choice(["0", "1", "-1"])),
-            place + 1,
-            choose.randrange(place + 2),
-        )
-        for place in range(length)
+        (step.replace("D", choose.choice(axes)), place + 1, choose.randrange(place + 2))
+        for place, step in enumerate(steps)
     ]
 
 

@@ -38,7 +38,8 @@ def _attributes(instance: Any) -> dict[str, Any]:
 
 
 def _flatten(instance: Any) -> tuple[list[Any], Any]:
-    children, fixed = {}, {}
+    children: dict[str, Any] = {}
+    fixed: dict[str, Any] = {}
     for name, value in _attributes(instance).items():
         leaves = pytree.tree_leaves(value)
         is_plain = value is not None and all(isinstance(leaf, _PLAIN) for leaf in leaves)

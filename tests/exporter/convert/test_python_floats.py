@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from exporting import assert_matches, export, plain_runner
+from exporting import assert_exports, assert_matches, export, plain_runner
 
 
 def test_arithmetic_on_a_size_is_pythons():
@@ -39,3 +39,11 @@ def test_onnx_runtime_drops_no_float64_constant(function):
     x = torch.tensor([0, 1e-300, -1, 0.3, math.nan], dtype=torch.float64)
     run = plain_runner(export(lambda x: -function(x.neg()), [x]))
     assert_matches(run(-x), -function(x), rtol=0, atol=0)
+
+
+def test_floor_division_of_a_negative_size_rounds_down():
+    def function(x):
+        n = x.shape[0]
+        return x + (n - 4) // 3, x.new_ones(-(-n // 4)), x + 7 // (n - 50)
+
+    assert_exports(function, lambda n, g: (torch.rand(n, generator=g),), sizes=(1, 2, 8, 9))

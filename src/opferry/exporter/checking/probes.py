@@ -43,7 +43,7 @@ def probes(
     tensors = [leaf for _, leaf in named if torch.is_tensor(leaf)]
     if len(tensors) == len(model.graph.inputs):
         for tensor, value in zip(tensors, model.graph.inputs, strict=True):
-            names[id(tensor)] += value.name
+            names[id(tensor)] += value.name or ""
     masks = {id(x) for x in tensors if _is_mask(x, names[id(x)])}
 
     def changed(chosen: set[int], change: Callable[[Tensor], Tensor]) -> Inputs:

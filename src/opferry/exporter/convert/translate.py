@@ -14,7 +14,7 @@ import torch
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
-from opferry.exporter.convert import python_floats, symbolics
+from opferry.exporter.convert import python_floats, python_integers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
@@ -72,6 +72,8 @@ class _Site:
             return SUBGRAPH_CALLS[self.target](*args)
         if python_floats.is_arithmetic(self.node):
             return python_floats.arithmetic(self.node, args)
+        if python_integers.is_signed_division(self.node):
+            return python_integers.signed_division(args)
         args = tuple(python_floats.exact_arguments(self.node, args))
         gap = Gap(self.node, self._is_complex(), self.failure)
         try:

@@ -122,7 +122,7 @@ def _clip(
     return x if high is None else op.Min(x, high)
 
 
-@_before(12, "Pow", only=lambda n: _on_integers(n) or n.inputs[0].dtype != n.inputs[1].dtype)
+@_before(12, "Pow", only=lambda n: _on_integers(n) or len({x.dtype for x in n.inputs if x}) > 1)
 def _power(node: ir.Node, x: Any, exponent: Traced) -> Traced:
     dtype = DOUBLE if x.dtype.is_integer() else x.dtype
     return op.Pow(x.to(dtype), exponent.to(dtype)).to(x.dtype)
