@@ -89,6 +89,7 @@ benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the 
 	$(python) benchmarks/export_cost.py
 	benchmarks/zoo/python benchmarks/run_cost.py
 	$(python) benchmarks/export_memory.py
+	$(python) benchmarks/branching_cost.py
 
 clean: ## Remove what was built, but keep .venv
 	rm -rf _build docs/auto_* docs/generated

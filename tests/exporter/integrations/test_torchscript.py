@@ -83,3 +83,16 @@ def test_what_cannot_be_followed_is_named_and_its_advice_works():
     finding = only(opferry.diagnose(Function(torch.jit.script(Sorter())), torch.rand(2, 2)))
     assert "aten::sort" in finding.message and "before torch.jit.script" in finding.advice
     assert opferry.diagnose(Function(Sorter()), torch.rand(2, 2)).ok
+
+
+def test_branches_and_loops_of_a_loaded_module():
+    class Accumulator(nn.Module):
+        def forward(self, x):
+            total = torch.zeros_like(x[0])
+            for row in range(x.size(0)):
+                total = total * 0.5 + x[row]
+            if x.size(0) > 3 and bool(total.sum() > 0):
+                return total.cos()
+            return total
+
+    assert_exports(loaded(Accumulator()), signal, sizes=(1, 2, 4, 6, 7, 8, 9))
