@@ -91,6 +91,24 @@ def through_numpy(x):
     return torch.from_numpy(np.sin(x.numpy()))
 
 
+class Cache:
+    def __init__(self, keys):
+        self.keys = keys
+
+
+def gradient(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(F.softplus(x @ x).sum(), x, create_graph=True)
+
+
+def run_an_unsupported_size():
+    def halves(x):
+        assert len(x) % 2 == 0
+        return x + 1
+
+    opferry.export(Function(halves), X, dynamic_shapes=(({0: "n"},),))(X[:3])
+
+
 # Each way to fail, and words by which to know the messages that it must give.
 FAILURES = [
     (captured(through_numpy), ".numpy()"),
@@ -114,6 +132,10 @@ FAILURES = [
     (new(lambda x: torch.searchsorted(x, x)), "aten.searchsorted"),
     (new(torch.lgamma), "prims.lgamma"),
     (new(torch.linalg.eig), "aten.linalg_eig"),
+    (captured(Cache), "not a known type"),
+    (old(Cache), "Only tuples"),
+    (old(gradient), "requires grad"),
+    (run_an_unsupported_size, "the model needs"),
     (old(scatter_max), "unrecognized namespace"),
     (old(opaque), "right domain and version"),
     (old(torch.linalg.inv), "to ONNX opset", "aten::linalg_inv"),

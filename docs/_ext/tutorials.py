@@ -31,7 +31,12 @@ GROUPS = [
     Group(
         "The exporter cannot follow my code",
         "The model branches, loops, or calls code outside PyTorch.",
-        "control_flow numpy_function torch_scatter from_symbolic",
+        "control_flow decoding_loop numpy_function torch_scatter",
+    ),
+    Group(
+        "I did not write the model",
+        "A detector, a language model or a script for the old exporter must work without an edit.",
+        "detector key_value_cache from_torchscript from_symbolic",
     ),
     Group(
         "Gradients, complex values and state",
