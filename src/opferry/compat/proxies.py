@@ -49,7 +49,7 @@ def without_cache() -> contextlib.AbstractContextManager[None]:
 
 def node_of(tracer: Any, tensor: torch.Tensor) -> torch.fx.Node | None:
     slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
-    return slot and slot.proxy.node
+    return None if slot is None else slot.proxy.node
 
 
 def tensor_of(tracer: Any, node: torch.fx.Node) -> torch.Tensor:
@@ -70,7 +70,7 @@ def forget_constants(tracer: Any, is_stale: Callable[[torch.fx.Node], bool]) -> 
 
 def share_memory(a: Any, b: Any) -> bool:
     is_dense = all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (a, b))
-    return is_dense and torch._C._is_alias_of(a, b)
+    return is_dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def real_tensor(tracer: Any, node: torch.fx.Node) -> Any:

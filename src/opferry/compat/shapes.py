@@ -192,7 +192,8 @@ def needed_symbols(error: BaseException) -> set[Any]:
 def assumed_by(env: ShapeEnv) -> list[Any]:
     """The conditions on sizes that tracing has relied on."""
     asserted = itertools.chain(*env.deferred_runtime_asserts.values())
-    conditions = (each.expr for each in (*asserted, *env.guards))
+    noted: list[Any] = [*asserted, *env.guards]
+    conditions = (each.expr for each in noted)
     return [each for each in conditions if each.free_symbols <= env.backed_var_to_val.keys()]
 
 

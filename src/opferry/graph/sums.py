@@ -243,7 +243,7 @@ def _sizes(x: Traced, start: int, stop: int) -> Any:
 
 
 def _vector(*pieces: Any) -> Traced:
-    vectors = [[piece] if isinstance(piece, int) else piece for piece in pieces if piece != []]
+    vectors: Any = [[piece] if isinstance(piece, int) else piece for piece in pieces if piece != []]
     if all(isinstance(vector, list) for vector in vectors):
         return constant([size for vector in vectors for size in vector])
     return op.Concat(*vectors, axis=0) if len(vectors) > 1 else vectors[0]

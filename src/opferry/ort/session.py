@@ -207,7 +207,7 @@ class InferenceSession(SteadySession):
 
 def _libraries_for(model: ir.Model) -> list[tuple[str, str, str]]:
     """The path, domain and one operator of each that it needs. An installation may have neither."""
-    graphs = (model.graph, *model.functions.values())
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
     domains = {node.domain for graph in graphs for node in graph.all_nodes()}
     ours = (library_path, _NATIVE, "Log"), (bridge.bridge_path, bridge.DOMAIN, bridge.OP_TYPE)
     return [(path(), domain, op_type) for path, domain, op_type in ours if domain in domains]

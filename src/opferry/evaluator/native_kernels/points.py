@@ -1,5 +1,6 @@
 """Distances, sampling and neighbour search."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -107,7 +108,8 @@ def _turns(points: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def _squared_lengths(gaps: np.ndarray) -> np.ndarray:
     squares, whole = np.square(gaps).T, gaps.shape[1] // 4 * 4
-    return sum([*(sum(squares[i : i + 4]) for i in range(0, whole, 4)), *squares[whole:]])
+    fours = [functools.reduce(np.add, squares[i : i + 4]) for i in range(0, whole, 4)]
+    return sum([*fours, *squares[whole:]], np.zeros(len(gaps), gaps.dtype))
 
 
 @np.errstate(all="ignore")

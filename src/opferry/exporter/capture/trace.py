@@ -118,7 +118,8 @@ def blockers(
 ) -> list[BaseException]:
     """All that stops capture, from one that goes on with made-up results."""
     plan = failed.for_survey()
-    plan.blockers = found = []
+    found: list[BaseException] = []
+    plan.blockers = found
     try:
         with warnings.catch_warnings(action="ignore"):
             capture(model, inputs, dynamic_shapes, translated, plan)

@@ -9,7 +9,7 @@ from opferry.graph.builder import Traced, op, trace
 
 
 def _may_be_negative(argument: Any) -> bool:
-    number = argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
+    number: Any = argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
     if not isinstance(number, torch.SymInt):
         return number < 0
     env, expression = number.node.shape_env, number.node.expr

@@ -19,7 +19,7 @@ def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
 
 
 def _listed(results: Any) -> list[Traced]:
-    return [results] if isinstance(results, ir.Value) else list(results)
+    return list(results) if isinstance(results, Sequence) else [results]
 
 
 def _branch(condition: Any, then: ir.Function, otherwise: ir.Function, operands: Any) -> Any:

@@ -6,6 +6,7 @@ Each is tried only if an argument is traced, and may return ``NotImplemented``.
 import builtins
 import functools
 import math
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -232,4 +233,4 @@ def replacement_of(function: Any, args: tuple[Any, ...]) -> Callable[..., Any] |
     return _BY_ID.get(id(function)) if is_traced else None
 
 
-_METHODS = (type([].append), type(Steps(0, id).__len__))
+_METHODS: tuple[type, ...] = (types.BuiltinMethodType, types.MethodType)

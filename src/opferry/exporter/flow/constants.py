@@ -1,4 +1,4 @@
-"""Values that do not depend on the data: a branch on one is folded, and an operator may need one."""
+"""Values that do not depend on the data. A branch on one is folded."""
 
 from typing import Any
 

@@ -36,7 +36,7 @@ def finish(recording: Recording, token: Node | None) -> None:
         _refuse_shared_memory(recording, graph)
         _mark(recording, graph)
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    modules = next((node.meta[_MODULES] for node in calls if _MODULES in node.meta), {})
+    modules: Any = next((node.meta[_MODULES] for node in calls if _MODULES in node.meta), {})
     for node in calls:
         node.meta.setdefault(_MODULES, dict(itertools.islice(modules.items(), 1)))
 

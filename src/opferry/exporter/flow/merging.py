@@ -276,9 +276,11 @@ class Merger:
 
     def _immutable(self, a: Any, b: Any, first: Any) -> Build:
         def items(x: Any) -> Any:
+            if x is UNBOUND:
+                return x
             return [x.start, x.stop, x.step] if isinstance(x, slice) else list(x)
 
-        build = self._content(*(x if x is UNBOUND else items(x) for x in (a, b)), self.value)
+        build = self._content(items(a), items(b), self.value)
         if isinstance(first, slice) or hasattr(first, "_fields") and hasattr(first, "_make"):
             return lambda: type(first)(*build())
         return lambda: type(first)(build())
@@ -286,8 +288,10 @@ class Merger:
     def _mutable(self, a: Any, b: Any, first: Any) -> Build:
         builds = []
         for place in range(len(worlds.holders_of(first))):
-            contents = [self._held(x, place, c) for x, c in zip((a, b), self.changes, strict=True)]
-            builds.append(self._content(*contents, self.value))
+            in_a, in_b = (
+                self._held(x, place, c) for x, c in zip((a, b), self.changes, strict=True)
+            )
+            builds.append(self._content(in_a, in_b, self.value))
 
         def build() -> Any:
             merged = copy.copy(first)
@@ -376,7 +380,7 @@ class BranchMerger(Merger):
                 return None
 
         def formula() -> Any:
-            sides = ((self.condition, a), (negation(self.condition), b))
+            sides: Any = ((self.condition, a), (negation(self.condition), b))
             terms = [side if x is True else side & x for side, x in sides if x is not False]
             if a is True or b is True:
                 terms = [side if x is True else x for side, x in sides if x is not False]

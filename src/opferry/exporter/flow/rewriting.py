@@ -268,10 +268,9 @@ class _Statements:
                     _frame("if_", test(node.test), block(node.body), block(node.orelse))
                 )
             case ast.While():
-                is_endless = isinstance(node.test, ast.Constant) and not _has(ast.Break, *node.body)
-                otherwise = (
-                    ast.Constant(None) if is_endless and node.test.value else block(node.orelse)
-                )
+                is_true = isinstance(node.test, ast.Constant) and node.test.value
+                is_endless = is_true and not _has(ast.Break, *node.body)
+                otherwise = ast.Constant(None) if is_endless else block(node.orelse)
                 stored = _stored(node.test)
                 before.append(going := self.function([ast.Return(test(node.test))], stored, node))
                 return ast.Expr(_frame("while_", _load(going.name), block(node.body), otherwise))
@@ -317,9 +316,8 @@ def rewritten(function: Any) -> Any:
     targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
     variables = _thunk(ast.Tuple([_load(name) for name in names], ast.Load()))
     body: list[Any] = [
-        ast.If(
-            ast.Constant(False), [ast.Assign([targets], ast.Constant(()))], []
-        ),  # Declares them.
+        # This never runs, but declares the variables.
+        ast.If(ast.Constant(False), [ast.Assign([targets], ast.Constant(None))], []),
         ast.Assign([ast.Name(_FRAME, ast.Store())], _runtime("Frame", variables)),
     ]
     end = _at(ast.Return(None), function.body[-1])

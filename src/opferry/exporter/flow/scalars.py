@@ -33,13 +33,13 @@ def not_(value: Any) -> Condition:
     return negation(truth(value))
 
 
-def both(a: Condition, b: Condition) -> Condition:
+def both(a: Any, b: Any) -> Any:
     if isinstance(a, bool) or isinstance(b, bool):
         return b if a is True else a if b is True else False
     return a & b
 
 
-def either(a: Condition, b: Condition) -> Condition:
+def either(a: Any, b: Any) -> Any:
     if isinstance(a, bool) or isinstance(b, bool):
         return b if a is False else a if b is False else True
     return a | b
@@ -48,7 +48,7 @@ def either(a: Condition, b: Condition) -> Condition:
 def number(value: Any) -> Any:
     """A tensor's one element. A truth value becomes 0 or 1."""
     if isinstance(value, torch.SymBool):
-        value = torch.scalar_tensor(value, dtype=torch.bool)
+        value = torch.scalar_tensor(value, dtype=torch.bool)  # type: ignore[arg-type]
     if isinstance(value, Tensor):
         return (value.long() if value.dtype == torch.bool else value).item()
     return value

@@ -56,8 +56,8 @@ class _Cutter:
         elif node.target is _aten.copy.default:
             # All of the old content is overwritten, so it need not be computed on this path.
             source = node.args[1].meta["val"]
-            sizes = (list(map(shapes.expression, x.shape)) for x in (value, source))
-            if value.dtype == source.dtype and operator.eq(*sizes):
+            both = (list(map(shapes.expression, x.shape)) for x in (value, source))
+            if value.dtype == source.dtype and operator.eq(*both):
                 node.target, node.args = _aten.clone.default, (node.args[1],)
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, size in sizes:
@@ -93,7 +93,7 @@ class _Cutter:
             node: Any = pending.pop()
             own, block = self.region[node], node.args and node.args[0]
             if node.target is markers.join:
-                users = (None, own, block, block + 1)
+                users: tuple[Any, ...] = (None, own, block, block + 1)
             elif node.target is markers.last:
                 users = (None, own, block, block, block)
             elif node.target is markers.carry:

@@ -98,8 +98,8 @@ def _inline(guard: ir.Node, side: str) -> None:
         node.metadata_props.pop(GUARD_KEY)
         for value in node.outputs:  # Other branches may have used the same names.
             value.name = f"{guard.outputs[0].name}_{value.name}"
-    for value in list(kept.initializers.values()):
-        del kept.initializers[value.name]
+    for name, value in list(kept.initializers.items()):
+        del kept.initializers[name]
         value.name = f"{guard.outputs[0].name}_{value.name}"
         graph.register_initializer(value)
     ir.convenience.replace_nodes_and_values(graph, guard, [guard], nodes, guard.outputs, results)

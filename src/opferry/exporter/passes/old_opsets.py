@@ -76,7 +76,7 @@ def _fit(node: ir.Node, opset: int) -> str:
         name = _ATTRIBUTE_OF_INPUT.get(formal.name, formal.name)
         tensor = None if value is None else ir.convenience.get_const_tensor(value)
         if tensor is not None and name in old.attributes:
-            kind = ir.AttributeType(old.attributes[name].type.value)
+            kind = ir.AttributeType(old.attributes[name].type.value)  # type: ignore[attr-defined]
             array = tensor.numpy().ravel()
             content: Any = array.tolist() if kind == ir.AttributeType.INTS else array.item()
             if array.size:

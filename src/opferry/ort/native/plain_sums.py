@@ -23,8 +23,8 @@ def plain_sums(model: ir.Model) -> Iterator[None]:
             found.append((_swap(node, proof[0].plain, proof[1]), proof[0]))
     yield
     for value, reduction in found:
-        if (node := value.producer()) and node.graph is not None:
-            _swap(node, reduction.accurate, node.inputs[0])
+        if (plain := value.producer()) and plain.graph is not None:
+            _swap(plain, reduction.accurate, plain.inputs[0])
 
 
 def _swap(node: ir.Node, build: Callable[[Traced], Traced], x: Input) -> ir.Value:
