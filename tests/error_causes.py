@@ -98,7 +98,7 @@ class Cache:
 
 def gradient(x):
     x = x.detach().requires_grad_()
-    return torch.autograd.grad(F.softplus(x @ x).sum(), x, create_graph=True)
+    return torch.autograd.grad(F.softplus(x).sum(), x)
 
 
 def run_an_unsupported_size():
@@ -134,7 +134,8 @@ FAILURES = [
     (new(torch.linalg.eig), "aten.linalg_eig"),
     (captured(Cache), "not a known type"),
     (old(Cache), "Only tuples"),
-    (old(gradient), "requires grad"),
+    (old(gradient), "softplus_backward"),
+    (new(lambda x: torch.autograd.grad((x * x).sum(), x)), "does not require grad"),
     (run_an_unsupported_size, "the model needs"),
     (old(scatter_max), "unrecognized namespace"),
     (old(opaque), "right domain and version"),

@@ -16,7 +16,7 @@ def prepare_to_fork():
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    # PyTorch spends most of a small export on building the same two tables again.
+    # The stock exporter spends most of a small export on building the same two tables again.
     export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
     ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 

@@ -43,8 +43,8 @@ SIGNATURES = {
     "gallery.time_calls": "(calls, seconds=0.2)",
 }
 TARGETS = """
-    help html tutorial serve test test-slow test-models test-site test-package lint extensions
-    coverage benchmarks clean
+    help html tutorial serve test test-slow test-models test-zoo test-site test-package wheel lint
+    extensions coverage models runtimes benchmarks clean
 """
 
 

@@ -9,6 +9,7 @@ import importlib
 import re
 from pathlib import Path
 
+import onnxruntime
 import onnxscript
 import pytest
 import torch
@@ -113,7 +114,7 @@ def exists(name):
 
 @functools.cache
 def their_source():
-    folders = (Path(package.__file__).parent for package in (torch, onnxscript))
+    folders = (Path(package.__file__).parent for package in (torch, onnxscript, onnxruntime))
     return b"\n".join(
         path.read_bytes()
         for folder in folders
@@ -172,7 +173,7 @@ def test_a_name_that_has_gone_is_named(monkeypatch, module, name):
 def test_every_error_text_is_still_there():
     texts = {text for name, each in vars(messages).items() if name.isupper() for text in each}
     from_cpp = {"Cannot access data pointer", "its data is not allocated"}
-    from_cpp |= {*messages.NO_GRADIENT, "must implement either the backward"}
+    from_cpp |= {*messages.NO_GRADIENT, "must implement either the backward", "no autograd formula"}
     assert [text for text in texts - from_cpp if text.encode() not in their_source()] == []
 
 

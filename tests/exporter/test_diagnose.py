@@ -135,7 +135,9 @@ def test_a_blocker_in_a_package_has_both_lines_and_advice_that_edits_no_package(
     assert finding.source == line_of(function, "expm")
     assert re.search(r"It happens in scipy/\S+\.py:\d+", finding.message)
     assert finding.advice == advice.IN_A_PACKAGE
-    wrapped = opferry.custom_op("test_diagnose_advice::expm")(_expm)
+    wrapped = opferry.custom_op("test_diagnose_advice::expm", shape=lambda x: x.new_empty(3, 3))(
+        _expm
+    )
     assert diagnose(wrapped, fallback=True).ok
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._export import config as export_config
+from torch._export import utils as export_utils
 from torch._library import simple_registry
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 
@@ -23,6 +24,14 @@ def pytorchs_decomposition(operator: OpOverload) -> Callable[..., Any]:
     """From its table, or else in C++: ``operator.decompose`` is switched off during an export."""
     composite = functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
     return decomposition_table.get(operator, composite)
+
+
+@contextlib.contextmanager
+def listing_operators_once() -> Iterator[None]:
+    """PyTorch lists its C++ operators again for each namespace, which is half of a small export."""
+    once = functools.cache(export_utils._materialize_cpp_cia_ops)
+    with patched(export_utils, "_materialize_cpp_cia_ops", once):
+        yield
 
 
 @contextlib.contextmanager

@@ -17,7 +17,12 @@ def register_dataclasses(tree: Any) -> None:
     """Make a pytree node of every dataclass in a value. This lasts, as programs refer to it."""
     for leaf in pytree.tree_leaves(tree, is_leaf=lambda node: type(node) in _REGISTERED):
         kind = type(leaf)
-        if dataclasses.is_dataclass(kind) and not isinstance(leaf, torch.nn.Module):
+        is_stand_in = kind.__module__.startswith("opferry.")  # For a list of any length, say.
+        if (
+            dataclasses.is_dataclass(kind)
+            and not is_stand_in
+            and not isinstance(leaf, torch.nn.Module)
+        ):
             if kind not in _REGISTERED:
                 _REGISTERED.add(kind)
                 pytree.register_pytree_node(

@@ -62,7 +62,7 @@ class Reduction:
             branches = self.branches
             for run in reversed([[axis for _, axis in pairs] for _, pairs in runs]):
                 shape, ones = dims(result), [1] * len(run) * self.keepdims
-                result = Reduction(op_type, run, self.keepdims, branches)._of_neighbours(result)
+                result = Reduction(op_type, run, self.keepdims, branches).of_neighbours(result)
                 result.shape = ir.Shape(shape[: run[0]] + ones + shape[run[-1] + 1 :])
                 op_type = _of_parts(op_type)
                 branches &= all(isinstance(shape[axis], int) for axis in run)  # One If at most.
@@ -91,7 +91,7 @@ class Reduction:
             return divided() if pays else padded()
         return branch(pays, divided, padded)
 
-    def _of_neighbours(self, x: Traced) -> Traced:
+    def of_neighbours(self, x: Traced) -> Traced:
         def careful() -> Traced:
             return self.with_blocks(x, lambda reduce: reduce(x))
 

@@ -229,7 +229,7 @@ class Experts(Base):
 def test_experts_are_skipped_and_picked_and_a_constant_is_folded():
     model = Experts()
     code = Experts.forward.__code__
-    assert node_types(assert_right(model, check=True)).count("If") == 5
+    assert node_types(assert_right(model, check=True, exact=False)).count("If") == 5
     assert Experts.forward.__code__ is code
 
 
@@ -356,5 +356,5 @@ def test_a_function_without_source_gets_a_finding_that_says_so():
 
 
 def test_only_the_side_that_is_taken_runs():
-    graph = exported(if_else, check=False).model.graph
+    graph = exported(if_else, check=False, exact=False).model.graph
     assert not {"Exp", "Concat"} & {node.op_type for node in graph}

@@ -37,7 +37,7 @@ def test_every_accumulating_write_is_exact_on_two_threads():
 def test_index_add_is_one_scatter_on_an_expanded_index():
     inputs = torch.zeros(4, 3), torch.tensor([1, 1]), torch.ones(2, 3)
     program = export(lambda x, i, rows: x.index_add(0, i, rows), inputs, [[0], [0], [0]])
-    scatter = program.model.graph.outputs[0].producer()
+    (scatter,) = (node for node in program.model.graph if node.op_type.startswith("Scatter"))
     assert (scatter.op_type, scatter.inputs[1].producer().op_type) == ("ScatterElements", "Expand")
 
 

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch.fx import traceback as fx_traceback
 
-from opferry.compat.decomposing import decomposed, decompositions_down_to, translated_by
+from opferry.compat.decomposing import (
+    decomposed,
+    decompositions_down_to,
+    listing_operators_once,
+    translated_by,
+)
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
@@ -106,6 +111,7 @@ def _primitives() -> set[OpOverload]:
     return {o for p in packets if isinstance(p, OpOverloadPacket) for o in overloads(p)}
 
 
+@listing_operators_once()
 def decompose(
     captured: torch.export.ExportedProgram, request: Request
 ) -> tuple[torch.export.ExportedProgram, Failures]:

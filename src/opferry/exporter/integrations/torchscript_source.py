@@ -229,19 +229,26 @@ def _assignment(targets: list[str], values: list[str]) -> str:
 _FILES = (f"<torchscript {number}>" for number in itertools.count())
 
 
+@functools.cache
+def _compiled(source: str) -> types.FunctionType:
+    """It lasts from one capture to the next, so that its branches and loops can be rewritten."""
+    path, namespace = next(_FILES), dict[str, Any]()
+    linecache.cache[path] = (0, None, source.splitlines(keepends=True), path)
+    exec(compile(source, path, "exec"), namespace)
+    return namespace["run"]
+
+
 def as_python(script: Any) -> Callable[..., Any]:
     """A script function or method as a Python function. A method's takes the module first."""
     graph, writer = script.inlined_graph, _Writer()
     lines = [f"def run({', '.join(_names(graph.inputs()))}):", *writer.block(graph, ["result"])]
-    lines = [f"{line}\n" for line in (*lines, "    return result")]
-    path = next(_FILES)
-    linecache.cache[path] = (0, None, lines, path)  # Branches and loops are read from the source.
-    exec(compile("".join(lines), path, "exec"), writer.namespace)
+    template = _compiled("".join(f"{line}\n" for line in (*lines, "    return result")))
+    run = types.FunctionType(template.__code__, writer.namespace)
     signature = signature_of(script)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return writer.namespace["run"](*bound.arguments.values())
+        return run(*bound.arguments.values())
 
     return call
