@@ -168,8 +168,17 @@ def test_an_operator_without_a_derivative_is_found_at_its_line(function):
 def test_a_backward_operator_without_a_translation_is_found_at_the_forward_line():
     def folded(x):
         x = x.detach().requires_grad_()
-        y = layers.multi_margin_loss(x, torch.zeros(2, dtype=torch.long))
+        y = layers.grid_sample(x[None, None], x[None, :, None, :2], align_corners=True)
         return gradient(y, x)
 
     report = opferry.diagnose(Function(folded), (torch.rand(2, 3),))
     assert only(report).source == line_of(folded, "y = ")
+
+
+@pytest.mark.parametrize("p", [2, 1, 3, float("inf")])
+def test_forces_from_pairwise_distances(p):
+    def pair_forces(net, x):
+        x = x.detach().requires_grad_()
+        return gradient(torch.cdist(x, x, p).sin().sum() + layers.pdist(x, p).cos().sum(), x)
+
+    assert_right(WithNet(pair_forces))

@@ -203,3 +203,30 @@ def collects_names(x):
 def test_a_loop_whose_state_cannot_be_carried_is_refused_with_its_line():
     finding = only(diagnosed(collects_names))
     assert finding.source == line_of(collects_names, "while") and "`names`" in finding.message
+
+
+def viterbi(x):
+    score, pointers = x[0], []
+    for emission in x[1:]:
+        score, best = (score[:, None] + torch.eye(3)).max(0)
+        score = score + emission
+        pointers.append(best)
+    path = [int(score.argmax())]
+    for best in reversed(pointers):
+        path.append(int(best[path[-1]]))
+    path.reverse()
+    path.insert(0, 7)
+    last = path.pop()
+    return torch.tensor(path), x[:, last]
+
+
+def ragged_prefixes(x):
+    prefixes = [x[: length + 1] for length in range(len(x))]
+    padded = torch.nn.utils.rnn.pad_sequence(prefixes, padding_value=-1, padding_side="left")
+    backwards = torch.nn.utils.rnn.pad_sequence(prefixes[::-1], batch_first=True)
+    return padded, backwards, torch.vstack(prefixes[::2]), torch.hstack([row for row in x])
+
+
+@pytest.mark.parametrize("function", [viterbi, ragged_prefixes])
+def test_a_list_of_any_length_is_reversed_popped_and_padded(function):
+    assert_right(function, shifts=[0])

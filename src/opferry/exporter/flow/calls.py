@@ -169,11 +169,13 @@ def _squeeze(tensor: Tensor, dim: Any = None) -> Any:
     return branches.choose(tensor.shape[dim] == 1, lambda: tensor.select(dim, 0), lambda: tensor)
 
 
-def refuse_list_method(method: Any) -> None:
-    if method.__name__ not in ("append", "extend", "copy", "clear"):
+def _list_method(items: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    result = lists.METHODS[name](items, *args) if name in lists.METHODS else NotImplemented
+    if result is NotImplemented:
         site = sources.here()
-        reason = f"Line {site} calls {method.__name__} on a list whose length depends on the input."
+        reason = f"Line {site} calls {name} on a list whose length depends on the input."
         raise Refusal(reason, advice.LIST_IN_LOOP, site)
+    return result
 
 
 def _numpy(function: Callable[..., Any], value: Any, *more: Any, **options: Any) -> Any:
@@ -228,7 +230,7 @@ def replacement_of(function: Any, args: tuple[Any, ...]) -> Callable[..., Any] |
     if scalars.is_traced(owner) and function.__name__ in _TENSOR_FUNCTIONS:
         return functools.partial(_TENSOR_FUNCTIONS[function.__name__], owner)
     if has_run(owner):
-        refuse_list_method(function)
+        return functools.partial(_list_method, owner, function.__name__)
     is_traced = any(scalars.is_traced(x) or has_run(x) or isinstance(x, Steps) for x in args)
     return _BY_ID.get(id(function)) if is_traced else None
 

@@ -122,10 +122,46 @@ def item_in(items: Any, key: Any) -> Any:
     run = Run(items.tensor(), int) if type(items) is Range else packed(items)
     if not isinstance(key, slice):
         return item_of(run, key.item() if isinstance(key, Tensor) else key)
-    if run.lengths is not None:
-        run = Run(stack([run]))
-    data = run.data.flip(0) if key == slice(None, None, -1) else run.data[key]
-    return (list if type(items) is Range else type(items))([Run(data, run.number)])
+    return (list if type(items) is Range else type(items))([_sliced(run, key)])
+
+
+def _sliced(run: Run, key: slice) -> Run:
+    def cut(x: Tensor) -> Tensor:
+        return x.flip(0) if key == slice(None, None, -1) else x[key]
+
+    if run.lengths is None:
+        return Run(cut(run.data), run.number)
+    starts, lengths = cut(run.lengths.cumsum(0) - run.lengths), cut(run.lengths)
+    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    places = shifts + torch.arange(shifts.shape[0])
+    return Run(run.data.index_select(run.axis or 0, places), None, run.axis, lengths)
+
+
+def _reverse(items: list[Any]) -> None:
+    items[:] = item_in(items, slice(None, None, -1))
+
+
+def _pop(items: list[Any], index: Any = -1) -> Any:
+    if not isinstance(index, int) or index not in (0, -1):
+        return NotImplemented
+    if type(items[index]) is not Run:
+        return items.pop(index)
+    popped = item_in(items, index)
+    items[:] = item_in(items, slice(-1) if index else slice(1, None))
+    return popped
+
+
+def _insert(items: list[Any], index: Any, item: Any) -> Any:
+    return items.insert(0, item) if isinstance(index, int) and not index else NotImplemented
+
+
+#: The methods of a list that holds a run. Each returns ``NotImplemented`` for a place inside it.
+METHODS: dict[str, Callable[..., Any]] = {
+    "reverse": _reverse,
+    "pop": _pop,
+    "insert": _insert,
+    **{name: getattr(list, name) for name in ("append", "extend", "copy", "clear")},
+}
 
 
 def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
@@ -147,6 +183,41 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     return torch.cat([piece(item) for item in tensors], dim)
 
 
+def _hstack(tensors: Sequence[Any]) -> Tensor:
+    rank = len(packed(tensors).item_shape())
+    return cat(tensors, int(rank > 1)) if rank else stack(tensors)
+
+
+def _vstack(tensors: Sequence[Any]) -> Tensor:
+    rank = len(packed(tensors).item_shape())
+    return cat(tensors) if rank > 1 else stack(tensors) if rank else stack(tensors)[:, None]
+
+
+def _pad_sequence(
+    sequences: Sequence[Any], batch_first: bool, padding_value: float, padding_side: str
+) -> Tensor:
+    run = packed(sequences)
+    if run.axis != 0 or run.lengths is None:
+        return stack([run], 0 if batch_first else 1)
+    lengths, ends = run.lengths[:, None], run.lengths.cumsum(0)[:, None]
+    longest = lengths.max().item()
+    assume(longest >= 0)
+    steps = torch.arange(longest) - (longest - lengths if padding_side == "left" else 0)
+    # The padding is one more row after the data.
+    padding = run.data.new_full([1, *run.data.shape[1:]], padding_value)
+    places = torch.where((steps >= 0) & (steps < lengths), ends - lengths + steps, -1)
+    return torch.cat([run.data, padding])[places if batch_first else places.T]
+
+
+_JOINING: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    "stack": stack,
+    "hstack": _hstack,
+    "vstack": _vstack,
+    "pad_sequence": _pad_sequence,
+}
+
+
 def call_with_lists(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A PyTorch call that is given such a list, or else ``NotImplemented``."""
 
@@ -163,8 +234,8 @@ def call_with_lists(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
         return NotImplemented
     name = function.__name__
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
-    if name in ("stack", "cat", "concat", "concatenate"):
-        return (stack if name == "stack" else cat)(*args, **named)
+    if name in _JOINING:
+        return _JOINING[name](*args, **named)
     if name in ("tensor", "as_tensor"):
         data = as_tensors(args[0])
         usual = torch.get_default_dtype() if data.is_floating_point() else data.dtype
