@@ -74,7 +74,9 @@ def runner(path, module):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(path, options)
-    wanted = [each.name for each in session.get_inputs()]
+    wanted = [
+        each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())
+    ]
     outputs = [each.name for each in session.get_outputs()]
     state = {
         name: operator.attrgetter(name.removeprefix("state."))(module)

@@ -224,7 +224,7 @@ def ragged_prefixes(x):
     prefixes = [x[: length + 1] for length in range(len(x))]
     padded = torch.nn.utils.rnn.pad_sequence(prefixes, padding_value=-1, padding_side="left")
     backwards = torch.nn.utils.rnn.pad_sequence(prefixes[::-1], batch_first=True)
-    return padded, backwards, torch.vstack(prefixes[::2]), torch.hstack([row for row in x])
+    return padded, backwards, torch.vstack(prefixes[::2]), torch.hstack(list(x))
 
 
 @pytest.mark.parametrize("function", [viterbi, ragged_prefixes])

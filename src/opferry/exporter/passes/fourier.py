@@ -48,7 +48,9 @@ def _as_product(node: ir.Node, size: int, length: int, axis: int) -> Traced:
     inverse = node.attributes.get_int("inverse", 0)
     onesided = node.attributes.get_int("onesided", int(node.op_type == "STFT"))
     if node.op_type == "STFT":
-        signal, rank = _frames(signal if rank == 3 else op.Unsqueeze(signal, [2]), size, *others), 4
+        hop = (node.inputs[1] and _number(node.inputs[1])) or op.Reshape(others[0], []).to(INT64)
+        signal = signal if rank == 3 else op.Unsqueeze(signal, [2])
+        signal, rank = _frames(signal, size, hop, *others[1:]), 4
 
     angles = np.arange(size) * (2 * np.pi / size) * (1 if inverse else -1)
     cos, sin = np.cos(angles), np.where(2 * np.arange(size) == size, 0, np.sin(angles))
@@ -72,8 +74,8 @@ def _as_product(node: ir.Node, size: int, length: int, axis: int) -> Traced:
     ).to(x.dtype)
 
 
-def _frames(signal: Traced, size: int, step: Traced, window: Any = None, _: Any = None) -> Traced:
-    starts = op.Range(0, signal.size(1) - (size - 1), op.Reshape(step, []).to(INT64))
+def _frames(signal: Traced, size: int, hop: Any, window: Any = None, _: Any = None) -> Traced:
+    starts = op.Range(0, signal.size(1) - (size - 1), hop)
     frames = op.Gather(signal, op.Unsqueeze(starts, [1]) + op.Range(0, size, 1), axis=1)
     return frames if window is None else frames * op.Unsqueeze(window.to(FLOAT), [1])
 

@@ -144,10 +144,20 @@ def _in_blocks(node: ir.Node, axes: list[int], branches: bool) -> Any:
     mean, wide = Reduction("ReduceMean", axes, 1, branches), _single(x)
 
     def normalised(mean_of: Callable[[Traced], Traced]) -> Traced:
-        return _normalised(node, mean_of, len(axes), wide, *others).to(x.dtype)
+        return _normalised(node, mean_of, len(axes), wide, *parameters()).to(x.dtype)
 
     def plain() -> Traced:
-        return emit(node.op_type, node.inputs, dict(node.attributes), [x.dtype])[0]
+        return emit(node.op_type, [x, *parameters()], dict(node.attributes), [x.dtype])[0]
+
+    def parameters() -> list[Any]:
+        """In a branch, tract knows only the sizes that it can solve for, and so no product of two.
+
+        A group norm therefore also reads, to no effect, the shape from before its ``Reshape``.
+        """
+        source = node.inputs[0] and node.inputs[0].producer()
+        if not (branches and source and source.op_type == "Reshape"):
+            return others
+        return [op.Expand(others[0], op.Shape(trace(source.inputs[0]), end=0)), *others[1:]]
 
     if branches:
         is_long = count(x, axes) > _limit(node, x, axes)
@@ -190,8 +200,17 @@ def _normalised(
 
 
 def _loss(node: ir.Node, x: Traced, target: Traced, weights: Traced | None = None) -> list[Traced]:
-    attributes = {**node.attributes, "reduction": "none"}
-    losses, *rest = emit(node.op_type, node.inputs, attributes, [x.dtype] * len(node.outputs))
+    """Spelled out, as quant_pre_process takes the result of such a node for a scalar."""
+    logs = op.LogSoftmax(x, axis=1) if node.op_type == "SoftmaxCrossEntropyLoss" else x
+    rest = [logs] * (len(node.outputs) - 1)
+    ignored = node.attributes.get_int("ignore_index")
+    is_counted = op.Equal(target, target) if ignored is None else ~op.Equal(target, ignored)
+    classes, counted = target * is_counted.to(target.dtype), is_counted.to(x.dtype)
+    picked = op.Squeeze(op.GatherElements(logs, op.Unsqueeze(classes, [1]), axis=1), [1])
+    losses = op.Where(is_counted, -picked, 0)
+    if weights is not None:
+        counted = op.Gather(weights, classes) * counted
+        losses = losses * counted
 
     def total(terms: Traced) -> Traced:
         flat = op.Reshape(terms.to(FLOAT), [-1])
@@ -200,8 +219,4 @@ def _loss(node: ir.Node, x: Traced, target: Traced, weights: Traced | None = Non
 
     if node.attributes.get_string("reduction", "mean") == "sum":
         return [total(losses).to(x.dtype), *rest]
-    ignored = node.attributes.get_int("ignore_index")
-    counted = op.Equal(target, target) if ignored is None else ~op.Equal(target, ignored)
-    if weights is not None:
-        counted = op.Gather(weights, target * counted.to(target.dtype)) * counted.to(x.dtype)
     return [(total(losses) / total(counted)).to(x.dtype), *rest]

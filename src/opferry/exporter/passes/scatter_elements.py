@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import Traced, guarded, op, trace
+from opferry.graph.builder import INT32, Traced, guarded, op, trace
 from opferry.graph.editing import NodePass, replace
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -61,10 +61,10 @@ def _reduce(node: ir.Node) -> Traced:
         return result.to(dtype)
 
     def with_nan() -> Traced:
-        hit = op.ScatterElements(
-            op.IsNaN(data), index, op.IsNaN(updates), axis=axis, reduction="add"
-        )
-        return op.Where(hit, math.nan, result)
+        # TensorRT scatters no booleans.
+        before, added = op.IsNaN(data).to(INT32), op.IsNaN(updates).to(INT32)
+        hit = op.ScatterElements(before, index, added, axis=axis, reduction="add")
+        return op.Where(hit.to(ir.DataType.BOOL), math.nan, result)
 
     # A sum finds out at a small part of the cost of a second scatter.
     total = op.ReduceSum(data, keepdims=0) + op.ReduceSum(updates, keepdims=0)

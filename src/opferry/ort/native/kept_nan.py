@@ -51,7 +51,7 @@ def _result(choice: ir.Node, branch: str) -> Input:
 
 def _puts_nan_back(where: ir.Node, scatter: ir.Node) -> bool:
     hit, fill, result = inputs_of(where, 3)
-    marks, nan = made_by(hit, "ScatterElements"), constant(fill)
+    marks, nan = made_by(_uncast(hit), "ScatterElements"), constant(fill)
     if marks is None or nan is None or nan.ndim or not np.isnan(nan):
         return False
     data, indices, updates = inputs_of(marks, 3)
@@ -63,8 +63,15 @@ def _puts_nan_back(where: ir.Node, scatter: ir.Node) -> bool:
     )
 
 
+def _uncast(flags: Input) -> Input:
+    """Flags may be counted as int32."""
+    cast = made_by(flags, "Cast")
+    is_exact = cast and attribute(cast, "to") in (ir.DataType.BOOL, ir.DataType.INT32)
+    return cast.inputs[0] if cast and is_exact else flags
+
+
 def _tested(flags: Input) -> Input:
-    test = made_by(flags, "IsNaN")
+    test = made_by(_uncast(flags), "IsNaN")
     return test.inputs[0] if test else None
 
 

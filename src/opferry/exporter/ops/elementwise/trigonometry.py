@@ -1,7 +1,6 @@
 """Angles and hyperbolic functions, right on the axes, at signed zeros and at infinities."""
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -58,14 +57,10 @@ def angle(z: Tensor) -> Tensor:
 @formula(aten.hypot.default)
 def hypot(a: Traced, b: Traced) -> Traced:
     infinite = op.IsInf(a) | op.IsInf(b)  # This wins over NaN.
-    if a.dtype == DOUBLE:
-        scale = op.Clip(op.Max(abs(a), abs(b)), sys.float_info.min, sys.float_info.max)
-        x, y = a / scale, b / scale
-        length = scale * op.Sqrt(x * x + y * y)
-    else:
-        x, y = a.to(DOUBLE), b.to(DOUBLE)
-        length = op.Sqrt(x * x + y * y).to(FLOAT)
-    return op.Where(infinite, math.inf, length)
+    limits = torch.finfo(torch.float64 if a.dtype == DOUBLE else torch.float32)
+    scale = op.Clip(op.Max(abs(a), abs(b)), limits.tiny, limits.max)
+    x, y = a / scale, b / scale
+    return op.Where(infinite, math.inf, scale * op.Sqrt(x * x + y * y))
 
 
 pytorchs_for_float64(aten.sinc.default)

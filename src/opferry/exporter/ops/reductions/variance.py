@@ -44,11 +44,10 @@ def _moments(
 def _unbiasing(x: Traced, axes: list[int], correction: Any, like: Traced) -> Traced:
     """``n / max(n - correction, 0)``, in a form that stays 1 where float16 cannot hold ``n``."""
     sizes = [x.shape[axis] for axis in axes] if x.shape else []
-    fixed = [size for size in sizes if isinstance(size, int)]
-    if fixed == sizes:
-        count = constant(math.prod(fixed))
-    else:
-        count = op.ReduceProd(op.Gather(op.Shape(x), axes), [0], keepdims=0)
+    # Not a ReduceProd, after which quant_pre_process cannot infer a shape.
+    count = constant(math.prod(size for size in sizes if isinstance(size, int)))
+    for axis, size in zip(axes, sizes, strict=False):
+        count = count if isinstance(size, int) else count * x.size(axis)
     lost = (correction if isinstance(correction, Traced) else constant(correction)).to(like.dtype)
     return lost / op.Max(count.to(like.dtype) - lost, 0) + 1
 
