@@ -15,7 +15,7 @@ def _svd(results, sample, transposed):
 def _eigh(results, sample):
     values, vectors = results
     if sample.inputs[0].is_complex():
-        vectors = torch.view_as_complex(vectors.contiguous())
+        vectors = torch.complex(*vectors.unbind(-1))
     products = vectors * values[..., None, :] @ vectors.mH, vectors.mH @ vectors
     return [values, *map(as_real, products)]
 

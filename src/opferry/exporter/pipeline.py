@@ -80,6 +80,7 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
         if outcome.program is not None and outcome.memory:
             stateful.add_defaults(outcome.program.model, outcome.memory)
     report.findings = list(dict.fromkeys(report.findings))
+    report.notes = list(dict.fromkeys(report.notes))
     begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
 

@@ -230,3 +230,17 @@ def ragged_prefixes(x):
 @pytest.mark.parametrize("function", [viterbi, ragged_prefixes])
 def test_a_list_of_any_length_is_reversed_popped_and_padded(function):
     assert_right(function, shifts=[0])
+
+
+def paints_boxes(x):
+    """As a detector pastes its masks: the bounds are tensors, and the place is the loop's index."""
+    canvas = x.new_zeros(len(x), 2, 6)
+    for place, row in enumerate(x):
+        start = row.argmax()
+        canvas[place, 0, start : start + 3] = row
+        canvas[place, ..., torch.tensor([5])] += 1
+    return canvas
+
+
+def test_assignment_at_places_that_are_known_only_at_run_time():
+    assert_right(paints_boxes, shifts=[0])

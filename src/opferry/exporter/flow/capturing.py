@@ -12,7 +12,7 @@ from opferry.compat import proxies, shapes
 from opferry.compat.tracing import VALUE_NEEDED, untraced
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import one_line
-from opferry.exporter.flow import lists, markers, sources, swapping
+from opferry.exporter.flow import indexing, lists, markers, sources, swapping
 from opferry.exporter.flow.constants import constant_value
 from opferry.exporter.flow.finishing import finish
 from opferry.exporter.flow.oracle import Oracle
@@ -23,6 +23,7 @@ from opferry.exporter.flow.worlds import World
 
 _READING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 _COMPARING = {"equal", "allclose"}
+_INDEXING = {"__getitem__", "__setitem__"}
 _MOST_CAPTURES = 100
 
 
@@ -127,6 +128,8 @@ def traced_call(name: str, function: Any, args: Any, kwargs: Any, run: Callable[
         if method in _COMPARING and swapping.rewrite(recording.plan, sources.model_codes()):
             raise Restart
         result = lists.call_with_lists(function, args, kwargs)
+        if result is NotImplemented and method in _INDEXING and indexing.needs_a_value(args[1]):
+            result = function(*indexing.simplified(*args[:2]), *args[2:])
         result = run() if result is NotImplemented else result
         recording.enforce_pending()
         return result

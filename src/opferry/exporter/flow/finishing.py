@@ -51,7 +51,7 @@ def _erase_unused(recording: Recording, graph: Graph) -> None:
         discarded = [each for each in region.outwards() if each.is_discarded]
         if discarded and _writes(node):
             node.replace_all_uses_with(_writes(node)[0])
-        if not node.users and (discarded or node.target in _SPARE):
+        if not node.users and (discarded or node.target in _SPARE or node.op == "get_attr"):
             graph.erase_node(node)
         elif discarded:  # A size that was first needed there.
             recording.region_of[node] = discarded[-1].parent or recording.root
