@@ -23,6 +23,8 @@ SHORT = 512
 LANES = 8
 #: In the metadata of the last node of a sum in blocks: the plain node that it stands for.
 PLAIN_KEY = "opferry.sum"
+#: In the metadata of a plain node that runs only when its axis is short.
+SHORT_KEY = "opferry.short"
 _BLOCK = 64
 _ROW_BLOCK = 256
 _RUNNING_BLOCK = 32
@@ -44,6 +46,13 @@ class Reduction:
 
     def plain(self, x: Traced) -> Traced:
         return getattr(op, self.op_type)(x, list(self.axes), keepdims=self.keepdims)
+
+    def short(self, x: Traced) -> Traced:
+        result = self.plain(x)
+        node = result.producer()
+        assert node is not None
+        node.metadata_props[SHORT_KEY] = "1"
+        return result
 
     def is_row(self, x: ir.Value) -> bool:
         is_last = list(self.axes) == list(range(self.axes[0], len(dims(x))))
@@ -113,8 +122,10 @@ class Reduction:
     def _row_by_row(self, x: Traced) -> Traced:
         """Without an If, blocks would cost a copy. The sides of an image are short enough."""
         total = x
-        for axis in reversed(self.axes):
-            total = getattr(op, self.op_type)(total, [axis], keepdims=self.keepdims)
+        for first in reversed(range(len(self.axes))):
+            # ONNX Runtime is far slower unless it reduces the axes of length 1 at the end too.
+            keepdims = 1 if first else self.keepdims
+            total = getattr(op, self.op_type)(total, list(self.axes[first:]), keepdims=keepdims)
         return self._nan_if_empty(total, count(x, self.axes))
 
     def _in_blocks(self, x: Traced, cut: "_Cut") -> Traced:

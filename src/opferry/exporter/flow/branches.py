@@ -139,6 +139,10 @@ def branch(
         write, result = merger.state(variables), merger.variable(None, *results)
     except Conflict as conflict:
         refusal = blocks.refusal_of(site, conflict, is_loop=False)
+        # If only an earlier branch on sizes hides the answer, it is enough to give that one up.
+        for earlier in recording.merged_at(condition) & recording.plan.size_branches:
+            recording.plan.setbacks[earlier] = str(refusal)
+            recording.plan.try_with(earlier, "assume")
         blocks.refuse(recording, refusal)
         return results[0]
     _join(recording, site, condition, regions, contents, [*map(blocks.Exit, merger.pairs)])

@@ -25,7 +25,7 @@ from opferry.graph.builder import (
     widened,
 )
 from opferry.graph.editing import replace
-from opferry.graph.sums import LANES, SHORT, Reduction, count, dims, running_sum
+from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, dims, running_sum
 
 _NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
@@ -40,6 +40,8 @@ def is_long_sum(node: ir.Node) -> bool:
     """Whether a node may add too many float32 or half numbers, or take the mean of none."""
     x = node.inputs[0] if node.op_type in _SUMS and not node.domain else None
     if x is None or x.dtype not in (*_NARROW, DOUBLE) or _is_only_tested(node.outputs[0]):
+        return False
+    if SHORT_KEY in node.metadata_props:
         return False
     axes = _axes(node, x.shape)
     terms = _terms(x.shape, axes)

@@ -14,7 +14,6 @@ from opferry.ort.native.plain_sums import plain_sums
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
 _RULES = {
-    "If": kept_nan.rewrite,
     "Log": log.rewrite,
     "ScatterElements": scatter.rewrite_elements,
     "ScatterND": scatter.rewrite_rows,
@@ -62,6 +61,7 @@ def _rewrite(model: ir.Model) -> bool:
     with plain_sums(model):
         changed = _apply(_VARIANCE_RULES, model)
     changed |= _apply({"Slice": scatter.drop_room}, model)
+    changed |= _apply({"If": kept_nan.rewrite}, model)  # Before the nodes in it change.
     changed |= _apply(_RULES, model)
     native = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     if native:
