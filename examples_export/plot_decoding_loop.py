@@ -60,10 +60,10 @@ with gallery.expect_error("Could not guard on data-dependent expression"):
 # :func:`opferry.export` needs no change to the model. The list becomes a tensor that grows by one
 # row in each pass, and ``break`` becomes part of the condition of a ``Loop`` node.
 
-program = opferry.export(model, example, "decoder.onnx", dynamic_shapes=shapes)
+program = opferry.export(model, example, dynamic_shapes=shapes)
 print("Loop nodes in the file:", sum(node.op_type == "Loop" for node in program.model.graph))
 
-session = onnxruntime.InferenceSession("decoder.onnx")
+session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 source = np.random.default_rng(0).integers(VOCABULARY, size=(6, 9))
 for rows in (1, 3, 6):
     (tokens,) = session.run(None, {"source": source[:rows]})

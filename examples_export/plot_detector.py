@@ -90,8 +90,8 @@ with gallery.expect_error("data-dependent expression"):
 # squares in it, so we give the check an empty picture too, which takes the early ``return``.
 
 empty = picture(20, 24, [])
-opferry.export(model, example, "detector.onnx", examples=[(torch.from_numpy(empty),)], **options)
-session = onnxruntime.InferenceSession("detector.onnx")
+program = opferry.export(model, example, examples=[(torch.from_numpy(empty),)], **options)
+session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 
 # %%
 # Run it on other images

@@ -13,6 +13,7 @@ only its import changed.
 # This model scores recordings of unequal length. It has three habits of its time: a function under
 # ``torch.jit.script``, a packed sequence, and an ``if`` that turns down a loud input.
 
+import io
 import warnings
 
 import matplotlib.pyplot as plt
@@ -50,11 +51,12 @@ model = Scorer().eval()
 example = (torch.rand(3, 7, 4), torch.tensor([4, 7, 2]))
 
 
-def old_script(export, path, dynamo=False):
+def old_script(export, dynamo=False):
+    file = io.BytesIO()  # A path works too.
     export(
         model,
         example,
-        path,
+        file,
         input_names=["frames", "lengths"],
         output_names=["score"],
         dynamic_axes={"frames": {0: "batch", 1: "time"}, "lengths": {0: "batch"}},
@@ -62,6 +64,7 @@ def old_script(export, path, dynamo=False):
         dynamo=dynamo,
         verbose=False,
     )
+    return file.getvalue()
 
 
 # %%
@@ -69,10 +72,10 @@ def old_script(export, path, dynamo=False):
 # been the default since PyTorch 2.9, refuses the model.
 
 with warnings.catch_warnings(action="ignore"):
-    old_script(torch.onnx.export, "traced.onnx")
+    traced = old_script(torch.onnx.export)
 
 with gallery.expect_error("data-dependent expression"):
-    old_script(torch.onnx.export, "new.onnx", dynamo=True)
+    old_script(torch.onnx.export, dynamo=True)
 
 # %%
 # Change the import
@@ -80,7 +83,7 @@ with gallery.expect_error("data-dependent expression"):
 # :func:`opferry.export` takes the old arguments, ``dynamo=False`` among them. As the old exporter
 # did, it then exports the model in evaluation mode and keeps the weights inside the file.
 
-old_script(opferry.export, "scorer.onnx")
+ours = old_script(opferry.export)
 
 # %%
 # Compare the two files
@@ -93,8 +96,8 @@ with torch.no_grad():
     expected = np.stack([model(frames * gain, lengths) for gain in gains])
 
 results = {}
-for label, path in {"TorchScript exporter": "traced.onnx", "opferry": "scorer.onnx"}.items():
-    session = onnxruntime.InferenceSession(path)
+for label, file in {"TorchScript exporter": traced, "opferry": ours}.items():
+    session = onnxruntime.InferenceSession(file)
     feeds = ({"frames": frames.numpy() * gain, "lengths": lengths.numpy()} for gain in gains)
     results[label] = np.stack([session.run(None, each)[0] for each in feeds])
 

@@ -61,11 +61,11 @@ options = {
     "output_names": ["logits", "next_keys", "next_values"],
     "dynamic_shapes": ({0: "batch", 1: "new"}, cache_axes, cache_axes),
 }
-opferry.export(model, example, "step.onnx", **options)
+ours = opferry.export(model, example, **options)
 
 # For comparison. Its warnings are about axis names and deprecations, not about the result.
 with warnings.catch_warnings(action="ignore"):
-    torch.onnx.export(model, example, "stock.onnx", verbose=False, **options)
+    stock = torch.onnx.export(model, example, verbose=False, **options)
 
 # %%
 # Generate text
@@ -89,16 +89,16 @@ def in_pytorch(**inputs):
         return [each.numpy() for each in model(*map(torch.from_numpy, inputs.values()))]
 
 
-def in_onnx_runtime(path):
-    session = onnxruntime.InferenceSession(path)
+def in_onnx_runtime(program):
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     return lambda **inputs: session.run(None, inputs)
 
 
 prompt = np.array([[7, 21, 3, 40]])
 expected, _ = generate(in_pytorch, prompt, 24)
 errors = {}
-for label, path in {"torch.onnx.export": "stock.onnx", "opferry.export": "step.onnx"}.items():
-    logits, length = generate(in_onnx_runtime(path), prompt, 24)
+for label, program in {"torch.onnx.export": stock, "opferry.export": ours}.items():
+    logits, length = generate(in_onnx_runtime(program), prompt, 24)
     errors[label] = np.abs(logits - expected).max((1, 2))
     print(f"{label}: largest error {errors[label].max():.1e}, final cache of {length} tokens")
 assert errors["opferry.export"].max() < 1e-5 and errors["torch.onnx.export"].max() > 1e-2

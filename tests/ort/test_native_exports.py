@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from native_cases import awkward_values, session
@@ -175,7 +176,8 @@ def test_variances_are_accurate_on_offset_data(export):
         lambda x, _: torch.var_mean(x, correction=2)[0],
     )
     model = export(network)
-    assert len(nodes_of(model, "Variance")) == 3
+    kinds = [node.op_type for node in ir.from_proto(model).graph.all_nodes()]
+    assert kinds.count("Variance") >= 3 and "ReduceMean" not in kinds  # A guard has one a side.
     x, edges = graph(100_000)
     assert_matches_eager(model, network, graph(), (x + 1e4, edges))
 

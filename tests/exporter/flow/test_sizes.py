@@ -110,3 +110,40 @@ def test_the_search_for_sizes_meets_every_condition(first, second, multiple, lea
     conditions = [sympy.Eq(a % multiple, 0), b > least, sympy.Eq(c, a + b)]
     sizes = next(solutions(conditions, {a: first, b: second, c: 1}, lambda _: (1, 10**6)))
     assert sizes[a] % multiple == 0 and sizes[b] > least and sizes[c] == sizes[a] + sizes[b]
+
+
+def by_numel(x):
+    return x.mean(0) if x.numel() > 0 else x.new_ones(3)
+
+
+def by_len(x):
+    if len(x) == 0:
+        return x.new_zeros(0, 2)
+    return x[:, :2] / x.max()
+
+
+def by_truth(x):
+    return x.amax(0) if x.shape[0] else x.sum(0) - 1
+
+
+def counts_passes(x):
+    total = x.sum(0)
+    for _ in range(x.shape[0]):
+        total = total * 2 + 1
+    return total
+
+
+@pytest.mark.parametrize("function", [by_numel, by_len, by_truth, counts_passes])
+def test_an_empty_axis_takes_its_own_path(function):
+    assert_right(function, sizes=(5, 0, 1), shifts=[0])
+
+
+def test_an_empty_axis_that_no_branch_can_serve_is_refused_by_the_file():
+    def nothing_for_nothing(x):
+        return None if x.shape[0] == 0 else x + 1
+
+    with pytest.warns(UserWarning, match="is empty"):
+        program = exported(nothing_for_nothing)
+    torch.testing.assert_close(program(rows(2))[0], rows(2) + 1)
+    with pytest.raises(Exception, match="no axis is empty"):
+        program(rows(0))

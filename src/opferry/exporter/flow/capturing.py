@@ -12,7 +12,7 @@ from opferry.compat import proxies, shapes
 from opferry.compat.tracing import VALUE_NEEDED, untraced
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import one_line
-from opferry.exporter.flow import indexing, lists, markers, sources, swapping
+from opferry.exporter.flow import emptiness, indexing, lists, markers, sources, swapping
 from opferry.exporter.flow.constants import constant_value
 from opferry.exporter.flow.finishing import finish
 from opferry.exporter.flow.oracle import Oracle
@@ -102,7 +102,9 @@ def _recorded(recording: Recording, model: torch.nn.Module) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.callback(CURRENT.reset, CURRENT.set(recording))
-        stack.enter_context(shapes.answered_by(Oracle(recording)))
+        oracle = Oracle(recording)
+        stack.enter_context(shapes.answered_by(oracle))
+        stack.enter_context(emptiness.watching_tests(oracle.need))
         if recording.plan.is_active:
             stack.enter_context(swapping.swapped(recording.plan))
             stack.enter_context(proxies.watching_nodes(watch))
@@ -128,8 +130,8 @@ def traced_call(name: str, function: Any, args: Any, kwargs: Any, run: Callable[
         if method in _COMPARING and swapping.rewrite(recording.plan, sources.model_codes()):
             raise Restart
         result = lists.call_with_lists(function, args, kwargs)
-        if result is NotImplemented and method in _INDEXING and indexing.needs_a_value(args[1]):
-            result = function(*indexing.simplified(*args[:2]), *args[2:])
+        if result is NotImplemented and method in _INDEXING:
+            result = indexing.call_with_index(function, *args)
         result = run() if result is NotImplemented else result
         recording.enforce_pending()
         return result

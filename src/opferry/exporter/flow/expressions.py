@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opferry.compat.shapes import SYMBOLIC
-from opferry.exporter.flow import branches, calls, lists, sources, swapping
+from opferry.exporter.flow import branches, calls, emptiness, lists, sources, swapping
 from opferry.exporter.flow.choices import Split, evaluate, leave, once, one
 from opferry.exporter.flow.plan import Refusal, Restart
 from opferry.exporter.flow.recording import CURRENT
@@ -88,7 +88,7 @@ def _equal(a: Any, b: Any) -> Any:
         if isinstance(a, kind) and isinstance(b, kind) and any(map(is_traced, (*a, *b))):
             answers = (x is y or truth(_equal(x, y)) for x, y in zip(a, b, strict=True))
             return len(a) == len(b) and functools.reduce(both, answers, True)
-    return a == b
+    return emptiness.compare(operator.eq, a, b)
 
 
 def _equal_lengths(a: Any, b: Any) -> Any:
@@ -101,7 +101,7 @@ def _unequal(a: Any, b: Any) -> Any:
     return (
         not_(_equal(a, b))
         if isinstance(a, tuple | list) and isinstance(b, tuple | list)
-        else a != b
+        else emptiness.compare(operator.ne, a, b)
     )
 
 
@@ -125,10 +125,10 @@ def _same(a: Any, b: Any) -> Any:
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Eq": _equal,
     "NotEq": _unequal,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
+    "Lt": functools.partial(emptiness.compare, operator.lt),
+    "LtE": functools.partial(emptiness.compare, operator.le),
+    "Gt": functools.partial(emptiness.compare, operator.gt),
+    "GtE": functools.partial(emptiness.compare, operator.ge),
     "In": _contains,
     "NotIn": lambda a, b: negation(_contains(a, b)),
     "Is": _same,

@@ -1,11 +1,14 @@
-"""``x[index]`` and ``x[index] = value``, where PyTorch would ask for the value of a number in the index."""
+"""``x[index]`` and ``x[index] = value``, where PyTorch would ask for the value of the index."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opferry.exporter.flow.scalars import number
+from opferry.exporter.flow.recording import CURRENT
+from opferry.exporter.flow.scalars import is_traced, number
+
+_BASIC = (int, slice, type(None), type(...))
 
 
 def _axes_taken(entry: Any) -> int:
@@ -20,9 +23,8 @@ def _with_numbers(entry: Any) -> Any:
     return entry
 
 
-def simplified(target: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
+def _simplified(target: Tensor, entries: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
     """An integer selects before any tensor in the index is applied, as it does in PyTorch."""
-    entries = index if isinstance(index, tuple) else (index,)
     skipped = target.dim() - sum(map(_axes_taken, entries))
     axis, rest = 0, []
     for entry in entries:
@@ -34,8 +36,20 @@ def simplified(target: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
     return target, tuple(rest)
 
 
-def needs_a_value(index: Any) -> bool:
-    if isinstance(index, slice):
-        return any(map(torch.is_tensor, (index.start, index.stop, index.step)))
-    entries = index if isinstance(index, tuple) else ()
-    return any(isinstance(entry, torch.SymInt) or needs_a_value(entry) for entry in entries)
+def _needs_a_value(entry: Any) -> bool:
+    bounds = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else ()
+    return isinstance(entry, torch.SymInt) or any(map(is_traced, bounds))
+
+
+def call_with_index(function: Any, target: Tensor, index: Any, *value: Any) -> Any:
+    """``function`` reads or assigns. The result is ``NotImplemented`` for an ordinary index."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if not any(map(_needs_a_value, entries)):
+        return NotImplemented
+    target, rest = _simplified(target, entries)
+    if not value or not all(isinstance(entry, _BASIC) for entry in rest):
+        return function(target, rest, *value)
+    view = target[rest]
+    # Autograd takes the slices again after a write, and each makes up sizes that nothing uses.
+    with CURRENT.get().env.ignore_fresh_unbacked_symbols():
+        return function(view, ..., *value)

@@ -25,15 +25,17 @@ Pass = Callable[[], Condition]
 _MOST_PASSES = 8
 
 
-def repeat(start: Condition, one_pass: Pass, site: Site, may_unroll: bool) -> None:
-    """``while start: start = one_pass()``."""
+def repeat(start: Condition, one_pass: Pass, site: Site, may_unroll: bool, runs: Condition) -> None:
+    """``while start: start = one_pass()``. ``runs`` is ``start`` for an empty axis too."""
     recording = CURRENT.get()
     plan = recording.plan
     if may_unroll:
         recording.unrollable.add(site)
     try:
         is_plain = not plan.has(site, "peel") and not plan.has(site, "keep apart")
-        if not (is_plain and _loop(recording, start, one_pass, site, is_peeled=False)):
+        if not (is_plain and _loop(recording, runs, one_pass, site, is_peeled=False)):
+            if runs is not start:
+                recording.require(runs, f"opferry: the loop at {site} has to run at least once")
             _peel(recording, start, one_pass, site)
     except (Exception, Refusal) as error:
         if recording.is_scouting:

@@ -78,14 +78,14 @@ class Oracle:
         if known is not None:
             is_readers = frames and not is_installed(frames[0].f_code.co_filename)
             if is_readers and not sources.purpose_of(sources.site_of(frames[0])):
-                self._need(frames)
+                self.need(frames)
             return known
         if is_of_sizes:
             return self._of_sizes(env, question, ask, frames)
         if frames and _is_condition(question) and _instruction(frames[0]) == "BINARY_OP":
             frames = []  # A power asks for the sign of its exponent.
         if frames:
-            self._need(frames)
+            self.need(frames)
         if not frames and self.plan.is_active and _is_condition(question):
             return self._usual(env, question, symbolic)
         if not _is_condition(question) and (pinned := self._pinned(env, question)) is not None:
@@ -116,7 +116,7 @@ class Oracle:
         in_pytorch = frames and frames[0].f_code.co_filename.startswith(sources.TORCH)
         return frames if is_direct or (in_pytorch and _tests_truth(frames[0])) else []
 
-    def _need(self, frames: list[FrameType]) -> None:
+    def need(self, frames: list[FrameType]) -> None:
         """Have the functions rewritten. After the first, go on to find more in one capture."""
         if self.plan.retreats > 1:
             return
@@ -188,7 +188,7 @@ class Oracle:
             return "check"
         is_plain = is_condition and not is_counting and self.trusts_example()
         if not is_plain or not is_installed(code.co_filename):
-            self._need(frames)
+            self.need(frames)
         return "decision"
 
     def _note(

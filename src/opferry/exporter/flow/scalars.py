@@ -1,6 +1,7 @@
 """Python's numbers and truth values, of tensors and sizes, without their values."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from opferry.compat.operators import sym_sqrt
 from opferry.compat.shapes import SYMBOLIC
 from opferry.compat.tracing import FakeTensor
-from opferry.exporter.flow import lists
+from opferry.exporter.flow import emptiness, lists
 from opferry.exporter.flow.choices import once
 from opferry.exporter.flow.values import Condition, Steps, has_run, negation
 
@@ -23,10 +24,13 @@ def truth(value: Any) -> Condition:
     if isinstance(value, FakeTensor):
         return once(lambda: (value if value.dtype == torch.bool else value != 0).item())
     if isinstance(value, SYMBOLIC):
-        return value if isinstance(value, torch.SymBool) else value != 0
-    if has_run(value):
-        return lists.length_of(value) > 0
-    return value.count > 0 if isinstance(value, Steps) else bool(value)
+        return (
+            value if isinstance(value, torch.SymBool) else emptiness.compare(operator.ne, value, 0)
+        )
+    if has_run(value) or isinstance(value, Steps):
+        count = value.count if isinstance(value, Steps) else lists.length_of(value)
+        return emptiness.compare(operator.gt, count, 0)
+    return bool(value)
 
 
 def not_(value: Any) -> Condition:

@@ -94,6 +94,12 @@ def statements_at(site: Site) -> list[ast.AST]:
     return found
 
 
+def names_in_function(site: Site) -> set[str]:
+    functions = [node for node in statements_at(site) if isinstance(node, ast.FunctionDef)]
+    nodes = (node for function in functions[-1:] for node in ast.walk(function))
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+
+
 def only_raises(block: list[ast.stmt]) -> bool:
     leaves = ast.Return | ast.Break | ast.Continue | ast.Yield
     inner = (node for statement in block for node in ast.walk(statement))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import sympy
 
 from opferry.compat import shapes
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.flow import branches, lists, loops, sources
+from opferry.exporter.flow import branches, emptiness, lists, loops, sources
 from opferry.exporter.flow.choices import evaluate, leave
 from opferry.exporter.flow.plan import Refusal, Site
 from opferry.exporter.flow.recording import CURRENT
@@ -114,7 +115,7 @@ class Frame:
                 recording = CURRENT.get()
                 is_of_sizes = recording.is_of_sizes(condition)
                 if not (is_of_sizes and _is_unrolled(site)):
-                    loops.repeat(condition, one_pass, site, may_unroll=is_of_sizes)
+                    loops.repeat(condition, one_pass, site, is_of_sizes, condition)
                     break
                 if not condition:
                     break
@@ -223,4 +224,6 @@ def for_each(
 
     if recording.known(start := going(0)) is not False:
         may_unroll = steps.count is not None and recording.is_of_sizes(steps.count)
-        loops.repeat(start, one_pass, site, may_unroll)
+        may_be_empty = recording.known(start) and emptiness.hides_zero(operator.gt, steps.count, 0)
+        runs = emptiness.at_run_time(operator.gt, steps.count, 0) if may_be_empty else start
+        loops.repeat(start, one_pass, site, may_unroll, runs)

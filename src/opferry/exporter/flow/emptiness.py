@@ -1,0 +1,95 @@
+"""Tests for an empty axis. Tracing takes an input's sizes to be positive, and so never asks."""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+
+from opferry.compat import shapes
+from opferry.compat.patching import patched
+from opferry.exporter.diagnostics.origin import is_installed
+from opferry.exporter.flow import sources
+from opferry.exporter.flow.choices import once
+from opferry.exporter.flow.recording import CURRENT, EXPORTED_FOR
+from opferry.exporter.flow.values import number_type
+
+Relation = Callable[[Any, Any], Any]
+_IN_SYMPY: dict[Relation, Any] = {
+    operator.eq: sympy.Eq,
+    operator.ne: sympy.Ne,
+    operator.lt: sympy.Lt,
+    operator.le: sympy.Le,
+    operator.gt: sympy.Gt,
+    operator.ge: sympy.Ge,
+}
+_EXTREMES = {"max", "min", "amax", "amin"}
+
+
+def hides_zero(relation: Relation, a: Any, b: Any) -> bool:
+    """Whether the answer seems certain, but is another one if an axis is empty."""
+    if number_type(a) is not int or number_type(b) is not int or not CURRENT.get(None):
+        return False
+    gap, env = shapes.expression(a) - shapes.expression(b), CURRENT.get().env
+    usual = _IN_SYMPY[relation](gap, 0)
+    if usual.free_symbols or gap.has(*shapes.DIVISIONS):
+        return False
+    sizes = gap.free_symbols & shapes.example_sizes(env).keys()
+    at_zero = (_IN_SYMPY[relation](gap.xreplace({size: sympy.S.Zero}), 0) for size in sizes)
+    return any(answer is not usual for answer in at_zero)
+
+
+def at_run_time(relation: Relation, a: Any, b: Any) -> Any:
+    """By way of a tensor, of whose value tracing believes nothing."""
+    return once(lambda: relation(torch.scalar_tensor(a - b, dtype=torch.int64).item(), 0))
+
+
+def _matters(frame: FrameType) -> bool:
+    """In an installed package it is mostly a short cut, except that nothing has no maximum."""
+    site = sources.site_of(frame)
+    if is_installed(site.path) and _EXTREMES.isdisjoint(sources.names_in_function(site)):
+        return False
+    return not site.path.startswith(sources.TORCH) and not sources.purpose_of(site)
+
+
+def compare(relation: Relation, a: Any, b: Any) -> Any:
+    """For rewritten code."""
+    usual = relation(a, b)
+    if not hides_zero(relation, a, b) or not _matters(next(sources.model_frames())):
+        return usual
+    recording, site = CURRENT.get(), sources.here()
+    answer = at_run_time(relation, a, b)
+    if not recording.plan.retreats and not recording.plan.has(site, "assume"):
+        recording.plan.size_branches.add(site)
+        return answer
+    message = f"opferry: {site} {EXPORTED_FOR} no axis is empty"
+    recording.require(answer if usual else torch.sym_not(answer), message)
+    recording.cautions.append(f"The file raises an error if the axis that {site} tests is empty.")
+    return usual
+
+
+@contextlib.contextmanager
+def watching_tests(need: Callable[[list[FrameType]], None]) -> Iterator[None]:
+    """Call ``need`` with the model's frames when code that is not rewritten makes such a test."""
+
+    def watching(name: str, relation: Relation) -> Any:
+        original = getattr(torch.SymInt, name)
+
+        def method(size: Any, *other: Any) -> Any:
+            frame = sys._getframe(1)
+            is_asked = sources.is_model(frame.f_code.co_filename)
+            if is_asked and hides_zero(relation, size, *(other or [0])) and _matters(frame):
+                need(list(sources.model_frames()))
+            return original(size, *other)
+
+        return patched(torch.SymInt, name, method)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(watching("__bool__", operator.ne))
+        for relation in _IN_SYMPY:
+            stack.enter_context(watching(f"__{relation.__name__}__", relation))
+        yield
