@@ -42,9 +42,15 @@ def forget_memos() -> None:
         mode.epoch += 1
 
 
-def without_cache() -> contextlib.AbstractContextManager[None]:
+def caching_only_if(is_allowed: Callable[..., bool]) -> contextlib.AbstractContextManager[None]:
     """A shape that was worked out in one branch need not hold in another."""
-    return patched(FakeTensorMode, "_cached_dispatch_impl", FakeTensorMode._dispatch_impl)
+    cached, plain = FakeTensorMode._cached_dispatch_impl, FakeTensorMode._dispatch_impl
+
+    def dispatch(mode: FakeTensorMode, function: Any, types: Any, *arguments: Any) -> Any:
+        may_cache = mode.shape_env is None or is_allowed(mode.shape_env, arguments)
+        return (cached if may_cache else plain)(mode, function, types, *arguments)
+
+    return patched(FakeTensorMode, "_cached_dispatch_impl", dispatch)
 
 
 def node_of(tracer: Any, tensor: torch.Tensor) -> torch.fx.Node | None:

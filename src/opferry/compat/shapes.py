@@ -117,6 +117,12 @@ def expression(value: Any) -> Any:
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
 
 
+def symbols_in(values: Sequence[Any]) -> set[Any]:
+    """Of numbers, and of the sizes of tensors."""
+    numbers = (n for x in values for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return {s for n in numbers if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols}
+
+
 def first_expression(size: Any) -> Any:
     """The size as it was made, before tracing found it equal to another."""
     return size.node._expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)

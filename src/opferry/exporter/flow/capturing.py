@@ -108,7 +108,7 @@ def _recorded(recording: Recording, model: torch.nn.Module) -> Iterator[None]:
         if recording.plan.is_active:
             stack.enter_context(swapping.swapped(recording.plan))
             stack.enter_context(proxies.watching_nodes(watch))
-            stack.enter_context(proxies.without_cache())
+            stack.enter_context(proxies.caching_only_if(oracle.is_as_outside))
             stack.enter_context(shapes.symbols_kept_in_place())
             recording.lasting = set(World([model]).seen)
         yield
@@ -174,11 +174,12 @@ def retracing(program: ExportedProgram) -> Iterator[None]:
             proxies.forget_memos()
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(shapes.answered_by(Oracle(recording)))
+        oracle = Oracle(recording)
+        stack.enter_context(shapes.answered_by(oracle))
         if recording.plan.is_active:
             markers.LISTENERS.append(enter)
             stack.callback(markers.LISTENERS.pop)
-            stack.enter_context(proxies.without_cache())
+            stack.enter_context(proxies.caching_only_if(oracle.is_as_outside))
             stack.enter_context(shapes.symbols_kept_in_place())
         recording.region = recording.root
         yield

@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from opferry.compat import shapes
+from opferry.compat.operators import pytree
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import is_installed
 from opferry.exporter.flow import sources, swapping
@@ -49,6 +50,15 @@ class Oracle:
 
     def trusts_example(self) -> bool:
         return self.recording.region is self.recording.root
+
+    def is_as_outside(self, env: Any, arguments: Any) -> bool:
+        """Whether an operator gets the same answers about these here as outside every block."""
+        if self.trusts_example():
+            return True
+        sizes = shapes.example_sizes(env).keys()
+        if any(fact.free_symbols & sizes for fact in self.recording.region.all_facts()):
+            return False
+        return shapes.symbols_in(pytree.tree_leaves(arguments)) <= sizes
 
     def known(self, env: Any, question: Any) -> Any:
         return self.recording.region.known(env, question)

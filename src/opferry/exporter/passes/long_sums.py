@@ -41,7 +41,7 @@ def is_long_sum(node: ir.Node) -> bool:
     x = node.inputs[0] if node.op_type in _SUMS and not node.domain else None
     if x is None or x.dtype not in (*_NARROW, DOUBLE) or _is_only_tested(node.outputs[0]):
         return False
-    if SHORT_KEY in node.metadata_props:
+    if SHORT_KEY in node.metadata_props or _only_sign_matters(node.outputs[0]):
         return False
     axes = _axes(node, x.shape)
     terms = _terms(x.shape, axes)
@@ -73,6 +73,19 @@ def _is_only_tested(value: ir.Value) -> bool:
         or (user.op_type == "Cast" and user.outputs[0].dtype == ir.DataType.BOOL)
         for user in value.consumers()
     )
+
+
+def _only_sign_matters(value: ir.Value) -> bool:
+    """As in ``if x.sum() > 0``, which lost digits can turn only where the terms all but cancel."""
+
+    def takes_sign(user: ir.Node) -> bool:
+        if user.op_type in ("Squeeze", "Reshape"):
+            return _only_sign_matters(user.outputs[0])
+        other = user.inputs[1] if user.op_type in ("Greater", "Less") else None
+        bound = other and ir.convenience.get_const_tensor(other)
+        return bound is not None and not bound.numpy().any()
+
+    return not value.is_graph_output() and all(map(takes_sign, value.consumers()))
 
 
 def _is_unusual(node: ir.Node) -> bool:
