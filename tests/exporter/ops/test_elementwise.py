@@ -80,3 +80,10 @@ def test_division_and_shifts_are_exact_on_large_integers(dtype):
         return a, torch.randint(1, 20, (n,), generator=generator, dtype=dtype)
 
     assert_exports(function, make_inputs)
+
+
+def test_a_float_minus_an_integer_mask():
+    def model(mask):
+        return 1.0 - mask, torch.rsub(mask, 1.5, alpha=2), mask.shape[0] * 0.5 - mask
+
+    assert_exports(model, lambda n, generator: (torch.randint(2, (n, 3), generator=generator),))

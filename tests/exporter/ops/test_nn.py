@@ -73,3 +73,12 @@ def test_attention_of_any_rank():
         )
 
     assert_exports(model, lambda n, g: (torch.randn(2, n, 3, generator=g),))
+
+
+def test_a_layer_that_is_converted_to_the_type_that_it_has():
+    class Router(torch.nn.Linear):
+        def forward(self, x):
+            self.to(x.dtype)
+            return super().forward(x)
+
+    assert_exports(Router(3, 2), lambda n, generator: (torch.randn(n, 3, generator=generator),))

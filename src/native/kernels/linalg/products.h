@@ -153,7 +153,7 @@ template <class N>
 OPFERRY_INLINE void subtract_product(const Matrix<N>& c, const Matrix<N>& a, const Matrix<N>& b) {
   if constexpr (kIsLarge<N>) {
     constexpr size_t kCached = 192;
-    const auto part = [](size_t rest) { return rest < kCached ? rest : kCached; };
+    const auto part = [&](size_t rest) { return rest < kCached ? rest : kCached; };
     for (size_t k = 0; k < a.columns; k += kCached) {
       for (size_t i = 0; i < c.rows; i += kCached) {
         const size_t depth = part(a.columns - k), height = part(c.rows - i);

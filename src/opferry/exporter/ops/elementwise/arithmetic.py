@@ -79,3 +79,11 @@ for _alias in (
     *(aten.greater, aten.greater_equal, aten.less, aten.less_equal, aten.not_equal),
 ):
     prefer_pytorchs(_alias.Tensor, _alias.Scalar)
+
+
+@decomposition(aten.rsub.Scalar)
+def float_minus_integers(x: Tensor, other: Any, alpha: Any) -> Any:
+    """As in ``1.0 - attention_mask``, for which the stock promotion of types finds no overload."""
+    if x.is_floating_point() or not isinstance(other, float | torch.SymFloat):
+        return NotImplemented
+    return torch.rsub(x.to(torch.get_default_dtype()), other, alpha=alpha)
