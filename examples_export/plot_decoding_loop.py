@@ -65,9 +65,9 @@ print("Loop nodes in the file:", sum(node.op_type == "Loop" for node in program.
 
 session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 source = np.random.default_rng(0).integers(VOCABULARY, size=(6, 9))
-for rows in (1, 3, 6):
-    (tokens,) = session.run(None, {"source": source[:rows]})
-    print(f"A batch of {rows} is decoded in {tokens.shape[1]} steps.")
+for batch in (source[1:2], source[3:], source):
+    (tokens,) = session.run(None, {"source": batch})
+    print(f"A batch of {len(batch)} is decoded in {tokens.shape[1]} steps.")
 
 # %%
 # The number of steps depends on the data: the loop runs until the longest row has ended.

@@ -94,6 +94,9 @@ np.testing.assert_array_equal(summed, expected)
 gallery.draw_graphs({"torch.onnx.export": stock, "opferry.export": program}, title="index_add")
 
 # %%
+# opferry's graph ends in ``ScatterElements``. The nodes before it refuse a negative index, and pad
+# the result while it is computed, which OpenCV needs.
+#
 # Both fixes are exact in all ten runs. The next plot shows the total that each node received in the
 # worst run of each file. A race can only lose messages, so the stock file's totals lie on or below
 # NumPy's line.

@@ -101,10 +101,10 @@ figure.suptitle("A variance in ONNX Runtime")
 #
 # The three graphs
 # ----------------
-# The stock graph and opferry's both make two passes over the data, one for the mean and one for the
-# squared distances from it. opferry's also takes the mean of the distances, which is the rounding
-# error of the first mean, and corrects for it. Each of its means is an ``If`` node that adds a long
-# axis in blocks, as :doc:`/guards` describes.
+# The stock graph makes two passes over the data, one for the mean and one for the squared distances
+# from it. opferry's graph does its arithmetic inside an ``If`` node, which adds a long axis in
+# blocks, as :doc:`/guards` describes. On either side of that node it also takes the mean of the
+# distances, which is the rounding error of the first mean, and corrects for it.
 
 gallery.draw_graphs(programs, title="Three variances")
 plt.show()
