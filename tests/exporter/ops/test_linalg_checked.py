@@ -73,3 +73,14 @@ def test_a_complex_matrix_is_named_and_its_fallback_still_raises():
         program = export(linalg.lu_factor, [a], fallback=True, check=True)
     with pytest.raises(Exception, match="zero"):
         program(0 * a)
+
+
+def test_lstsq_on_a_stretched_example_whose_repeated_columns_lose_its_rank():
+    def model(a, b):
+        return torch.linalg.lstsq(a, b).solution
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = (6, 3), (6, 1), (12, 5), (12, 1)
+    tensors = [torch.randn(shape, generator=generator) for shape in shapes]
+    program = export(model, tensors[:2], [[0, 1], [0]], check=True)
+    assert_matches(program(*tensors[2:]), model(*tensors[2:]), rtol=1e-4, atol=1e-5)

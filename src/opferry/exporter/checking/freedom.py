@@ -105,7 +105,8 @@ def fits_without_full_rank(replay: Replay) -> bool:
     return any(
         _is_singular(replay.value(node.all_input_nodes[0], {}).float()).any()
         for node in replay.position
-        if short_name(node.target) in _FACTORISATIONS and origin_of(node).operator.endswith("lstsq")
+        if short_name(node.target) in {*_FACTORISATIONS, "least_squares"}
+        and origin_of(node).operator.endswith("lstsq")
     )
 
 
