@@ -126,6 +126,10 @@ def by_truth(x):
     return x.amax(0) if x.shape[0] else x.sum(0) - 1
 
 
+def never_divides_by_zero(x):
+    return x.sum(0) / max(x.shape[0], 1) + min(1, x.shape[0])
+
+
 def counts_passes(x):
     total = x.sum(0)
     for _ in range(x.shape[0]):
@@ -133,7 +137,9 @@ def counts_passes(x):
     return total
 
 
-@pytest.mark.parametrize("function", [by_numel, by_len, by_truth, counts_passes])
+@pytest.mark.parametrize(
+    "function", [by_numel, by_len, by_truth, never_divides_by_zero, counts_passes]
+)
 def test_an_empty_axis_takes_its_own_path(function):
     assert_right(function, sizes=(5, 0, 1), shifts=[0])
 

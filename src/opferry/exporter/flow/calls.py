@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opferry.compat.shapes import SYMBOLIC
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.flow import branches, lists, scalars, sources
+from opferry.exporter.flow import branches, emptiness, lists, scalars, sources
 from opferry.exporter.flow.plan import Refusal
 from opferry.exporter.flow.recording import CURRENT
 from opferry.exporter.flow.values import DTYPES, Range, Run, Steps, has_run, number_type
@@ -115,7 +115,7 @@ def _extreme(is_max: bool, *values: Any, **options: Any) -> Any:
     def better(a: Any, b: Any) -> Any:
         if isinstance(a, Tensor) or isinstance(b, Tensor):
             return torch.where(b > a if is_max else b < a, b, a)
-        return (torch.sym_max if is_max else torch.sym_min)(a, b)
+        return torch.sym_max(a, b) if is_max else emptiness.least(a, b)
 
     return functools.reduce(better, items)
 

@@ -48,6 +48,13 @@ def at_run_time(relation: Relation, a: Any, b: Any) -> Any:
     return once(lambda: relation(torch.scalar_tensor(a - b, dtype=torch.int64).item(), 0))
 
 
+def least(a: Any, b: Any) -> Any:
+    """Tracing would take ``min(n, 1)`` for 1."""
+    if hides_zero(operator.ge, a, b) or hides_zero(operator.ge, b, a):
+        return torch.scalar_tensor(a, dtype=torch.int64).clamp(max=b).item()
+    return torch.sym_min(a, b)
+
+
 def _matters(frame: FrameType) -> bool:
     """In an installed package it is mostly a short cut, except that nothing has no maximum."""
     site = sources.site_of(frame)
@@ -88,7 +95,24 @@ def watching_tests(need: Callable[[list[FrameType]], None]) -> Iterator[None]:
 
         return patched(torch.SymInt, name, method)
 
+    def watching_extreme(name: str) -> Any:
+        """Unless code is rewritten, export goes on to replace ``max(n, 1)`` with ``n``."""
+        original = getattr(torch.SymInt, name)
+
+        def method(size: Any, other: Any) -> Any:
+            recording = CURRENT.get(None)
+            is_asked = recording and recording.operator in ("", "torch.sym_max", "torch.sym_min")
+            if is_asked and hides_zero(operator.ge, size, other):
+                frames = list(sources.model_frames())
+                if frames and not is_installed(frames[0].f_code.co_filename):
+                    need(frames)
+            return original(size, other)
+
+        return patched(torch.SymInt, name, method)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(watching_extreme("__sym_max__"))
+        stack.enter_context(watching_extreme("__sym_min__"))
         stack.enter_context(watching("__bool__", operator.ne))
         for relation in _IN_SYMPY:
             stack.enter_context(watching(f"__{relation.__name__}__", relation))
