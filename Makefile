@@ -50,8 +50,8 @@ test-zoo: .venv/test .venv/native ## Export a few whole models of other packages
 test-site: .venv/test .venv/native _build/html/index.html ## Test the built site and its downloads; needs Chromium
 	$(pytest) -m site tests/site
 
-test-package: .venv/test .venv/wheel-tools ## Install from a wheel, the sdist and git, and test each
-	$(pytest) -m package tests/package
+test-package: .venv/test .venv/wheel-tools ## Install from a wheel and from the sdist, and test each
+	$(pytest) -n 0 -m package tests/package
 
 wheel: .venv/wheel-tools ## Build the sdist and a manylinux_2_28 wheel in dist; needs Linux
 	.ci/wheel dist

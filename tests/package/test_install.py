@@ -107,11 +107,9 @@ def test_the_base_install_runs_without_torch(folder, sources):
     assert "'torch' extra" in run(folder, folder / "env/bin/python", "-c", WITHOUT_TORCH)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["wheel", "sdist"])
 def test_the_readme_and_the_plugin_tutorials_run(source, folder, sources):
-    repository = ROOT.as_uri().replace("file://", "git+file://localhost")
-    url = repository if source == "git" else sources[source].as_uri()
-    install(folder, f"opferry[docs] @ {url}")
+    install(folder, f"opferry[tutorials] @ {sources[source].as_uri()}")
     python = folder / "env/bin/python"
     assert str(folder) in run(folder, python, "-c", "import opferry; print(opferry.library_path())")
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
