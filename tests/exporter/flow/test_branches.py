@@ -358,3 +358,15 @@ def test_a_function_without_source_gets_a_finding_that_says_so():
 def test_only_the_side_that_is_taken_runs():
     graph = exported(if_else, check=False, exact=False).model.graph
     assert not {"Exp", "Concat"} & {node.op_type for node in graph}
+
+
+def test_a_call_that_returns_its_own_argument_in_a_branch():
+    def converts(x):
+        y = x * 2
+        if x.sum() > 0:
+            z = torch.nn.functional.dropout(y.float().contiguous(), training=False).exp()
+        else:
+            z = y.to(x.device) - 1
+        return y + z
+
+    assert_right(converts)

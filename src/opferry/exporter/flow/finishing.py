@@ -12,7 +12,7 @@ from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.flow import markers
 from opferry.exporter.flow.plan import Refusal, Restart
 from opferry.exporter.flow.recording import Recording
-from opferry.exporter.flow.writes import owner_of, written_by
+from opferry.exporter.flow.writes import is_same_view, owner_of, written_by
 
 #: In the meta of a node that saves or restores a tensor which a region writes to.
 RESTORING = "opferry.restoring"
@@ -31,6 +31,7 @@ def finish(recording: Recording, token: Node | None) -> None:
         with graph.inserting_before(graph.output_node()):
             graph.call_function(markers.keep, (token,)).meta["val"] = token.meta["val"]
     if len(recording.regions) > 1:
+        _skip_idle_calls(recording, graph)
         _erase_unused(recording, graph)
         _refuse_leaks(recording, graph)
         _refuse_shared_memory(recording, graph)
@@ -43,6 +44,22 @@ def finish(recording: Recording, token: Node | None) -> None:
 
 def _writes(node: Node) -> list[Node]:
     return list(written_by(node.target, node.args, node.kwargs))
+
+
+def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
+    """``x.float()`` may return ``x`` itself, for which tracing uses that call from then on."""
+    for node in graph.nodes:
+        source = next(iter(node.all_input_nodes), None)
+        region = recording.region_of.get(node, recording.root)
+        if source and region is not recording.root and not _writes(node):
+            outside = [
+                user
+                for user in node.users
+                if region not in list(recording.region_of.get(user, recording.root).outwards())
+            ]
+            if outside and is_same_view(node.meta.get("val"), source.meta.get("val")):
+                for user in outside:
+                    user.replace_input_with(node, source)
 
 
 def _erase_unused(recording: Recording, graph: Graph) -> None:

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from opferry.compat.operators import OpOverload, pytree, schema
 from opferry.compat.proxies import share_memory
+from opferry.compat.shapes import expression
 
 
 def written_by(target: Any, args: Any, kwargs: Any) -> Iterator[Node]:
@@ -16,6 +17,13 @@ def written_by(target: Any, args: Any, kwargs: Any) -> Iterator[Node]:
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[place] if place < len(args) else kwargs.get(argument.name)
                 yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Node))
+
+
+def is_same_view(a: Any, b: Any) -> bool:
+    def layout(x: Any) -> list[Any]:
+        return [x.dtype, *map(expression, (*x.shape, *x.stride(), x.storage_offset()))]
+
+    return share_memory(a, b) and layout(a) == layout(b)
 
 
 def owner_of(node: Node) -> Node:
