@@ -184,9 +184,13 @@ def _convert(
 
 def _finish(program: Program, request: Request, report: Report) -> None:
     model: ir.Model = program.model
+    shapes = [output.shape for output in model.graph.outputs]
     with weights_kept_apart(program, request.options):
         for each in passes_for(request):
             each(model)
+    # ONNX requires the shape of an output, which no pass can infer past a native node.
+    for output, shape in zip(model.graph.outputs, shapes, strict=True):
+        output.shape = shape if output.shape is None else output.shape
     if request.fallback:
         model.metadata_props[FALLBACK_KEY] = "1"
     elif report.findings:
