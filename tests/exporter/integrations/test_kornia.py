@@ -122,11 +122,12 @@ def assert_estimates(name, check):
             assert_matches([got], expected, rtol=limit, atol=limit * expected.abs().max().item())
 
 
-QUICK = ("thin-plate spline", "affine fundamental", "triangulation", "essential decomposition")
+CHECKED = ("thin-plate spline", "affine fundamental", "triangulation", "essential decomposition")
+QUICK = ("thin-plate spline", "essential decomposition")
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in ESTIMATORS]
 )
 def test_estimator(name):
-    assert_estimates(name, check=name in QUICK)
+    assert_estimates(name, check=name in CHECKED)

@@ -9,6 +9,7 @@ slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:cov")
 
 
+@slow
 @pytest.mark.parametrize("name", ["corrcoef", "equal", "allclose"])
 def test_opinfo(name):
     assert_opinfo(name)

@@ -8,6 +8,7 @@ import opferry
 pytestmark = pytest.mark.filterwarnings("ignore:A window was not", "ignore:The length of signal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_opinfo(dtype):
     assert_opinfo("istft", dtype)

@@ -87,6 +87,7 @@ def size_of(sample):
     return min(x.numel() for x in sample.inputs), sum(x.numel() for x in sample.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_smallest_and_largest_float64_sample_at_fixed_sizes(name):
     ordered = sorted(samples(name, torch.float64), key=size_of)

@@ -47,19 +47,15 @@ OPINFO = {
     **dict.fromkeys(("cummax", "cummin", "cumprod", "masked.cumprod", "logcumsumexp")),
     **dict.fromkeys(("linalg.vander", "unique_consecutive", "histc", "histogram", "histogramdd")),
 }
-MANY_SAMPLES = ("searchsorted", "unique_consecutive", "hist", "masked.", "quantile", "nanquantile")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(
-            name,
-            dtype,
-            marks=() if quick and not name.startswith(MANY_SAMPLES) else pytest.mark.slow,
-        )
+        (name, dtype)
         for name in OPINFO
-        for dtype, quick in ((torch.float32, True), (torch.float64, False), (torch.int64, False))
+        for dtype in (torch.float32, torch.float64, torch.int64)
         if table()[name].supports_dtype(dtype, "cpu")
     ],
 )
@@ -238,6 +234,7 @@ def test_logcumsumexp_keeps_early_small_terms():
     assert_matches(plain_runner(export(lambda x: x.logcumsumexp(0), [x]))(x), x.logcumsumexp(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_histograms_put_values_on_an_edge_in_eagers_bin(dtype):
     def function(x):

@@ -7,9 +7,10 @@ from exporting import assert_exports, export
 from opinfo import TOLERANCE, assert_opinfo, assert_samples_export, samples
 
 slow = pytest.mark.slow
-DTYPES = [torch.float32, pytest.param(torch.float64, marks=slow)]
+DTYPES = [torch.float32, torch.float64]
 
 
+@slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("axes", [1, 2, 3])
 @pytest.mark.parametrize("name", ["avg_pool", "adaptive_avg_pool", "adaptive_max_pool"])
@@ -74,6 +75,7 @@ def test_adaptive_maxima_with_ties_nan_and_infinities():
     assert_exports(model, make_inputs, sizes=(1, 2, 6, 14, 33))
 
 
+@slow
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_windows_at_the_edges_over_dynamic_lengths(ceil_mode):
     def model(x):

@@ -36,6 +36,7 @@ def test_a_dynamic_number_of_steps(dtype):
     assert_exports(model, zeros(dtype), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 @each_float
 @pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])
 def test_windows(name, dtype):

@@ -13,6 +13,7 @@ def sequences(n, generator):
     return torch.randn(n, n + 2, 3, generator=generator), lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

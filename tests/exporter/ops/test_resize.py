@@ -41,18 +41,19 @@ def test_the_nearest_neighbour_is_pytorchs_at_every_size(mode):
     assert_exports(model, images, sizes=range(1, 130), rtol=0, atol=0)
 
 
+@slow
 @pytest.mark.parametrize(
     "mode, antialias, align_corners",
     [
         ("bilinear", True, True),
         ("bicubic", True, False),
         ("bicubic", False, False),
-        pytest.param("bilinear", True, False, marks=slow),
-        pytest.param("bilinear", False, False, marks=slow),
-        pytest.param("bilinear", False, True, marks=slow),
-        pytest.param("bicubic", True, True, marks=slow),
-        pytest.param("bicubic", False, True, marks=slow),
-        pytest.param("lanczos", True, False, marks=slow),
+        ("bilinear", True, False),
+        ("bilinear", False, False),
+        ("bilinear", False, True),
+        ("bicubic", True, True),
+        ("bicubic", False, True),
+        ("lanczos", True, False),
     ],
 )
 def test_filters_over_dynamic_sizes(mode, antialias, align_corners):

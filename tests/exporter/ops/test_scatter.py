@@ -20,7 +20,8 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64), slow(torch.int64)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_opinfo(name, dtype):
     assert_opinfo(name, dtype)

@@ -66,6 +66,7 @@ def test_the_gradient_goes_to_the_first_winner():
     assert src.grad.tolist() == [1, 0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float64, torch.float16, torch.int64, torch.int32]
 )

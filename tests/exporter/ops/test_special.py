@@ -128,6 +128,7 @@ def test_relative_accuracy(name, dtype):
     assert_accurate(function, reference, dtype, points)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", UNARY)
 def test_edges_and_sizes(name, dtype):
@@ -282,20 +283,19 @@ OPINFO = [
     *(f"mvlgamma.mvlgamma_p_{p}" for p in (1, 3, 5)),
     "special.polygamma.special_polygamma_n_0",
 ]
-SLOW = pytest.mark.slow
-REPEATS = ("_n_1", "_n_2", "_n_3", "_n_4", "special_polygamma_n_0", "_p_1", "_p_3", "igammac")
 
 
 def is_trigamma(sample):
     return any(leaf == 1 for leaf in sample.leaves if isinstance(leaf, int))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(name, dtype, marks=() if quick and not name.endswith(REPEATS) else SLOW)
+        (name, dtype)
         for name in OPINFO
-        for dtype, quick in ((torch.float32, True), (torch.float64, False), (torch.int64, False))
+        for dtype in (torch.float32, torch.float64, torch.int64)
         if table()[name].supports_dtype(dtype, "cpu")
     ],
 )

@@ -9,9 +9,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 NAMES = ["var", "std", "var_mean", "std_mean"]
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", [*NAMES, *(f"{name}.unbiased" for name in NAMES)])
 def test_opinfo(name, dtype):
     assert_opinfo(name, dtype)

@@ -3,10 +3,10 @@ import torch
 from exporting import assert_exports, export, plain_runner
 from opinfo import assert_opinfo
 
-slow = pytest.mark.slow
-DTYPES = [torch.float32, *(pytest.param(d, marks=slow) for d in (torch.float64, torch.int64))]
+DTYPES = [torch.float32, torch.float64, torch.int64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["diagonal_scatter", "as_strided_scatter", "narrow"])
 def test_opinfo(name, dtype):
