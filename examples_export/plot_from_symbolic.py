@@ -132,7 +132,6 @@ with gallery.expect_error("No ONNX function found"):
 
 (result,) = opferry.export(UsesExtension(), (x,))(x)
 np.testing.assert_array_equal(result, np.maximum(x.numpy(), 0.125 * x.numpy()))
-torch.onnx.unregister_custom_op_symbolic("migrated::leaky", 18)
 
 # %%
 # In new code, pass the translation in ``custom_translation_table`` instead. The table applies to

@@ -47,6 +47,14 @@ assert shown and shown >= set(plt.get_fignums()), "A figure is never shown."
 """
 
 
+@pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+def test_a_script_makes_no_figure_after_it_last_shows_them(path):
+    _, shows, rest = download(path.name).read_text("utf-8").rpartition("plt.show()")
+    assert shows and not re.search(r"^[^#\n]*(plt\.|gallery\.(?!expect_error))", rest, re.M)
+
+
+# The build has run every script, and each notebook runs below.
+@pytest.mark.parametrize("name", ["plot_first_export", "plot_cpp_kernel", "plot_replace_kernel"])
 def test_a_script_runs_alone_and_shows_its_figures(name, tmp_path):
     script = tmp_path / f"{name}.py"
     script.write_bytes(download(script.name).read_bytes())
