@@ -141,23 +141,24 @@ def layers():
         ("GCNConv", GCNConv(FEATURES, FEATURES), 4, 15),
         ("GATConv", GATConv(FEATURES, FEATURES // 4, heads=4), None, None),
     ):
-        stock, model = export_both(layer, graph(0.003), (ANY_ROWS, ANY_COLUMNS))
-        rewritten = runner(opferry.use_native_kernels(stock), arrays)
+        example = layer, graph(0.003), (ANY_ROWS, ANY_COLUMNS)
+        # The stock exporter refuses GATConv.
+        stock, model = export_both(*example) if over_stock else (None, export_native(*example))
         eager = partial(layer, x, edge_list)
         strong = {
             "eager, edge list": eager,
             "torch.compile": partial(torch.compile(layer), x, edge_list),
             "eager, CSR adjacency": partial(layer, x, adjacency),
         }
-        results = runner(model, arrays)()[0], rewritten()[0], *(run() for run in strong.values())
+        results = [runner(model, arrays)()[0], *(run() for run in strong.values())]
+        peers = [(strong, 1.5), ({"eager, edge list": eager}, over_eager)]
+        if stock:
+            rewritten = runner(opferry.use_native_kernels(stock), arrays)
+            results.append(rewritten()[0])
+            peers.append(({"stock export": runner(stock, arrays)}, over_stock))
+            peers.append(({"stock, rewritten": rewritten}, None))
         for result in results:
             np.testing.assert_allclose(result, eager(), rtol=1e-4, atol=1e-5)
-        peers = [
-            (strong, 1.5),
-            ({"eager, edge list": eager}, over_eager),
-            ({"stock export": runner(stock, arrays)}, over_stock),
-            ({"stock, rewritten": rewritten}, None),
-        ]
         compare(work, model, arrays, peers, two_threads=True)
         scaling(work, model, arrays, graph(10))
 
