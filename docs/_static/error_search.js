@@ -23,6 +23,8 @@ function readEntries(root) {
     text: wordsOf(section.textContent),
     messages: [...section.querySelectorAll(":scope > ul code")].map((code) => ({
       words: [...new Set(wordsOf(code.textContent))],
+      // Any amount of text may stand for the dots between two parts.
+      parts: code.textContent.split("...").map((part) => [...new Set(wordsOf(part))]),
       operator: code.textContent.match(OPERATOR)?.[1].toLowerCase(),
     })),
   }));
@@ -38,13 +40,13 @@ function readEntries(root) {
 
 // The weight of the most words of a message that one stretch of the query holds. A long traceback
 // has nearly every common word somewhere, so words that lie far apart do not count together.
-function closeWeight(message, query, weigh) {
-  const span = 2 * message.words.length + 8;
+function closeWeight(words, query, weigh) {
+  const span = 2 * words.length + 8;
   let best = 0;
   query.forEach((word, start) => {
-    if (!message.words.includes(word)) return;
+    if (!words.includes(word)) return;
     const stretch = query.slice(start, start + span);
-    best = Math.max(best, weigh(message.words.filter((each) => stretch.includes(each))));
+    best = Math.max(best, weigh(words.filter((each) => stretch.includes(each))));
   });
   return best;
 }
@@ -54,7 +56,8 @@ function pastedScore(entry, text, query, weigh) {
   const names = text.toLowerCase().match(/\w+/g) ?? [];
   const scores = entry.messages.map((message) => {
     if (message.operator && !names.includes(message.operator)) return 0;
-    const share = closeWeight(message, query, weigh) / weigh(message.words);
+    const held = message.parts.reduce((sum, part) => sum + closeWeight(part, query, weigh), 0);
+    const share = held / weigh(message.parts.flat());
     return share < ENOUGH ? 0 : 10 * share + (message.operator ? 5 : 0) + message.words.length / 20;
   });
   // Such an error only wraps another, which says more.

@@ -55,7 +55,9 @@ def test_every_whole_traceback_finds_its_entry(page, of_extension):
             continue
         # One failure may give several messages, such as a general one and one with its operator.
         found = entries_for(page, error_causes.output_with(message))
-        if error_index.ENTRY_OF[message] not in found[:4]:
+        title = error_index.ENTRY_OF[message]
+        # An error that only wraps another ranks after the entries for its cause.
+        if title not in (found if title.startswith("Step ") else found[:4]):
             missed[message] = found
     assert missed == {}
 

@@ -82,7 +82,7 @@ def _only_sign_matters(value: ir.Value) -> bool:
         if user.op_type in ("Squeeze", "Reshape"):
             return _only_sign_matters(user.outputs[0])
         other = user.inputs[1] if user.op_type in ("Greater", "Less") else None
-        bound = other and ir.convenience.get_const_tensor(other)
+        bound = None if other is None else ir.convenience.get_const_tensor(other)
         return bound is not None and not bound.numpy().any()
 
     return not value.is_graph_output() and all(map(takes_sign, value.consumers()))

@@ -84,6 +84,7 @@ for _alias in (
 @decomposition(aten.rsub.Scalar)
 def float_minus_integers(x: Tensor, other: Any, alpha: Any) -> Any:
     """As in ``1.0 - attention_mask``, for which the stock promotion of types finds no overload."""
-    if x.is_floating_point() or not isinstance(other, float | torch.SymFloat):
+    is_float = isinstance(other, float | torch.SymFloat)
+    if x.is_floating_point() or not is_float:
         return NotImplemented
     return torch.rsub(x.to(torch.get_default_dtype()), other, alpha=alpha)
