@@ -189,7 +189,7 @@ def _finish(program: Program, request: Request, report: Report) -> None:
         for each in passes_for(request):
             each(model)
     # ONNX requires the shape of an output, which no pass can infer past a native node.
-    for output, shape in zip(model.graph.outputs, shapes, strict=True):
+    for output, shape in zip(model.graph.outputs, shapes, strict=False):  # Less a last token.
         output.shape = shape if output.shape is None else output.shape
     if request.fallback:
         model.metadata_props[FALLBACK_KEY] = "1"
