@@ -17,7 +17,7 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import Caution, Finding, Report
 from opferry.exporter.flow import branches, swapping
 from opferry.exporter.flow.capturing import recording_of
-from opferry.exporter.flow.plan import Assumption
+from opferry.exporter.flow.plan import Assumption, EmptyTest, Site
 from opferry.exporter.flow.recording import EXPORTED_FOR
 from opferry.exporter.flow.solving import Sizes, holds
 from opferry.exporter.passes.conditions import can_enforce, enforce
@@ -25,6 +25,7 @@ from opferry.exporter.request import Inputs, Request
 
 #: The report on some inputs, or ``None`` if PyTorch refuses them.
 Check = Callable[[Inputs], Report | None]
+Attempt = Callable[[Sizes], Report | None]
 _MOST_DETAILS, _MOST_SIDES = 4, 8
 
 
@@ -45,6 +46,8 @@ class OtherSizes:
             for each in self.resizer.assumptions
             if each.kind in ("decision", "forced") and self.resizer.can_fail(each)
         ]
+        #: The tests for an empty axis without which the file is wrong on one.
+        self.empty_tests: dict[Site, EmptyTest] = {}
 
     def check(self, check: Check, report: Report) -> None:
         if not self.resizer.example:
@@ -78,6 +81,22 @@ class OtherSizes:
             report.steps = result.steps
         else:
             self._check_assumptions(attempt, report)
+            self._check_empty_axes(attempt, report)
+
+    def _check_empty_axes(self, attempt: Attempt, report: Report) -> None:
+        """Only those that the model tests for, since it is meant for no other."""
+        tests = self.recording.empty_tests
+        for sizes in self.resizer.with_empty({s for each in tests.values() for s in each.symbols}):
+            result = attempt(sizes)
+            # A file that fails to run there gives no wrong number, and keeps its graph.
+            if result is not None and any(each.stage == "mismatch" for each in result.findings):
+                empty = {symbol for symbol, size in sizes.items() if not size}
+                for site, test in tests.items():
+                    if any(self.resizer.free(s).free_symbols & empty for s in test.symbols):
+                        self.empty_tests[site] = test
+        if lines := ", ".join(map(str, self.empty_tests)):
+            note = f"The file gives wrong results on an empty axis, which {lines} tests for."
+            report.notes.append(Caution(note))
 
     def _size_paths(self) -> list[list[Any]]:
         """For each side of a branch on sizes, what leads there."""
@@ -91,7 +110,7 @@ class OtherSizes:
     def _was_tried(self, conditions: list[Any]) -> bool:
         return any(all(holds(each, sizes) for each in conditions) for sizes in self._tried)
 
-    def _check_assumptions(self, attempt: Callable[[Sizes], Report | None], report: Report) -> None:
+    def _check_assumptions(self, attempt: Attempt, report: Report) -> None:
         resizer, details = self.resizer, _MOST_DETAILS
         decisions = [each for each in self.doubts if each.kind == "decision"]
         rest = [each for each in resizer.assumptions if each.kind in ("detail", "need")]

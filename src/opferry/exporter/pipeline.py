@@ -90,7 +90,8 @@ def _better_plan(outcome: Outcome) -> Plan | None:
     plan = outcome.plan
     if not outcome.report.ok:
         return plan.without_size_branches() if outcome.is_captured else None
-    return plan.with_branches_for(outcome.sizes.doubts) if outcome.sizes else None
+    found = outcome.sizes
+    return found and plan.with_branches_for(found.doubts, found.empty_tests)
 
 
 def _export(

@@ -226,6 +226,32 @@ class Experts(Base):
         return self.experts[choice[0]](out)
 
 
+class NamedExperts(torch.nn.Module):
+    def __init__(self, pick):
+        super().__init__()
+        self.pick = pick
+        names = [f"{prefix}{number}" for prefix in ("expert_", "") for number in range(3)]
+        self.experts = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3) for name in names})
+
+    def forward(self, x):
+        out = torch.zeros_like(x)
+        for index in x.argmax(1).unique():
+            out = out + self.pick(self.experts, index)(x)
+        return out
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda experts, index: experts[f"expert_{index}"],
+        lambda experts, index: experts[str(index.item())],
+        lambda experts, index: getattr(experts, f"{'expert':s}_{int(index)}"),
+    ],
+)
+def test_an_expert_is_picked_by_a_name_that_holds_its_number(pick):
+    assert_right(NamedExperts(pick), shifts=[0])
+
+
 def test_experts_are_skipped_and_picked_and_a_constant_is_folded():
     model = Experts()
     code = Experts.forward.__code__

@@ -5,13 +5,14 @@ import importlib.util
 import pytest
 import sympy
 import torch
-from exporting import assert_matches, plain_runner
+from exporting import Function, assert_matches, plain_runner
 from flowing import assert_right, exported, node_types, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.export import Dim
 
+import opferry
 from opferry.exporter.flow.solving import solutions
 
 
@@ -77,6 +78,20 @@ def matters(x):
 
 def far_away(x):
     return x.sum(0) if x.shape[0] < 100_000 else x.mean(0)
+
+def empty_shortcut(x):
+    return x if x.numel() == 0 else x + 1
+
+def nothing_is_one(x):
+    if len(x) == 0:
+        return x.new_ones(3)
+    return x.mean(0)
+
+def safe_mean(x):
+    return x.sum(0) / max(x.shape[0], 1)
+
+def of_two(x, y):
+    return (x + y).mean(0) if y.shape[0] else x.new_ones(3)
 """
 
 
@@ -101,6 +116,23 @@ def test_a_package_keeps_its_graph_where_the_other_side_gives_the_same(package):
 def test_a_package_branches_where_it_matters_or_was_not_tried(package, name, check):
     program = assert_right(getattr(package, name), (1, 6, 7, 100_001), (1e-3,), check=check)
     assert "If" in node_types(program)
+
+
+@pytest.mark.parametrize("name", ["nothing_is_one", "safe_mean"])
+def test_a_package_branches_on_an_empty_axis_where_that_matters(package, name):
+    assert_right(getattr(package, name), sizes=(5, 0, 1), shifts=[0], check=True)
+
+
+def test_a_package_keeps_its_graph_where_an_empty_axis_needs_no_branch(package):
+    program = assert_right(package.empty_shortcut, sizes=(5, 0), shifts=[0], check=True)
+    assert node_types(program) == ["Add"]
+
+
+def test_axes_that_must_be_equal_are_tried_empty_together(package):
+    shapes = (({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),)
+    model = Function(package.of_two).eval()
+    run = plain_runner(opferry.export(model, (rows(5), rows(5, 1)), dynamic_shapes=shapes))
+    assert_matches(run(rows(0), rows(0)), torch.ones(3))
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)

@@ -150,6 +150,18 @@ class Resizer:
                     found.append(sizes)
                     yield sizes
 
+    def with_empty(self, tested: set[Any]) -> list[Sizes]:
+        """Each of these axes empty: alone, with those of its length, and all at once."""
+        free = {symbol for each in tested for symbol in self.free(each).free_symbols}
+        symbols = [s for s in self.example if s in free and self._may_be_empty(s)]
+        alike = ([s for s in self.example if self.example[s] == self.example[t]] for t in symbols)
+        groups = dict.fromkeys(map(frozenset, (*([s] for s in symbols), *alike, symbols)))
+        return [{**self.example, **dict.fromkeys(group, 0)} for group in groups if group]
+
+    def _may_be_empty(self, symbol: Any) -> bool:
+        dim = self.declared[symbol].dim if symbol in self.declared else None
+        return self.may_shrink and not getattr(dim, "min", None)
+
     def broken_at(self, sizes: Sizes) -> list[Assumption]:
         return [each for each in self.assumptions if not holds(formula_of(each), sizes)]
 

@@ -34,7 +34,7 @@ class Exit:
         if maker := self.pair.makers[side]:
             tensor = maker()
             node = proxies.node_of(recording.tracer, tensor)
-            if node and block not in list(recording.region_of[owner_of(node)].outwards()):
+            if node and not recording.region_of[owner_of(node)].is_within(block):
                 self.shared.append(owner_of(node))
             self.tensors[side] = tensor.clone(memory_format=torch.contiguous_format)
 

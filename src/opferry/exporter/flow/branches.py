@@ -13,7 +13,8 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import is_installed
 from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.flow import blocks, markers, sources
-from opferry.exporter.flow.merging import BranchMerger, Conflict
+from opferry.exporter.flow.mergers import BranchMerger
+from opferry.exporter.flow.merging import Conflict
 from opferry.exporter.flow.plan import Assumption, Function, Refusal, Restart, Site
 from opferry.exporter.flow.recording import CURRENT, Recording
 from opferry.exporter.flow.regions import Region

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opferry.compat.shapes import SYMBOLIC
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.flow import branches, emptiness, lists, scalars, sources
+from opferry.exporter.flow import branches, emptiness, lists, names, scalars, sources
 from opferry.exporter.flow.plan import Refusal
 from opferry.exporter.flow.recording import CURRENT
 from opferry.exporter.flow.values import DTYPES, Range, Run, Steps, has_run, number_type
@@ -170,7 +170,8 @@ def _squeeze(tensor: Tensor, dim: Any = None) -> Any:
 
 
 def _list_method(items: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    result = lists.METHODS[name](items, *args) if name in lists.METHODS else NotImplemented
+    method = lists.METHODS.get(name)
+    result = method(items, *args, **kwargs) if method else NotImplemented
     if result is NotImplemented:
         site = sources.here()
         reason = f"Line {site} calls {name} on a list whose length depends on the input."
@@ -202,6 +203,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     int: scalars.as_int,
     float: scalars.as_float,
     bool: scalars.truth,
+    str: lambda x: names.joined(x) if isinstance(x, torch.SymInt) else NotImplemented,
     round: lambda x, *digits: (
         x if isinstance(x, torch.SymInt) else round(scalars.number(x), *digits)
     ),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from opferry.compat import proxies, shapes
+from opferry.compat import messages, proxies, shapes
 from opferry.compat.tracing import VALUE_NEEDED, untraced
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import one_line
@@ -65,6 +65,12 @@ def with_flow(
 def _learn_from(error: BaseException, recording: Recording) -> bool:
     plan = recording.plan
     if isinstance(error, VALUE_NEEDED) and not plan.is_active and not plan.retreats:
+        plan.is_active = True
+        return True
+    # The name that was looked up may have been made from a traced number.
+    is_lookup = isinstance(error, KeyError | AttributeError) and not plan.retreats
+    is_lookup = is_lookup and messages.says(error, messages.TRACED_VALUE)
+    if is_lookup and swapping.rewrite(plan, sources.codes_raising(error)):
         plan.is_active = True
         return True
     # A merged size or number may be what an operator could not take.

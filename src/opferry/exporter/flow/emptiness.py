@@ -15,6 +15,7 @@ from opferry.compat.patching import patched
 from opferry.exporter.diagnostics.origin import is_installed
 from opferry.exporter.flow import sources
 from opferry.exporter.flow.choices import once
+from opferry.exporter.flow.plan import EmptyTest
 from opferry.exporter.flow.recording import CURRENT, EXPORTED_FOR
 from opferry.exporter.flow.values import number_type
 
@@ -32,7 +33,8 @@ _EXTREMES = {"max", "min", "amax", "amin"}
 
 def hides_zero(relation: Relation, a: Any, b: Any) -> bool:
     """Whether the answer seems certain, but is another one if an axis is empty."""
-    if number_type(a) is not int or number_type(b) is not int or not CURRENT.get(None):
+    are_integers = number_type(a) is int and number_type(b) is int
+    if not are_integers or torch.SymInt not in (type(a), type(b)) or not CURRENT.get(None):
         return False
     gap, env = shapes.expression(a) - shapes.expression(b), CURRENT.get().env
     usual = _IN_SYMPY[relation](gap, 0)
@@ -55,18 +57,31 @@ def least(a: Any, b: Any) -> Any:
     return torch.sym_min(a, b)
 
 
-def _matters(frame: FrameType) -> bool:
-    """In an installed package it is mostly a short cut, except that nothing has no maximum."""
-    site = sources.site_of(frame)
-    if is_installed(site.path) and _EXTREMES.isdisjoint(sources.names_in_function(site)):
+def _is_followed(frame: FrameType, *sizes: Any) -> bool:
+    """In an installed package it is mostly a short cut, so the check first tries if it matters."""
+    recording, site = CURRENT.get(), sources.site_of(frame)
+    if site.path.startswith(sources.TORCH):
         return False
-    return not site.path.startswith(sources.TORCH) and not sources.purpose_of(site)
+    if not is_installed(site.path):
+        return True
+    test = recording.empty_tests.setdefault(site, EmptyTest(set(), set()))
+    test.symbols.update(*(shapes.expression(size).free_symbols for size in sizes))
+    test.stack.update(sources.model_codes())
+    return site in recording.plan.empty_branches
+
+
+def _matters(frame: FrameType, *sizes: Any) -> bool:
+    """It always does beside a maximum, which an empty tensor does not have."""
+    site = sources.site_of(frame)
+    if site.path.startswith(sources.TORCH) or sources.purpose_of(site):
+        return False
+    return not _EXTREMES.isdisjoint(sources.names_in_function(site)) or _is_followed(frame, *sizes)
 
 
 def compare(relation: Relation, a: Any, b: Any) -> Any:
     """For rewritten code."""
     usual = relation(a, b)
-    if not hides_zero(relation, a, b) or not _matters(next(sources.model_frames())):
+    if not hides_zero(relation, a, b) or not _matters(next(sources.model_frames()), a, b):
         return usual
     recording, site = CURRENT.get(), sources.here()
     answer = at_run_time(relation, a, b)
@@ -89,7 +104,8 @@ def watching_tests(need: Callable[[list[FrameType]], None]) -> Iterator[None]:
         def method(size: Any, *other: Any) -> Any:
             frame = sys._getframe(1)
             is_asked = sources.is_model(frame.f_code.co_filename)
-            if is_asked and hides_zero(relation, size, *(other or [0])) and _matters(frame):
+            sizes = size, *(other or [0])
+            if is_asked and hides_zero(relation, *sizes) and _matters(frame, *sizes):
                 need(list(sources.model_frames()))
             return original(size, *other)
 
@@ -104,7 +120,7 @@ def watching_tests(need: Callable[[list[FrameType]], None]) -> Iterator[None]:
             is_asked = recording and recording.operator in ("", "torch.sym_max", "torch.sym_min")
             if is_asked and hides_zero(operator.ge, size, other):
                 frames = list(sources.model_frames())
-                if frames and not is_installed(frames[0].f_code.co_filename):
+                if frames and _is_followed(frames[0], size, other):
                     need(frames)
             return original(size, other)
 

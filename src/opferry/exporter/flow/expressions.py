@@ -11,6 +11,7 @@ from torch import Tensor
 from opferry.compat.shapes import SYMBOLIC
 from opferry.exporter.flow import branches, calls, emptiness, lists, sources, swapping
 from opferry.exporter.flow.choices import Split, evaluate, leave, once, one
+from opferry.exporter.flow.names import Name, joined
 from opferry.exporter.flow.plan import Refusal, Restart
 from opferry.exporter.flow.recording import CURRENT
 from opferry.exporter.flow.scalars import both, either, is_traced, not_, number, truth
@@ -26,7 +27,7 @@ from opferry.exporter.flow.values import (
     varies_in_length,
 )
 
-__all__ = ["Frame", "evaluate", "leave", "not_", "one", "truth"]
+__all__ = ["Frame", "evaluate", "joined", "leave", "not_", "one", "truth"]
 
 Thunk = Callable[[], Any]
 #: What a bare ``except`` of the model must let through.
@@ -36,6 +37,8 @@ CONTROL = (Restart, Refusal, Split)
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if CURRENT.get(None) is None:
         return function(*args, **kwargs)
+    if function is getattr and len(args) == 2 and type(args[1]) is Name:
+        return once(lambda: _named(args[1], dir(args[0]), functools.partial(getattr, args[0])))
     if replacement := calls.replacement_of(function, args):
         if function in (list, tuple) and type(args[0]) is Steps:
             return function(gather(args[0], lambda item: [item]))
@@ -149,10 +152,18 @@ def item(owner: Any, key: Any) -> Any:
         return owner[key]
     if has_run(owner) or type(owner) is Range:
         return once(lambda: lists.item_in(owner, key))
+    if type(key) is Name and hasattr(owner, "keys"):
+        return once(lambda: _named(key, list(owner.keys()), owner.__getitem__))
     is_index = isinstance(key, torch.SymInt) or (is_traced(key) and not isinstance(owner, Mapping))
     if is_index and hasattr(owner, "__len__") and not hasattr(owner, "shape"):
         return once(lambda: _picked(owner, number(key)))
     return owner[key]
+
+
+def _named(name: Name, known: list[Any], look_up: Callable[[str], Any]) -> Any:
+    if name in known or not (found := name.among(known)):
+        return look_up(name)
+    return _picked({number: look_up(each) for number, each in found.items()}, name.number)
 
 
 def _picked(owner: Any, index: Any) -> Any:

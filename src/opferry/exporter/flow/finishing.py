@@ -55,7 +55,7 @@ def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
             outside = [
                 user
                 for user in node.users
-                if region not in list(recording.region_of.get(user, recording.root).outwards())
+                if not recording.region_of.get(user, recording.root).is_within(region)
             ]
             if outside and is_same_view(node.meta.get("val"), source.meta.get("val")):
                 for user in outside:
@@ -78,14 +78,14 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
     """A tensor may leave a region through Python state that we did not see, such as a cache."""
     variable = set(graph.find_nodes(op="placeholder")[len(recording.weights) :])
     for node in graph.nodes:
-        around = set(recording.region_of.get(node, recording.root).outwards())
+        region = recording.region_of.get(node, recording.root)
         for source in variable.intersection(node.all_input_nodes):
             variable.add(node)
             while _writes(source):  # Such a node stands for the tensor that it wrote to.
                 source = _writes(source)[0]
             is_exit = node.target in (markers.join, markers.last, _aten.sym_size.int)
             is_tensor = isinstance(source.meta.get("val"), torch.Tensor)
-            if is_tensor and not is_exit and recording.region_of[source] not in around:
+            if is_tensor and not is_exit and not region.is_within(recording.region_of[source]):
                 raise Refusal(
                     f"A tensor that {origin.origin_of(source).source} computes in a branch or loop "
                     "is kept in Python state that the export cannot carry, and is used later.",

@@ -13,7 +13,8 @@ from opferry.compat import shapes
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.flow import blocks, branches, markers
-from opferry.exporter.flow.merging import Conflict, LoopMerger
+from opferry.exporter.flow.mergers import LoopMerger
+from opferry.exporter.flow.merging import Conflict
 from opferry.exporter.flow.plan import Assumption, Refusal, Restart, Site
 from opferry.exporter.flow.recording import CURRENT, Recording
 from opferry.exporter.flow.regions import Region

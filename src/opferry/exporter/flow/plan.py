@@ -44,6 +44,13 @@ class Assumption(NamedTuple):
     path: tuple[Any, ...] = ()
 
 
+class EmptyTest(NamedTuple):
+    """A line of an installed package that tests for an empty axis, with the sizes that it reads."""
+
+    symbols: set[Any]
+    stack: set[CodeType]
+
+
 class Restart(BaseException):
     """The plan has changed. It is no ``Exception``, so that the model does not catch it."""
 
@@ -73,6 +80,8 @@ class Plan:
     functions: dict[FunctionType, CodeType] = field(default_factory=dict)
     #: Functions of installed packages in which a condition on sizes becomes a branch.
     branching: set[Function] = field(default_factory=set)
+    #: Lines of installed packages whose test for an empty axis becomes a branch.
+    empty_branches: set[Site] = field(default_factory=set)
     treated: set[tuple[Site, Treatment]] = field(default_factory=set)
     #: Weights and buffers, by their place among the inputs, that are no constants.
     changing: set[int] = field(default_factory=set)
@@ -84,18 +93,24 @@ class Plan:
 
     def copy(self) -> "Plan":
         """With all that holds for any capture of these functions."""
-        return Plan(self.is_active, self.retreats, set(self.wanted), branching=set(self.branching))
+        plan = Plan(self.is_active, self.retreats, set(self.wanted))
+        plan.branching, plan.empty_branches = set(self.branching), set(self.empty_branches)
+        return plan
 
-    def with_branches_for(self, assumptions: list[Assumption]) -> "Plan | None":
-        """A plan in which the model's decisions are branches, if that is a new one."""
+    def with_branches_for(
+        self, assumptions: list[Assumption], tests: dict[Site, EmptyTest]
+    ) -> "Plan | None":
+        """A plan in which the model's decisions and tests are branches, if that is a new one."""
         decisions = [each for each in assumptions if each.kind == "decision"]
         functions = {Function.innermost(each.stack) for each in decisions}
         new = [each for each in functions - self.branching if is_installed(each.path)]
-        if self.retreats or not new:
+        if self.retreats or not (new or tests.keys() - self.empty_branches):
             return None
         plan = self.copy()
         plan.is_active, plan.branching = True, plan.branching | functions
         plan.wanted.update(code for each in decisions for code in each.stack)
+        plan.empty_branches.update(tests)
+        plan.wanted.update(*(each.stack for each in tests.values()))
         return plan
 
     def for_survey(self) -> "Plan":

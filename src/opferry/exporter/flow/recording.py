@@ -14,7 +14,7 @@ from torch.fx import Node
 from opferry.compat import proxies, shapes
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.flow import markers, sources
-from opferry.exporter.flow.plan import Assumption, Plan, Refusal, Site
+from opferry.exporter.flow.plan import Assumption, EmptyTest, Plan, Refusal, Site
 from opferry.exporter.flow.regions import Region
 from opferry.exporter.flow.solving import holds
 from opferry.exporter.flow.values import Condition, negation
@@ -37,6 +37,7 @@ class Recording:
         #: Whether the capture only goes on to find more functions to rewrite.
         self.is_scouting = False
         self.assumptions: dict[Any, Assumption] = {}
+        self.empty_tests: dict[Site, EmptyTest] = {}
         self.cautions: list[str] = []
         self.region_of: dict[Node, Region] = {}
         self.written: set[Node] = set()
@@ -87,9 +88,8 @@ class Recording:
 
     def is_visible(self, value: Any) -> bool:
         """Whether the number can be computed in the present region."""
-        around = set(self.region.outwards())
         symbols = shapes.expression(value).free_symbols
-        return all(self._homes.get(symbol, self.region) in around for symbol in symbols)
+        return all(self.region.is_within(self._homes.get(each, self.region)) for each in symbols)
 
     def is_local(self, formula: Any) -> bool:
         """Whether no other region knows any of its symbols."""

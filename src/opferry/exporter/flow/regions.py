@@ -32,6 +32,9 @@ class Region:
             yield region
             region = region.parent
 
+    def is_within(self, other: "Region | None") -> bool:
+        return any(region is other for region in self.outwards())
+
     def all_facts(self) -> list[Any]:
         return [fact for region in self.outwards() for fact in region.facts]
 

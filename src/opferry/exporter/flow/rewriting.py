@@ -141,6 +141,16 @@ class _Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         return _runtime("item", node.value, node.slice) if isinstance(node.ctx, ast.Load) else node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        def part(each: Any) -> ast.expr:
+            if isinstance(each, ast.FormattedValue):
+                is_plain = each.conversion < 0 and not each.format_spec
+                return each.value if is_plain else ast.JoinedStr([each])
+            return each
+
+        self.generic_visit(node)
+        return _runtime("joined", *map(part, node.values))
+
     def visit_Lambda(self, node: ast.Lambda) -> Any:
         node.body = _runtime("leave", _runtime("evaluate", _thunk(self.visit(node.body))))
         return node

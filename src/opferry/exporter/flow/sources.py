@@ -178,6 +178,11 @@ def raised_at(error: BaseException) -> Site:
     return [site for site in sites if is_model(site.path)][-1]
 
 
+def codes_raising(error: BaseException) -> list[CodeType]:
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [code for code in codes if is_model(code.co_filename)]
+
+
 def text_of(site: Site) -> str:
     return textwrap.shorten(linecache.getline(*site), 100, placeholder=" ...")
 
