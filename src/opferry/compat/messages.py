@@ -11,6 +11,7 @@ NO_DERIVATIVE = (
 )
 SIZES_REFINED = ("Suggested fixes",)
 NO_VIEW = ("Cannot view a tensor",)
+UNKNOWN_OUTPUT = ("in output, which is not a known type",)
 # How a traced tensor, a size and a number that depends on data read once they are formatted.
 TRACED_VALUE = ("FakeTensor(", *(f"{kind}{digit}" for kind in "su" for digit in range(10)))
 

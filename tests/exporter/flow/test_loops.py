@@ -244,3 +244,13 @@ def paints_boxes(x):
 
 def test_assignment_at_places_that_are_known_only_at_run_time():
     assert_right(paints_boxes, shifts=[0])
+
+
+def test_a_list_of_varying_length_is_no_output_until_it_is_joined():
+    def doubled(x):
+        return [row * 2 for row in x[x[:, 0] > 0]]
+
+    finding = only(diagnosed(doubled))
+    assert "returns a list whose length depends" in finding.message
+    assert "torch.stack" in finding.advice
+    assert_right(lambda x: torch.stack(doubled(x)), shifts=[5.0])

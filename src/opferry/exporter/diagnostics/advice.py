@@ -36,6 +36,10 @@ SAME_OUTPUTS = _see(
     "Return the same number of tensors, of the same types and ranks, on every path.",
     "examples_export/plot_control_flow",
 )
+LIST_AS_OUTPUT = _see(
+    "Join the items with torch.cat or torch.stack before you return them.",
+    "examples_export/plot_control_flow",
+)
 LIST_IN_LOOP = _see(
     "Use torch.stack on the list, and go on with that tensor.", "examples_export/plot_control_flow"
 )

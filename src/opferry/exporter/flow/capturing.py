@@ -19,6 +19,7 @@ from opferry.exporter.flow.oracle import Oracle
 from opferry.exporter.flow.plan import Assumption, Plan, Refusal, Restart
 from opferry.exporter.flow.recording import CURRENT, Recording
 from opferry.exporter.flow.survey import goes_past, stand_in
+from opferry.exporter.flow.values import Run
 from opferry.exporter.flow.worlds import World
 
 _READING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
@@ -56,10 +57,22 @@ def with_flow(
                 raise
             if recording.is_scouting or _learn_from(error, recording):
                 continue
-            first_failure = first_failure or error
-            if not _retreat(plan, error):
+            failure = _in_plain_words(error)
+            first_failure = first_failure or failure
+            if not _retreat(plan, failure):
                 raise first_failure from first_failure.__cause__
     raise Refusal("Capture does not settle on the model's control flow.", advice.OUR_BUG)
+
+
+def _in_plain_words(error: BaseException) -> BaseException:
+    """If a run is among the results, PyTorch asks the reader to register our class."""
+    if str(Run) not in str(error) or not messages.says(error, messages.UNKNOWN_OUTPUT):
+        return error
+    reason = (
+        "The model returns a list whose length depends on the input, but an ONNX file has a fixed "
+        "number of outputs."
+    )
+    return Refusal(reason, advice.LIST_AS_OUTPUT)
 
 
 def _learn_from(error: BaseException, recording: Recording) -> bool:
