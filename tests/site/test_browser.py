@@ -56,7 +56,7 @@ def test_a_page_is_whole(name, view, page, address):
     assert [link for link in set(links) if link.startswith(address) and is_broken(link)] == []
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.src)") == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert view != "phone" or page.evaluate(TABLES_THAT_SCROLL) == []
+    assert page.evaluate(TABLES_THAT_SCROLL) == []
     assert page.evaluate(NARROW_FIGURES) == []
     assert page.evaluate(CODE_WITHOUT_BUTTON) == []
     assert "git+" not in page.inner_text("body")
