@@ -82,7 +82,7 @@ def _learn_from(error: BaseException, recording: Recording) -> bool:
         return True
     # The name that was looked up may have been made from a traced number.
     is_lookup = isinstance(error, KeyError | AttributeError) and not plan.retreats
-    is_lookup = is_lookup and messages.says(error, messages.TRACED_VALUE)
+    is_lookup = is_lookup and messages.names_a_traced_value(error)
     if is_lookup and swapping.rewrite(plan, sources.codes_raising(error)):
         plan.is_active = True
         return True
