@@ -10,13 +10,15 @@ install := $(python) -m pip install --disable-pip-version-check --quiet -c const
 editable := $(install) --no-build-isolation -e
 pytest := OMP_NUM_THREADS=1 $(python) -m pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 sphinx := $(python) -m sphinx -W -c . -d _build/doctrees docs _build/html $(SPHINX_ARGS)
+torch_tag := import sys, torch; print(torch.__version__, sys.implementation.cache_tag, sep='-')
+wheels := $(CACHE)/wheels/torch-$$($(python) -c "$(torch_tag)")
 native_sources := CMakeLists.txt $(shell find src/native -type f)
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help html tutorial serve test test-slow test-models test-zoo test-site test-package lint \
-	wheel extensions coverage models runtimes benchmarks clean
+	wheel extensions extension-wheels coverage models runtimes benchmarks clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -39,7 +41,7 @@ test: .venv/test .venv/native ## Run the tests
 	$(pytest) -m "not (slow or models or site or package or zoo)"
 
 test-slow: .venv/test .venv/native ## Run the long sweeps and soaks
-	$(pytest) -m slow
+	$(pytest) -m "slow and not site"
 
 test-models: .venv/test .venv/native ## Test the check on pretrained models, which it downloads
 	$(pytest) -m models tests/models
@@ -61,18 +63,18 @@ lint: .venv/test ## Run ruff and mypy
 	$(python) -m ruff format --check .
 	$(python) -m mypy
 
-extensions: .venv/docs ## Install the peers: torch-scatter, torch-cluster (compiled once), PyOp
-	@set -e; tag=$$($(python) -c "import sys, torch; print(torch.__version__, sys.implementation.cache_tag, sep='-')"); \
-	wheels="$(CACHE)/wheels/torch-$$tag"; \
-	$(install) setuptools wheel; \
-	for package in torch_scatter torch_cluster; do \
+extensions: extension-wheels ## Install the peers: torch-scatter, torch-cluster (compiled once), PyOp
+	@$(install) --no-deps --force-reinstall "$(wheels)"/*.whl
+	@$(install) onnxruntime-extensions
+
+# It changes nothing in .venv, so CI runs it beside other targets.
+extension-wheels: .venv/docs
+	@set -e; wheels="$(wheels)"; for package in torch_scatter torch_cluster; do \
 		ls "$$wheels"/$$package-*.whl >/dev/null 2>&1 || { \
 			echo "Compiling $$package, which takes several minutes."; \
 			FORCE_ONLY_CPU=1 CXXFLAGS=-g0 $(python) -m pip wheel --quiet --no-build-isolation \
 				--no-deps --no-cache-dir -c constraints.txt -w "$$wheels" $$package; }; \
-		$(install) --no-deps --force-reinstall "$$wheels"/$$package-*.whl; \
 	done
-	@$(install) onnxruntime-extensions
 
 coverage: .venv/test .venv/native ## Sweep PyTorch's operator table and rewrite docs/coverage.csv
 	$(python) benchmarks/coverage.py $(ARGS)
@@ -104,7 +106,7 @@ _build/html/index.html:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('opferry needs Python 3.11 or later: make html PYTHON=python3.11')"
 	@echo "Creating the environment in .venv."
 	@test -x $(python) || $(PYTHON) -m venv .venv
-	@$(install) cmake cmeel-eigen ninja numpy scikit-build-core
+	@$(install) cmake cmeel-eigen ninja numpy scikit-build-core setuptools wheel
 	@touch $@
 
 .venv/wheel-tools: .venv/tools

@@ -6,7 +6,7 @@ import hypothesis
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# An export makes millions of objects, and collecting as often as by default takes a fifth of a run.
+# An export makes millions of objects, and collecting as often as by default slows it down.
 gc.set_threshold(100_000, 10, 20)
 
 

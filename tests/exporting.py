@@ -2,6 +2,7 @@
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -79,3 +80,9 @@ def assert_exports(function, make_inputs, sizes=(9, 1, 2, 70), example=5, thread
         inputs = make_inputs(size, generator)
         assert_matches(run(*inputs), function(*inputs), **tolerance)
     return program
+
+
+def mostly_slow(cases, *quick):
+    """Parameters of which ``make test`` runs only those named."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in cases]

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from exporting import Function, assert_exports, export
+from exporting import Function, assert_exports, export, mostly_slow
 from findings import only, scaled
 from onnxscript import opset18 as op
 
@@ -217,7 +217,7 @@ def test_a_model_without_results_is_told_so():
     assert "no tensor" in only(opferry.diagnose(Function(lambda x: None), (X,))).message
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("kind", mostly_slow([torch.nn.LSTM, torch.nn.GRU], torch.nn.LSTM))
 def test_a_recurrent_layer_keeps_its_length_dynamic(kind):
     model = kind(3, 4, batch_first=True).eval()
     opferry.export(model, (torch.randn(2, 2, 3),), check=False)  # PyTorch remembers fixed sizes.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exporting import Function, assert_matches, plain_runner
+from exporting import Function, assert_matches, mostly_slow, plain_runner
 from findings import line_of, only
 from torch import func, nn
 from torch.autograd import functional
@@ -89,7 +89,10 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize(
+    "name",
+    mostly_slow(WAYS, "second order", "backward", "own backward", "func.grad", "vmap of jacrev"),
+)
 def test_each_way_to_differentiate(name):
     net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2))
     assert_right(WithNet(WAYS[name], net if name == "second order" else None))
@@ -175,7 +178,7 @@ def test_a_backward_operator_without_a_translation_is_found_at_the_forward_line(
     assert only(report).source == line_of(folded, "y = ")
 
 
-@pytest.mark.parametrize("p", [2, 1, 3, float("inf")])
+@pytest.mark.parametrize("p", mostly_slow([2, 1, 3, float("inf")], 2))
 def test_forces_from_pairwise_distances(p):
     def pair_forces(net, x):
         x = x.detach().requires_grad_()

@@ -20,6 +20,7 @@ def output_count(op_type):
     return 2 if op_type == "ScatterWithArg" else 1
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=600)
 @given(case=scatters())
 def test_every_simd_path_matches_a_plain_loop(case):

@@ -53,7 +53,7 @@ def test_a_script_makes_no_figure_after_it_last_shows_them(path):
     assert shows and not re.search(r"^[^#\n]*(plt\.|gallery\.(?!expect_error))", rest, re.M)
 
 
-# The build has run every script, and each notebook runs below.
+# The build has run every script, and the notebooks run below.
 @pytest.mark.parametrize("name", ["plot_first_export", "plot_cpp_kernel", "plot_replace_kernel"])
 def test_a_script_runs_alone_and_shows_its_figures(name, tmp_path):
     script = tmp_path / f"{name}.py"
@@ -69,6 +69,7 @@ def test_a_script_runs_alone_and_shows_its_figures(name, tmp_path):
     assert set(os.listdir(tmp_path)) == {script.name} | files_to_leave(name)
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_with_every_cell_twice(name, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(download(f"{name}.ipynb"), as_version=4)

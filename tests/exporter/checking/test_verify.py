@@ -236,6 +236,7 @@ def test_no_false_alarm(name, tmp_path):
     assert report.ok, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["random", "svd", "eigh", "sort ties", "float16"])
 def test_no_false_alarm_on_a_file(name, tmp_path):
     function, x = NO_ALARM[name]
@@ -274,6 +275,7 @@ def test_a_wrong_pick_is_no_tie_and_a_stable_sort_must_be_stable():
         assert only(report).stage == "mismatch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -140,6 +140,7 @@ INTEGERS = st.integers(-(2**63), 2**63 - 1)
 ITEMS = [INTEGERS, st.floats(), st.booleans(), st.text(), st.complex_numbers()]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None)
 @given(st.one_of(*ITEMS, *map(st.lists, ITEMS)))
 def test_any_constant_survives_the_file(value):

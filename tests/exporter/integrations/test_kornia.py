@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from exporting import assert_matches, export, flat_tensors, plain_runner
+from exporting import assert_matches, export, flat_tensors, mostly_slow, plain_runner
 
 geometry = pytest.importorskip("kornia.geometry", reason="needs kornia, from the test extra")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit.script|get_tps_transform)")
@@ -126,8 +126,6 @@ CHECKED = ("thin-plate spline", "affine fundamental", "triangulation", "essentia
 QUICK = ("thin-plate spline", "essential decomposition")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in ESTIMATORS]
-)
+@pytest.mark.parametrize("name", mostly_slow(ESTIMATORS, *QUICK))
 def test_estimator(name):
     assert_estimates(name, check=name in CHECKED)

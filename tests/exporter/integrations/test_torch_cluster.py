@@ -89,6 +89,7 @@ def exported_searches(route, width, dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["standard", "native", "twin"])
 @pytest.mark.parametrize(
     ("width", "dtype"),
@@ -110,6 +111,7 @@ def test_the_same_neighbours_are_kept_among_ties_and_beyond_the_limit(
     assert_matches(exported_searches(route, width, dtype)(x, batch), searches(x, batch))
 
 
+@pytest.mark.slow
 @both_routes
 def test_a_random_start_stays_random_and_passes_the_check(native):
     def function(pos, batch):

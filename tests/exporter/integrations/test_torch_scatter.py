@@ -1,12 +1,12 @@
 import pytest
 import torch
-from exporting import assert_exports, assert_matches, export, plain_runner
+from exporting import assert_exports, assert_matches, export, mostly_slow, plain_runner
 
 torch_scatter = pytest.importorskip("torch_scatter", reason="make extensions builds it")
 
 REDUCTIONS = ("sum", "mean", "min", "max")
 SIZES = (0, 1, 2, 40)
-DTYPES = [torch.float32, torch.int64, pytest.param(torch.float64, marks=pytest.mark.slow)]
+DTYPES = mostly_slow([torch.float32, torch.int64, torch.float64], torch.float32)
 
 
 def function(name):
@@ -41,6 +41,7 @@ def test_scatter_and_segment_coo(given, dtype):
     assert_exports(model, make_inputs, SIZES)
 
 
+@pytest.mark.slow
 def test_composites_count_their_groups_at_run_time():
     def model(src, index):
         names = ("add", "softmax", "log_softmax", "logsumexp", "std")

@@ -14,6 +14,7 @@ def test_opinfo(dtype):
     assert_opinfo("istft", dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype, atol", [(torch.float32, 1e-5), (torch.float64, 1e-12)], ids=str)
 def test_every_option_on_dynamic_frames_and_length(dtype, atol):
     def model(parts, window, like):

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from exporting import Function, assert_matches, export, flat_tensors, native_runner, plain_runner
+from exporting import (
+    Function,
+    assert_matches,
+    export,
+    flat_tensors,
+    mostly_slow,
+    native_runner,
+    plain_runner,
+)
 from opinfo import TOLERANCE, assert_samples_export, samples
 
 import opferry
@@ -231,7 +239,9 @@ DYNAMIC = {
 
 
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", DYNAMIC)
+@pytest.mark.parametrize(
+    "name", mostly_slow(DYNAMIC, "inv_ex", "solve", "qr", "eigh", "reduced svd")
+)
 def test_dynamic_sizes(name, native):
     function, make_inputs = DYNAMIC[name]
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ def factorisations(a):
     )
 
 
+@pytest.mark.slow
 def test_singular_empty_and_non_finite_matrices_give_what_the_standard_nodes_give():
     case = factorisations, [torch.eye(4, dtype=torch.float64).repeat(3, 1, 1)], [[0, 1, 2]]
     native = native_runner(*case, uses=MATRIX_OPERATORS.split())

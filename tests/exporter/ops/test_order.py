@@ -141,6 +141,7 @@ def test_sorts_searches_and_scans_give_eagers_indices(dtype, data):
     assert_matches(exported(sorts_and_scans, dtype)(x), sorts_and_scans(x), **EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("dtype", [*TYPES, *SMALL_TYPES])
 @given(data=st.data())

@@ -33,7 +33,8 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("example", [5, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [5, 6])
 @pytest.mark.parametrize("name", CALLS)
 def test_other_lengths(name, example):
     def make_inputs(n, generator):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_exports, assert_matches, export, plain_runner
+from exporting import assert_exports, assert_matches, export, mostly_slow, plain_runner
 from opinfo import assert_opinfo, assert_samples_export, samples, table
 from torch import special
 
@@ -121,7 +121,7 @@ def assert_accurate(function, reference, dtype, *points):
     assert_matches([got[kept]], expected[kept], rtol=rtol, atol=atol)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", mostly_slow(FLOATS, torch.float32))
 @pytest.mark.parametrize("name", UNARY)
 def test_relative_accuracy(name, dtype):
     function, reference, points = UNARY[name]

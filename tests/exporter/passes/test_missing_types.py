@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_exports, assert_matches, export, plain_runner
+from exporting import assert_exports, assert_matches, export, mostly_slow, plain_runner
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 
@@ -45,7 +45,9 @@ def check(functions, dtype, a, b):
     assert_matches(plain_runner(export(every, (a, b)))(a, b), every(a, b), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS], ids=str)
+@pytest.mark.parametrize(
+    "dtype", mostly_slow([torch.bool, *INTEGERS], torch.bool, torch.int8), ids=str
+)
 def test_integers_give_the_same_bits_and_wrap_around(dtype):
     a, b = torch.randint(-120, 120, (2, 4, 4), generator=torch.Generator().manual_seed(0))
     a[0], b[:, 1] = 0, 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_matches, export, plain_runner
+from exporting import assert_matches, export, mostly_slow, plain_runner
 from torch import nn
 
 import opferry
@@ -42,9 +42,7 @@ class Text(nn.Module):
         return y.amax(1), y.sum(1), y.var(-1), y.tril(-1), steps >= 4, pieces
 
 
-@pytest.mark.parametrize(
-    "opset", [11, *(pytest.param(v, marks=pytest.mark.slow) for v in (12, 13, 14, 16)), 17]
-)
+@pytest.mark.parametrize("opset", mostly_slow([11, 12, 13, 14, 16, 17], 17))
 @pytest.mark.parametrize(
     ("kind", "example", "other", "axes"),
     [(Vision, (2, 3, 10, 12), (3, 3, 15, 9), [0, 2, 3]), (Text, (2, 5, 8), (3, 9, 8), [0, 1])],
