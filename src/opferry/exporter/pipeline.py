@@ -91,7 +91,7 @@ def _better_plan(outcome: Outcome) -> Plan | None:
     if not outcome.report.ok:
         return plan.without_size_branches() if outcome.is_captured else None
     found = outcome.sizes
-    return found and plan.with_branches_for(found.doubts, found.empty_tests)
+    return plan.with_branches_for(found.doubts, found.empty_tests) if found else None
 
 
 def _export(
