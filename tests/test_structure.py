@@ -28,14 +28,9 @@ ROOMS = [
     ["evaluator"],
     ["ort"],
     ["exporter.diagnostics", "exporter.registry"],
-    ["exporter"],  # What the stages hand on: the request, the program and so on.
-    ["exporter.flow"],  # Capture records it, and the later stages read that.
-    ["exporter.capture", "exporter.convert", "exporter.passes", "exporter.checking"],
+    ["exporter"],
     ["exporter.ops"],
     ["exporter.integrations"],
-    ["exporter.other_sizes"],
-    ["exporter.verification"],
-    ["exporter.stateful"],
     ["exporter.pipeline"],
     ["exporter.api", "gallery"],
     [""],
@@ -195,7 +190,7 @@ def test_a_second_rule_for_an_overload_is_an_error(kind, target):
 
 def test_every_pass_is_an_onnx_ir_pass_that_states_its_rule():
     from opferry.exporter.passes.order import passes_for
-    from opferry.exporter.request import read_request
+    from opferry.exporter.request.options import read_request
 
     request = read_request(torch.nn.ReLU(), (torch.ones(1),), native=True)
     assert all(isinstance(each, passes.PassBase) and each.__doc__ for each in passes_for(request))

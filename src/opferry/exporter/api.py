@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from opferry.compat.operators import pytree
+from opferry.exporter.capture.stateful.export import has_state, verify_steps
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
+from opferry.exporter.checking.verification import check_inputs
 from opferry.exporter.diagnostics.report import Caution, ExportError, Report
-from opferry.exporter.old_exporter import by_name, in_mode
 from opferry.exporter.pipeline import LOCK, run_pipeline
-from opferry.exporter.request import Inputs, Model, as_inputs, as_model, read_request
+from opferry.exporter.request.old_exporter import by_name, in_mode
+from opferry.exporter.request.options import Inputs, Model, as_inputs, as_model, read_request
+from opferry.exporter.request.structures import register_dataclasses
 from opferry.exporter.saving import require_writable, save
-from opferry.exporter.stateful import has_state, verify_steps
-from opferry.exporter.structures import register_dataclasses
-from opferry.exporter.verification import check_inputs
 
 
 def export(

@@ -11,32 +11,32 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.compat.tracing import as_onnx_export
-from opferry.exporter import stateful
 from opferry.exporter.capture import sizes
+from opferry.exporter.capture.control_flow.tracing.capturing import recording_of
+from opferry.exporter.capture.control_flow.tracing.plan import Plan
 from opferry.exporter.capture.failures import explain_capture
 from opferry.exporter.capture.gradients import NoDerivative
-from opferry.exporter.capture.memory import Memory
+from opferry.exporter.capture.stateful import export
+from opferry.exporter.capture.stateful.memory import Memory
 from opferry.exporter.capture.trace import blockers, capture
 from opferry.exporter.checking.eager import run_eager
+from opferry.exporter.checking.inputs.other_sizes import OtherSizes
 from opferry.exporter.checking.subject import no_kernel
 from opferry.exporter.checking.tolerance import Tolerance
+from opferry.exporter.checking.verification import check_export
 from opferry.exporter.convert.decompose import decompose
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
-from opferry.exporter.flow.capturing import recording_of
-from opferry.exporter.flow.plan import Plan
-from opferry.exporter.naming import give_names
-from opferry.exporter.other_sizes import OtherSizes
+from opferry.exporter.passes.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
-from opferry.exporter.program import FALLBACK_KEY, Program
+from opferry.exporter.program.onnx_program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
-from opferry.exporter.request import Request
+from opferry.exporter.request.options import Request
 from opferry.exporter.saving import weights_kept_apart
-from opferry.exporter.verification import check_export
 from opferry.ort.missing_kernels import nodes_without_kernel
 
 #: Held while anything of PyTorch's, onnxscript's or the model's is patched.
@@ -78,7 +78,7 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
         if outcome.sizes and report.ok:
             outcome.sizes.enforce(report)
         if outcome.program is not None and outcome.memory:
-            stateful.add_defaults(outcome.program.model, outcome.memory)
+            export.add_defaults(outcome.program.model, outcome.memory)
     report.findings = list(dict.fromkeys(report.findings))
     report.notes = list(dict.fromkeys(report.notes))
     begin(f"Done. Findings: {len(report.findings)}.")
@@ -101,7 +101,7 @@ def _export(
     report = outcome.report
     with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
         begin("Capturing the model with torch.export.")
-        captured, request, outcome.memory = stateful.capture_with_state(
+        captured, request, outcome.memory = export.capture_with_state(
             request, lambda wanted: _capture(wanted, outcome, plan), report
         )
         try:
@@ -113,7 +113,7 @@ def _export(
             if outcome.program is not None:
                 begin("Running the graph passes.")
                 _finish(outcome.program, request, report)
-                stateful.name_state(outcome.program.model, outcome.memory)
+                export.name_state(outcome.program.model, outcome.memory)
                 outcome.sizes = OtherSizes(request, outcome.program)
         except Exception as error:
             outcome.program = None
@@ -122,7 +122,7 @@ def _export(
         begin("Checking the result in ONNX Runtime against PyTorch.")
         checked = check_export(request, outcome.program, tolerance, outcome.sizes)
         if checked.ok and outcome.memory:
-            checked.findings += stateful.check_steps(
+            checked.findings += export.check_steps(
                 request, outcome.memory, outcome.program, tolerance
             ).findings
         report.findings += checked.findings

@@ -8,7 +8,7 @@ from findings import only, stock_export
 from onnxscript import opset18 as op
 
 import opferry
-from opferry.exporter.checking import draws
+from opferry.exporter.checking.locating import draws
 
 aten = torch.ops.aten
 P = torch.rand(200, generator=torch.Generator().manual_seed(0))

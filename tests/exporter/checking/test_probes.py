@@ -8,7 +8,7 @@ from onnxscript import opset18 as op
 from torch import nn
 
 import opferry
-from opferry.exporter import verification
+from opferry.exporter.checking import verification
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 aten = torch.ops.aten

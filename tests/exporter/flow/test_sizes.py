@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.export import Dim
 
 import opferry
-from opferry.exporter.flow.solving import solutions
+from opferry.exporter.program.solving import solutions
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opferry.compat import gradients, messages
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, one_line
-from opferry.exporter.program import call_nodes
+from opferry.exporter.program.onnx_program import call_nodes
 
 _DERIVATIVE_OF = "opferry.derivative_of"
 

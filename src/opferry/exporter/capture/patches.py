@@ -11,8 +11,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
+from opferry.exporter.capture.control_flow.tracing.capturing import traced_call
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.flow.capturing import traced_call
 from opferry.exporter.registry import CAPTURE_CONTEXTS, CAPTURE_PATCHES
 
 

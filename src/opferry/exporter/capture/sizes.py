@@ -12,10 +12,15 @@ from torch.fx import traceback as fx_traceback
 
 from opferry.compat.operators import pytree
 from opferry.compat.tracing import watching_ranges
-from opferry.exporter.declared import declared_sizes, is_frozen, is_hint, traced_inputs
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding
-from opferry.exporter.request import Request
+from opferry.exporter.request.declared_sizes import (
+    declared_sizes,
+    is_frozen,
+    is_hint,
+    traced_inputs,
+)
+from opferry.exporter.request.options import Request
 
 
 def relaxed(dynamic_shapes: Any) -> Any:

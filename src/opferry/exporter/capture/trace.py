@@ -14,17 +14,17 @@ from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fix
 
 from opferry.compat import messages
 from opferry.compat.tracing import UserError, as_onnx_export, symbolic_sizes, without_names
+from opferry.exporter.capture.control_flow.tracing.capturing import with_flow
+from opferry.exporter.capture.control_flow.tracing.plan import Plan, Refusal
 from opferry.exporter.capture.failures import explain_capture
 from opferry.exporter.capture.gradients import with_gradients
 from opferry.exporter.capture.patches import patches_applied
 from opferry.exporter.capture.sizes import relaxed
-from opferry.exporter.capture.writes import writes_watched
+from opferry.exporter.capture.stateful.writes import writes_watched
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.flow.capturing import with_flow
-from opferry.exporter.flow.plan import Plan, Refusal
 from opferry.exporter.registry import Unsupported, load_rules
-from opferry.exporter.request import Inputs
-from opferry.exporter.state import preserved
+from opferry.exporter.request.options import Inputs
+from opferry.exporter.state.snapshot import preserved
 
 
 @contextlib.contextmanager

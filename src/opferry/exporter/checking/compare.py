@@ -8,7 +8,7 @@ from opferry.exporter.checking.eager import EagerRun
 from opferry.exporter.checking.subject import Subject, as_tensor
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics.report import Report
-from opferry.exporter.request import Inputs
+from opferry.exporter.request.options import Inputs
 
 
 class Mismatch(NamedTuple):

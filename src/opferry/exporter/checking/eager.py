@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 from opferry.compat import messages
 from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
 from opferry.compat.tracing import FakeTensorMode
-from opferry.exporter.checking.deadline import deadline
+from opferry.exporter.checking.inputs.deadline import deadline
 from opferry.exporter.checking.weights import BeforeWrites
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
-from opferry.exporter.request import Inputs, Model
-from opferry.exporter.running import copied, with_gradients_if_needed
-from opferry.exporter.state import has_values, preserved
-from opferry.exporter.structures import register_dataclasses
+from opferry.exporter.request.options import Inputs, Model
+from opferry.exporter.request.structures import register_dataclasses
+from opferry.exporter.state.calling import copied, with_gradients_if_needed
+from opferry.exporter.state.snapshot import has_values, preserved
 
 SEED = 0
 _LARGE_WEIGHT = 64 << 10

@@ -15,8 +15,8 @@ from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
-from opferry.exporter.program import carried, has_domain, needs_python
-from opferry.exporter.request import Inputs, flat_inputs
+from opferry.exporter.program.onnx_program import carried, has_domain, needs_python
+from opferry.exporter.request.options import Inputs, flat_inputs
 from opferry.graph.loading import is_program, load_ir
 from opferry.ort.library import library_path
 from opferry.ort.missing_kernels import nodes_without_kernel

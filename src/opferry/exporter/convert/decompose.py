@@ -17,12 +17,12 @@ from opferry.compat.decomposing import (
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
+from opferry.exporter.capture.control_flow.tracing.capturing import retracing
 from opferry.exporter.convert import complex_values
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.flow.capturing import retracing
-from opferry.exporter.flow.structure import structure
+from opferry.exporter.program.structure import structure
 from opferry.exporter.registry import (
     COMPLEX_RULES,
     DECOMPOSITIONS,
@@ -33,7 +33,7 @@ from opferry.exporter.registry import (
     rules_for,
     with_defaults,
 )
-from opferry.exporter.request import Request
+from opferry.exporter.request.options import Request
 
 # Why an operator was left whole. Translation reports it, or falls back.
 Failures = dict[Any, Exception]

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.flow import markers
-from opferry.exporter.flow.structure import run_branch, run_loop
-from opferry.exporter.program import TOKEN
+from opferry.exporter.program import markers
+from opferry.exporter.program.onnx_program import TOKEN
+from opferry.exporter.program.structure import run_branch, run_loop
 from opferry.graph import builder
 from opferry.graph.builder import Traced
 

@@ -21,7 +21,7 @@ from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
 from opferry.exporter.convert.subgraphs import SUBGRAPH_CALLS, keep_token
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.program import call_nodes
+from opferry.exporter.program.onnx_program import call_nodes
 from opferry.exporter.registry import (
     CUSTOM_OPS,
     TRANSLATIONS,
@@ -29,7 +29,7 @@ from opferry.exporter.registry import (
     rules_for,
     with_defaults,
 )
-from opferry.exporter.request import Request
+from opferry.exporter.request.options import Request
 from opferry.graph import builder
 
 

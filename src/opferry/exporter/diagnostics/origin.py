@@ -17,11 +17,11 @@ import torch
 from opferry.compat.operators import OpOverload, OpOverloadPacket, qualified_name
 
 _EXPORTER = os.path.dirname(os.path.dirname(__file__))
-_OURS = os.path.dirname(_EXPORTER) + os.sep
+OURS = os.path.dirname(_EXPORTER) + os.sep
 _RULES = tuple(os.path.join(_EXPORTER, name, "") for name in ("ops", "integrations", "passes"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _SYMPY = os.path.dirname(sympy.__file__) + os.sep
-_FRAMEWORK = (_OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
+_FRAMEWORK = (OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
 _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")

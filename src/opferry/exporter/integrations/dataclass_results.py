@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
-from opferry.exporter.structures import register_dataclasses
+from opferry.exporter.request.structures import register_dataclasses
 
 
 @capture_patch(WHOLE_CAPTURE)

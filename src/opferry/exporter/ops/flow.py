@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opferry.exporter.flow import markers
+from opferry.exporter.program import markers
 from opferry.exporter.registry import capture_patch, translation
 from opferry.graph.builder import Traced, failing_unless, op
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from opferry.exporter.program import TOKEN
+from opferry.exporter.program.onnx_program import TOKEN
 from opferry.graph.builder import DOUBLE, INT64, Traced, constant, failing_unless, op, recording
 from opferry.graph.editing import ModelPass
 

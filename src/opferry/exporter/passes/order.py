@@ -18,7 +18,7 @@ from opferry.exporter.passes.scatter_elements import MendScatterElements
 from opferry.exporter.passes.scatter_nd import SerialiseScatterND
 from opferry.exporter.passes.scatter_room import MakeRoomForUpdates
 from opferry.exporter.passes.small_sigmoid import SpellOutSmallSigmoids
-from opferry.exporter.request import Request
+from opferry.exporter.request.options import Request
 from opferry.graph.builder import OPSET
 
 

@@ -1,0 +1,1 @@
+"""What ``if``, ``for``, calls and containers do on traced values."""

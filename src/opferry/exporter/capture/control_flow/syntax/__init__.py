@@ -1,0 +1,1 @@
+"""Turn a function's source into a function that calls the operators."""

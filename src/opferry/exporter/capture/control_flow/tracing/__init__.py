@@ -1,0 +1,1 @@
+"""Trace branches and loops into regions, and merge what they leave."""

@@ -1,0 +1,131 @@
+"""Once the model has returned: check what regions cannot hold, and mark them in the graph."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opferry.compat.operators import OpOverload
+from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Restart
+from opferry.exporter.capture.control_flow.tracing.recording import Recording
+from opferry.exporter.capture.control_flow.tracing.writes import is_same_view, owner_of, written_by
+from opferry.exporter.diagnostics import advice, origin
+from opferry.exporter.program import markers
+
+#: In the meta of a node that saves or restores a tensor which a region writes to.
+RESTORING = "opferry.restoring"
+_MODULES = "nn_module_stack"  # torch.export wants it on every node.
+_aten = torch.ops.aten
+# What merging makes, for variables that nothing may read again.
+_SPARE = (markers.join, _aten.clone.default, _aten.zeros.default, _aten.scalar_tensor.default)
+
+
+def finish(recording: Recording, token: Node | None) -> None:
+    graph = recording.tracer.graph
+    if changed := {recording.folded[node] for node in recording.written & recording.folded.keys()}:
+        recording.plan.changing |= changed
+        raise Restart
+    if token is not None and token.target is not _aten.zeros.default:
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(markers.keep, (token,)).meta["val"] = token.meta["val"]
+    if len(recording.regions) > 1:
+        _skip_idle_calls(recording, graph)
+        _erase_unused(recording, graph)
+        _refuse_leaks(recording, graph)
+        _refuse_shared_memory(recording, graph)
+        _mark(recording, graph)
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    modules: Any = next((node.meta[_MODULES] for node in calls if _MODULES in node.meta), {})
+    for node in calls:
+        node.meta.setdefault(_MODULES, dict(itertools.islice(modules.items(), 1)))
+
+
+def _writes(node: Node) -> list[Node]:
+    return list(written_by(node.target, node.args, node.kwargs))
+
+
+def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
+    """``x.float()`` may return ``x`` itself, for which tracing uses that call from then on."""
+    for node in graph.nodes:
+        source = next(iter(node.all_input_nodes), None)
+        region = recording.region_of.get(node, recording.root)
+        if source and region is not recording.root and not _writes(node):
+            outside = [
+                user
+                for user in node.users
+                if not recording.region_of.get(user, recording.root).is_within(region)
+            ]
+            if outside and is_same_view(node.meta.get("val"), source.meta.get("val")):
+                for user in outside:
+                    user.replace_input_with(node, source)
+
+
+def _erase_unused(recording: Recording, graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        region = recording.region_of.get(node, recording.root)
+        discarded = [each for each in region.outwards() if each.is_discarded]
+        if discarded and _writes(node):
+            node.replace_all_uses_with(_writes(node)[0])
+        if not node.users and (discarded or node.target in _SPARE or node.op == "get_attr"):
+            graph.erase_node(node)
+        elif discarded:  # A size that was first needed there.
+            recording.region_of[node] = discarded[-1].parent or recording.root
+
+
+def _refuse_leaks(recording: Recording, graph: Graph) -> None:
+    """A tensor may leave a region through Python state that we did not see, such as a cache."""
+    variable = set(graph.find_nodes(op="placeholder")[len(recording.weights) :])
+    for node in graph.nodes:
+        region = recording.region_of.get(node, recording.root)
+        for source in variable.intersection(node.all_input_nodes):
+            variable.add(node)
+            while _writes(source):  # Such a node stands for the tensor that it wrote to.
+                source = _writes(source)[0]
+            is_exit = node.target in (markers.join, markers.last, _aten.sym_size.int)
+            is_tensor = isinstance(source.meta.get("val"), torch.Tensor)
+            if is_tensor and not is_exit and not region.is_within(recording.region_of[source]):
+                raise Refusal(
+                    f"A tensor that {origin.origin_of(source).source} computes in a branch or loop "
+                    "is kept in Python state that the export cannot carry, and is used later.",
+                    advice.STATE_IN_BRANCH,
+                )
+
+
+def _refuse_shared_memory(recording: Recording, graph: Graph) -> None:
+    """A merged value is a copy, so a write to it or to its source would miss the other."""
+    if not recording.aliases or not recording.written:
+        return
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    writes: dict[Node, list[Node]] = defaultdict(list)
+    last_read: dict[Node, int] = {}
+    for node, place in places.items():
+        is_restoring = node.meta.get(RESTORING)
+        for written in () if is_restoring else _writes(node):
+            writes[owner_of(written)].append(node)
+        if node.target is not _aten.sym_size.int and not is_restoring:
+            last_read.update((owner_of(source), place) for source in node.all_input_nodes)
+    for merged, source, site in recording.aliases:
+        for written, other in ((merged, source), (source, merged)) if merged in places else ():
+            for write in writes[written]:
+                if places[merged] < places[write] < last_read.get(other, 0):
+                    raise Refusal(
+                        f"After the branch or loop at {site}, two variables share their memory on "
+                        f"some paths only, and {origin.origin_of(write).source} writes to it.",
+                        advice.WRITE_IN_BRANCH,
+                        site,
+                    )
+
+
+def _mark(recording: Recording, graph: Graph) -> None:
+    current: Any = recording.root
+    for node in list(graph.nodes):
+        region = recording.region_of.get(node, recording.root)
+        if node.op in ("call_function", "output") and region is not current:
+            with graph.inserting_before(node):
+                graph.call_function(markers.enter, (region.index,)).meta["val"] = None
+            current = region
+        if node.op == "call_function" and not isinstance(node.target, OpOverload):
+            # Export moves what lies between two changes of the grad mode, or drops it.
+            current = current if node.meta.get("val") is not None else None

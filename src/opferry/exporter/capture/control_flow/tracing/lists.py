@@ -1,0 +1,252 @@
+"""Lists whose length is only known when the model runs, as tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opferry.compat.operators import assume
+from opferry.compat.shapes import expression
+from opferry.exporter.capture.control_flow.tracing.values import (
+    DTYPES,
+    Range,
+    Run,
+    Steps,
+    has_run,
+    number_type,
+)
+
+
+class Layout(NamedTuple):
+    """What the items of a list have in common."""
+
+    dtype: torch.dtype
+    number: type | None
+    shape: list[Any]
+    axis: int | None  # Along which they differ.
+
+
+def layout_of(items: Sequence[Any], is_fixed: Callable[[Any], bool]) -> Layout | None:
+    """``is_fixed`` tells a size that is the same for all items that one of these stands for."""
+    kinds, shapes = set(), []
+    for item in items:
+        if isinstance(item, Run):
+            kinds.add((item.data.dtype, item.number))
+            shapes.append(item.item_shape())
+        elif isinstance(item, Tensor) and not item.is_complex():
+            kinds.add((item.dtype, None))
+            shapes.append(list(item.shape))
+        elif number := number_type(item):
+            kinds.add((DTYPES[number], number))
+            shapes.append([])
+        else:
+            return None
+    if len(kinds) != 1 or len(set(map(len, shapes))) != 1:
+        return None
+    differing = [
+        axis
+        for axis, sizes in enumerate(zip(*shapes, strict=True))
+        if any(size is None or not is_fixed(size) for size in sizes)
+        or len(set(map(expression, sizes))) > 1
+    ]
+    if len(differing) > 1:
+        return None
+    return Layout(*kinds.pop(), shapes[0], differing[0] if differing else None)
+
+
+def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
+    return stacked.movedim(0, axis).flatten(axis, axis + 1)
+
+
+def packed_data(items: Sequence[Any], layout: Layout) -> Tensor:
+    axis = layout.axis
+
+    def piece(item: Any) -> Tensor:
+        if isinstance(item, Run):
+            return item.data if item.axis == axis else _side_by_side(item.data, axis or 0)
+        if layout.number:
+            return torch.scalar_tensor(item, dtype=layout.dtype)[None]
+        return item[None] if axis is None else item
+
+    if items:
+        return _concatenated([piece(item) for item in items], axis or 0)
+    shape = [0 if place == axis else size for place, size in enumerate(layout.shape)]
+    return torch.zeros([0, *shape] if axis is None else shape, dtype=layout.dtype)
+
+
+def packed_lengths(items: Sequence[Any], axis: int) -> Tensor:
+    def piece(item: Any) -> Tensor:
+        if isinstance(item, Run) and item.lengths is not None:
+            return item.lengths
+        count, shape = (item.count, item.item_shape()) if isinstance(item, Run) else (1, item.shape)
+        return torch.full([count], shape[axis], dtype=torch.int64)
+
+    pieces = [piece(item) for item in items]
+    return _concatenated(pieces, 0) if pieces else torch.zeros(0, dtype=torch.int64)
+
+
+def _concatenated(pieces: list[Tensor], axis: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+
+
+def packed(items: Sequence[Any]) -> Run:
+    if len(items) == 1 and isinstance(items[0], Run):
+        return items[0]
+    layout = layout_of(items, lambda size: True)
+    if layout is None:
+        raise TypeError("The items of a list whose length varies must agree in type and shape.")
+    lengths = None if layout.axis is None else packed_lengths(items, layout.axis)
+    return Run(packed_data(items, layout), layout.number, layout.axis, lengths)
+
+
+def item_of(run: Run, index: Any) -> Any:
+    if run.lengths is None:
+        item = run.data.select(0, index)
+        return item.item() if run.number else item
+    length = run.lengths.select(0, index)
+    start, size = (run.lengths.cumsum(0).select(0, index) - length).item(), length.item()
+    assume(size >= 0)
+    return run.data.index_select(run.axis or 0, torch.arange(size) + start)
+
+
+def length_of(items: Sequence[Any]) -> Any:
+    return sum(item.count if isinstance(item, Run) else 1 for item in items)
+
+
+def steps_of(value: Any) -> Steps | None:
+    """The value as a sequence, if its length is only known when the model runs."""
+    if isinstance(value, Tensor) and value.dim() and isinstance(value.shape[0], torch.SymInt):
+        value = [Run(value)]
+    if has_run(value):
+        run = packed(value)
+        return Steps(run.count, lambda index: item_of(run, index))
+    return value if isinstance(value, Steps) else None
+
+
+def item_in(items: Any, key: Any) -> Any:
+    """An item or a slice of a list that holds a run, or of a range."""
+    run = Run(items.tensor(), int) if type(items) is Range else packed(items)
+    if not isinstance(key, slice):
+        return item_of(run, key.item() if isinstance(key, Tensor) else key)
+    return (list if type(items) is Range else type(items))([_sliced(run, key)])
+
+
+def _sliced(run: Run, key: slice) -> Run:
+    def cut(x: Tensor) -> Tensor:
+        return x.flip(0) if key == slice(None, None, -1) else x[key]
+
+    if run.lengths is None:
+        return Run(cut(run.data), run.number)
+    starts, lengths = cut(run.lengths.cumsum(0) - run.lengths), cut(run.lengths)
+    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    places = shifts + torch.arange(shifts.shape[0])
+    return Run(run.data.index_select(run.axis or 0, places), None, run.axis, lengths)
+
+
+def _reverse(items: list[Any]) -> None:
+    items[:] = item_in(items, slice(None, None, -1))
+
+
+def _pop(items: list[Any], index: Any = -1) -> Any:
+    if not isinstance(index, int) or index not in (0, -1):
+        return NotImplemented
+    if type(items[index]) is not Run:
+        return items.pop(index)
+    popped = item_in(items, index)
+    items[:] = item_in(items, slice(-1) if index else slice(1, None))
+    return popped
+
+
+def _insert(items: list[Any], index: Any, item: Any) -> Any:
+    return items.insert(0, item) if isinstance(index, int) and not index else NotImplemented
+
+
+#: The methods of a list that holds a run. Each returns ``NotImplemented`` for a place inside it.
+METHODS: dict[str, Callable[..., Any]] = {
+    "reverse": _reverse,
+    "pop": _pop,
+    "insert": _insert,
+    **{name: getattr(list, name) for name in ("append", "extend", "copy", "clear")},
+}
+
+
+def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
+    run = packed(tensors)
+    if run.axis is None:
+        return run.data.movedim(0, dim)
+    shape = list(run.data.shape)
+    shape[run.axis : run.axis + 1] = run.count, shape[run.axis] // run.count
+    return run.data.reshape(shape).movedim(run.axis, dim)
+
+
+def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
+    def piece(item: Any) -> Tensor:
+        if not isinstance(item, Run):
+            return item
+        axis = dim % len(item.item_shape())
+        return item.data if item.axis == axis else _side_by_side(stack([item]), axis)
+
+    return torch.cat([piece(item) for item in tensors], dim)
+
+
+def _hstack(tensors: Sequence[Any]) -> Tensor:
+    rank = len(packed(tensors).item_shape())
+    return cat(tensors, int(rank > 1)) if rank else stack(tensors)
+
+
+def _vstack(tensors: Sequence[Any]) -> Tensor:
+    rank = len(packed(tensors).item_shape())
+    return cat(tensors) if rank > 1 else stack(tensors) if rank else stack(tensors)[:, None]
+
+
+def _pad_sequence(
+    sequences: Sequence[Any], batch_first: bool, padding_value: float, padding_side: str
+) -> Tensor:
+    run = packed(sequences)
+    if run.axis != 0 or run.lengths is None:
+        return stack([run], 0 if batch_first else 1)
+    lengths, ends = run.lengths[:, None], run.lengths.cumsum(0)[:, None]
+    longest = lengths.max().item()
+    assume(longest >= 0)
+    steps = torch.arange(longest) - (longest - lengths if padding_side == "left" else 0)
+    # The padding is one more row after the data.
+    padding = run.data.new_full([1, *run.data.shape[1:]], padding_value)
+    places = torch.where((steps >= 0) & (steps < lengths), ends - lengths + steps, -1)
+    return torch.cat([run.data, padding])[places if batch_first else places.T]
+
+
+_JOINING: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    "stack": stack,
+    "hstack": _hstack,
+    "vstack": _vstack,
+    "pad_sequence": _pad_sequence,
+}
+
+
+def call_with_lists(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A PyTorch call that is given such a list, or else ``NotImplemented``."""
+
+    def holds_one(value: Any) -> bool:
+        is_index = type(value) is tuple and any(type(x) is Range or has_run(x) for x in value)
+        return is_index or has_run(value) or type(value) is Range
+
+    def as_tensors(value: Any) -> Any:
+        if type(value) is Range or has_run(value):
+            return value.tensor() if type(value) is Range else stack(value)
+        return tuple(map(as_tensors, value)) if holds_one(value) else value
+
+    if not any(map(holds_one, (*args, *kwargs.values()))):
+        return NotImplemented
+    name = function.__name__
+    named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    if name in _JOINING:
+        return _JOINING[name](*args, **named)
+    if name in ("tensor", "as_tensor"):
+        data = as_tensors(args[0])
+        usual = torch.get_default_dtype() if data.is_floating_point() else data.dtype
+        return data.to(kwargs.get("dtype") or usual, copy=True)
+    if name in ("__getitem__", "__setitem__"):
+        return function(*map(as_tensors, args))
+    raise TypeError(f"{name} cannot be exported for a list whose length varies; stack and cat can.")

@@ -1,0 +1,148 @@
+"""Trace the body of a loop until one pass stands for all of them.
+
+The first pass starts from the state before the loop. Whatever it changes is carried into the next
+pass as an unknown, and so on until a pass changes nothing else. Only that pass is kept.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from opferry.compat import shapes
+from opferry.exporter.capture.control_flow.tracing import blocks, branches
+from opferry.exporter.capture.control_flow.tracing.mergers import LoopMerger
+from opferry.exporter.capture.control_flow.tracing.merging import Conflict
+from opferry.exporter.capture.control_flow.tracing.plan import Assumption, Refusal, Restart, Site
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
+from opferry.exporter.capture.control_flow.tracing.survey import goes_past
+from opferry.exporter.capture.control_flow.tracing.values import Condition
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.report import one_line
+from opferry.exporter.program import markers
+from opferry.exporter.program.regions import Region
+
+#: Runs the body once, and tells whether to go on.
+Pass = Callable[[], Condition]
+_MOST_PASSES = 8
+
+
+def repeat(start: Condition, one_pass: Pass, site: Site, may_unroll: bool, runs: Condition) -> None:
+    """``while start: start = one_pass()``. ``runs`` is ``start`` for an empty axis too."""
+    recording = CURRENT.get()
+    plan = recording.plan
+    if may_unroll:
+        recording.unrollable.add(site)
+    try:
+        is_plain = not plan.has(site, "peel") and not plan.has(site, "keep apart")
+        if not (is_plain and _loop(recording, runs, one_pass, site, is_peeled=False)):
+            if runs is not start:
+                recording.require(runs, f"opferry: the loop at {site} has to run at least once")
+            _peel(recording, start, one_pass, site)
+    except (Exception, Refusal) as error:
+        if recording.is_scouting:
+            raise Restart from None
+        if may_unroll and not shapes.needed_symbols(error) & _merged_elsewhere(recording, site):
+            reason = str(error) if isinstance(error, Refusal) else one_line(error)
+            plan.setbacks[site] = f"The loop at {site} is unrolled. {reason}"
+            plan.try_with(site, "unroll")
+        if not (isinstance(error, Refusal) and goes_past(recording, error)):
+            raise
+
+
+def _merged_elsewhere(recording: Recording, site: Site) -> set[Any]:
+    """Symbols that a branch made, and that another capture could avoid."""
+    return {
+        symbol
+        for symbol, (where, _) in recording.merged.items()
+        if where != site and not recording.plan.has(where, "keep apart")
+    }
+
+
+def _peel(recording: Recording, start: Condition, one_pass: Pass, site: Site) -> None:
+    """Trace the first pass apart, for a loop whose variables start as ``None``, 0 or unset."""
+
+    def passes() -> None:
+        again = one_pass()
+        if recording.known(again) is not False:
+            _loop(recording, again, one_pass, site, is_peeled=True)
+
+    if recording.known(start):
+        return passes()
+    formula = shapes.expression(start)
+    not_empty = [symbol >= sympy.Integer(1) for symbol in formula.free_symbols]
+    is_usual = recording.is_of_sizes(start) and shapes.certain_value(
+        recording.env, formula, not_empty
+    )
+    if is_usual or recording.plan.has(site, "assume"):
+        if is_usual or recording.region is not recording.root:
+            recording.require(start, f"opferry: the loop at {site} has to run at least once")
+        else:
+            recording.assume(Assumption(formula, "forced", str(site)))
+        return passes()
+    branches.branch(start, passes, lambda: None, site)  # type: ignore[arg-type]
+
+
+def _loop(
+    recording: Recording, start: Condition, one_pass: Pass, site: Site, is_peeled: bool
+) -> bool:
+    """False if the first pass has to be traced apart."""
+    outer = recording.region
+    recording.token()
+    world, variables = branches.world_of(recording, one_pass)
+    exits: list[blocks.Exit] = []
+    written: list[Any] = []
+    write: Callable[[], None] = lambda: None  # noqa: E731
+    outline = None
+    for _ in range(_MOST_PASSES):
+        body = recording.new_region(start)
+        firsts = [blocks.content_of(recording, owner) for owner in written]
+        with recording.inside(body):
+            held = [markers.carry(first, list(first.shape)) for first in firsts]
+            for owner, content in zip(written, held, strict=True):
+                blocks.overwrite(recording, owner, content)
+            for each in exits:
+                each.give(recording, site, markers.carry(each.tensors[0], each.size))
+            write()
+            again = one_pass()
+            left = [blocks.content_of(recording, owner) for owner in written]
+        blocks.refuse_spent(recording, site, world)
+        recording.forget_written(body)
+        merger = LoopMerger(recording, site, world, (outer, body), ({}, world.restore()))
+        merger.is_peeled = is_peeled
+        try:
+            write = merger.state(variables)
+        except Conflict as conflict:
+            body.is_discarded = True
+            if is_peeled:
+                raise blocks.refusal_of(site, conflict, is_loop=True) from None
+            return False
+        carried, exits = exits, _exits(recording, merger, body)
+        sizes = [(e.tensors[1].dtype, list(map(shapes.expression, e.size))) for e in exits]
+        if outline == (outline := (merger.outline, sizes, list(body.saved))):
+            for owner, content, end in zip(written, held, left, strict=True):
+                last = markers.last(body.index, start, again, content, end, list(end.shape))
+                blocks.overwrite(recording, owner, last)
+            for first, each in zip(carried, exits, strict=True):
+                ends = first.pair.value, each.tensors[1]
+                each.give(recording, site, markers.last(body.index, start, again, *ends, each.size))
+            write()
+            return True
+        body.is_discarded, written = True, list(body.saved)
+    reason = f"The loop at {site} changes Python state in a new way on every pass."
+    raise Refusal(reason, advice.STATE_IN_BRANCH, site)
+
+
+def _exits(recording: Recording, merger: LoopMerger, body: Region) -> list[blocks.Exit]:
+    exits = [blocks.Exit(pair) for pair in merger.pairs]
+    with recording.inside(body):
+        for each in exits:
+            each.make(recording, 1, body)
+    for each in exits:
+        each.make(recording, 0, body)
+        each.find_size(recording, merger.regions)
+        each.fill(0)
+    with recording.inside(body):
+        for each in exits:
+            each.fill(1)
+    return exits

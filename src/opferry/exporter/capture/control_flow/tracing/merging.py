@@ -1,0 +1,350 @@
+"""Merge the Python state of two paths into one, whose tensors and numbers are those of either.
+
+Merging first plans, without adding a node: it lists a ``Pair`` for each tensor that the graph has
+to merge, and returns functions that build the state once each pair has its ``value``.
+"""
+
+import copy
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.compat import shapes
+from opferry.compat.operators import assume
+from opferry.exporter.capture.control_flow.tracing import lists, worlds
+from opferry.exporter.capture.control_flow.tracing.plan import Site
+from opferry.exporter.capture.control_flow.tracing.recording import Recording
+from opferry.exporter.capture.control_flow.tracing.values import (
+    DTYPES,
+    UNBOUND,
+    Choice,
+    Lost,
+    Run,
+    has_run,
+    number_type,
+)
+from opferry.exporter.program.regions import Region
+
+Build = Callable[[], Any]
+PLAIN = str | bytes | complex | torch.dtype | torch.device | enum.Enum | MethodType | range
+_MOST_OPTIONS, _DEEPEST = 8, 40
+
+
+class Conflict(Exception):
+    """Two values that one variable of a graph cannot hold."""
+
+
+@dataclass(eq=False)
+class Pair:
+    """Makes the tensor of each path, in its region. A path without one never reads the result."""
+
+    makers: Sequence[Callable[[], Tensor] | None]
+    value: Any = None
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.dim()}"
+    if isinstance(value, list | tuple | dict):
+        return f"a {type(value).__name__} of length {len(value)}"
+    if value is UNBOUND:
+        return "not set"
+    return (
+        repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+    )
+
+
+class Merger:
+    """``changes`` holds, for each path, what it did to the world."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        site: Site,
+        world: worlds.World,
+        regions: Sequence[Region],
+        changes: Sequence[dict[Any, Any]],
+    ) -> None:
+        self.recording, self.site, self.world = recording, site, world
+        self.regions, self.changes = regions, changes
+        self.pairs: list[Pair] = []
+        #: All that was decided, by which a loop tells that another pass would change nothing.
+        self.outline: list[Any] = []
+        self._done: dict[Any, Build] = {}
+        self._keeps_apart = False
+        self._depth = 0
+
+    def state(self, variables: dict[Any, str]) -> Callable[[], None]:
+        """Plan the merging of every holder that a path changed. Calling the result writes them."""
+        builds = []
+        for key, holder in self.world.holders.items():
+            if any(key in changes for changes in self.changes):
+                a, b = (changes.get(key, self.world.before[key]) for changes in self.changes)
+                self.outline.append(key)
+                merge = functools.partial(self.variable, key) if key in variables else self.value
+                try:
+                    if key[0] in self.recording.lasting or isinstance(key[1], str):
+                        self._lasting(a, b)
+                    builds.append((holder, self._content(a, b, merge, key in variables)))
+                except Conflict as conflict:
+                    conflict.args += (self._name_of(key, a, b),)
+                    raise
+
+        def write() -> None:
+            for holder, build in builds:
+                worlds.write(holder, build())
+
+        return write
+
+    def _name_of(self, key: Any, a: Any, b: Any) -> str:
+        if key in self.world.variables:
+            return self.world.variables[key]
+        holder = self.world.holders[key]
+        if isinstance(holder, worlds.Attributes):
+            names = [n for n in {**a, **b} if a.get(n, UNBOUND) is not b.get(n, UNBOUND)]
+            owner = "" if holder.names else f"{getattr(holder.owner, '__name__', 'self')}."
+            return ", ".join(owner + name for name in names)
+        for other, content in self.world.before.items():
+            for name, value in content.items() if isinstance(content, dict) else ():
+                if value is holder:
+                    return self.world.variables.get(other, str(name))
+        return f"a {type(holder).__name__}"
+
+    def _lasting(self, a: Any, b: Any) -> None:
+        """The next call of the model would see such a change, and that of the file would not."""
+        if self.site in self.recording.plan.size_branches:
+            return  # A cache that is rebuilt for another size.
+        a, b = (dict(enumerate(x)) if isinstance(x, list) else x for x in (a, b))
+        for key in {**a, **b}:
+            x, y = a.get(key, UNBOUND), b.get(key, UNBOUND)
+            are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+            are_equal = x is y or (isinstance(x, int | float | str) and repr(x) == repr(y))
+            if not are_tensors and not are_equal:
+                raise Conflict(kind_of(x), kind_of(y))
+
+    def variable(self, key: Any, a: Any, b: Any) -> Build:
+        """As ``value``, but what conflicts becomes a ``Choice``."""
+        if a is b:
+            return lambda: a
+        if isinstance(a, Lost) or isinstance(b, Lost):
+            return lambda: a if isinstance(a, Lost) else b
+        left, right = (list(x.options) if isinstance(x, Choice) else [(True, x)] for x in (a, b))
+        self._keeps_apart = self._may_keep_apart()
+        options = []
+        for condition, value in left:
+            for other in right:
+                if build := self._attempt(value, other[1]):
+                    right = [each for each in right if each is not other]
+                    options.append((condition, other[0], build))
+                    break
+            else:
+                options.append((condition, False, self.value(value, UNBOUND)))
+        options += [(False, condition, self.value(UNBOUND, value)) for condition, value in right]
+        self._keeps_apart = False
+        if a is UNBOUND or b is UNBOUND:
+            options = [(x, b, build) if b is UNBOUND else (a, y, build) for x, y, build in options]
+        if len(options) == 1:
+            return options[0][2]
+        if len(options) > _MOST_OPTIONS:
+            raise Conflict(
+                *(kind_of(x.options[0][1] if isinstance(x, Choice) else x) for x in (a, b))
+            )
+        merged = [(self.value(x, y), build) for x, y, build in options]
+        return lambda: Choice([(condition(), build()) for condition, build in merged], self.site)
+
+    def _may_keep_apart(self) -> bool:
+        """Whether tensors of different sizes, and different numbers, count as a conflict."""
+        return False
+
+    def _attempt(self, a: Any, b: Any) -> Build | None:
+        pairs, outline, done = len(self.pairs), len(self.outline), dict(self._done)
+        try:
+            return self.value(a, b)
+        except Conflict:
+            del self.pairs[pairs:], self.outline[outline:]
+            self._done = done
+            return None
+
+    def value(self, a: Any, b: Any) -> Build:
+        """Raises a ``Conflict`` unless the two have one structure."""
+        if a is b:
+            self.outline.append("same")
+            return lambda: a
+        key = tuple(
+            shapes.expression(x) if isinstance(x, shapes.SYMBOLIC) else id(x) for x in (a, b)
+        )
+        if key not in self._done:
+            self._depth += 1
+            try:
+                if self._depth > _DEEPEST:
+                    raise Conflict(kind_of(a), kind_of(b))
+                build = self._plan(a, b)
+            finally:
+                self._depth -= 1
+            # The values are kept alive with it, as their ids are the key.
+            self._done[key] = functools.cache(lambda alive=(a, b): build())
+        self.outline.append(list(self._done).index(key))
+        return self._done[key]
+
+    def _plan(self, a: Any, b: Any) -> Build:
+        given = [x for x in (a, b) if x is not UNBOUND]
+        first, is_alone = given[0], len(given) == 1
+        conflict = Conflict(kind_of(a), kind_of(b))
+        if all(isinstance(x, Tensor) for x in given):
+            if not is_alone and not self._fit(a, b):
+                raise conflict
+            return self._tensors(a, b)
+        if number_type(first) and len(set(map(number_type, given))) == 1:
+            return self._numbers(a, b)
+        if type(first) is not type(given[-1]):
+            raise conflict
+        if isinstance(first, Run):
+            build = self._runs(*([] if x is UNBOUND else [x] for x in (a, b)))
+            return lambda: build()[0]
+        if isinstance(first, tuple | slice):
+            return self._immutable(a, b, first)
+        is_old = [id(x) in self.world.seen for x in given]
+        is_record = not callable(first) and not isinstance(first, PLAIN | Lost | Choice)
+        if is_record and not all(is_old) and worlds.holders_of(first):
+            return self._mutable(a, b, first)
+        if is_alone or (isinstance(first, PLAIN) and a == b):
+            self.outline.append(first if isinstance(first, PLAIN | None) else type(first))
+            return lambda: first
+        raise conflict
+
+    def _fit(self, a: Tensor, b: Tensor) -> bool:
+        if (a.dtype, a.dim(), a.layout) != (b.dtype, b.dim(), torch.strided):
+            return False
+        sizes = [list(map(shapes.expression, x.shape)) for x in (a, b)]
+        return not self._keeps_apart or sizes[0] == sizes[1]
+
+    def _pair(self, *makers: Callable[[], Tensor] | None) -> Build:
+        pair = Pair(makers)
+        self.pairs.append(pair)
+        return lambda: pair.value
+
+    def _tensors(self, *tensors: Any) -> Build:
+        if not any(x is not UNBOUND and x.is_complex() for x in tensors):
+            return self._pair(*(None if x is UNBOUND else lambda x=x: x for x in tensors))  # type: ignore[misc]
+
+        def parts(x: Tensor) -> Tensor:
+            return torch.view_as_real(x.resolve_conj())
+
+        build = self._pair(
+            *(None if x is UNBOUND else functools.partial(parts, x) for x in tensors)
+        )
+        return lambda: torch.view_as_complex(build())
+
+    def _numbers(self, *numbers: Any) -> Build:
+        given = [(x, r) for x, r in zip(numbers, self.regions, strict=True) if x is not UNBOUND]
+        formulas = {str(shapes.expression(x)) for x, _ in given}
+        is_plain = not any(shapes.expression(x).has(*shapes.DIVISIONS) for x, _ in given)
+        first, kind = given[0][0], number_type(given[0][0])
+        assert kind is not None
+        if len(formulas) == 1 and self.recording.is_visible(first) and (is_plain or given[1:]):
+            self.outline += formulas
+            return lambda: first
+        if kind is not bool and self._keeps_apart and len(given) == 2:
+            raise Conflict(*map(kind_of, numbers))
+        if kind is bool and (build := self._logic(*numbers)):
+            return build
+        is_count = kind is int and all(self.recording.known(x >= 0, r) for x, r in given)
+        self.outline += [kind, is_count]
+        make = functools.partial(functools.partial, torch.scalar_tensor, dtype=DTYPES[kind])
+        tensor = self._pair(*(None if x is UNBOUND else make(x) for x in numbers))
+
+        def number() -> Any:
+            value = tensor().item()
+            for symbol in shapes.expression(value).free_symbols if kind is not bool else ():
+                self.recording.merged[symbol] = self.site, False
+            if is_count:
+                assume(value >= 0)
+            return value
+
+        return number
+
+    def _logic(self, a: Any, b: Any) -> Build | None:
+        """Two conditions as one formula, if that can be done."""
+        return None
+
+    def _immutable(self, a: Any, b: Any, first: Any) -> Build:
+        def items(x: Any) -> Any:
+            if x is UNBOUND:
+                return x
+            return [x.start, x.stop, x.step] if isinstance(x, slice) else list(x)
+
+        build = self._content(items(a), items(b), self.value)
+        if isinstance(first, slice) or hasattr(first, "_fields") and hasattr(first, "_make"):
+            return lambda: type(first)(*build())
+        return lambda: type(first)(build())
+
+    def _mutable(self, a: Any, b: Any, first: Any) -> Build:
+        builds = []
+        for place in range(len(worlds.holders_of(first))):
+            in_a, in_b = (
+                self._held(x, place, c) for x, c in zip((a, b), self.changes, strict=True)
+            )
+            builds.append(self._content(in_a, in_b, self.value))
+
+        def build() -> Any:
+            merged = copy.copy(first)
+            for holder, content in zip(worlds.holders_of(merged), builds, strict=True):
+                worlds.write(holder, content())
+            return merged
+
+        self.outline.append(type(first))
+        return build
+
+    def _held(self, value: Any, place: int, changes: dict[Any, Any]) -> Any:
+        key = id(value), place
+        if key in self.world.before:
+            return changes.get(key, self.world.before[key])
+        return value if value is UNBOUND else worlds.read(worlds.holders_of(value)[place])
+
+    def _content(
+        self, a: Any, b: Any, merge: Callable[[Any, Any], Build], may_be_unset: bool = False
+    ) -> Build:
+        first = b if a is UNBOUND else a
+        if isinstance(first, list):
+            return self._items(*([UNBOUND] * len(first) if x is UNBOUND else x for x in (a, b)))
+        if a is not UNBOUND and b is not UNBOUND and a.keys() != b.keys() and not may_be_unset:
+            name = next(iter(a.keys() ^ b.keys()))
+            raise Conflict(*(f"{'with' if name in x else 'without'} {name!r}" for x in (a, b)))
+        a, b = ({} if x is UNBOUND else x for x in (a, b))
+        builds = {key: merge(a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in {**a, **b}}
+        self.outline += builds
+        return lambda: {key: build() for key, build in builds.items()}
+
+    def _items(self, a: list[Any], b: list[Any]) -> Build:
+        is_alone = any(x is UNBOUND for x in (*a, *b))
+        if len(a) == len(b) and (is_alone or worlds.is_same(a, b) or not has_run(a + b)):
+            builds = list(map(self.value, a, b))
+            return lambda: [build() for build in builds]
+        common = 0
+        while common < min(len(a), len(b)) and a[common] is b[common]:
+            common += 1
+        self.outline.append(common)
+        try:
+            rest = self._runs(a[common:], b[common:])
+        except Conflict:
+            raise Conflict(kind_of(a), kind_of(b)) from None
+        return lambda: a[:common] + rest()
+
+    def _runs(self, a: list[Any], b: list[Any]) -> Build:
+        layout = lists.layout_of(a + b, self.recording.is_visible)
+        if layout is None:
+            raise Conflict(kind_of(a), kind_of(b))
+        self.outline += [layout.number, layout.axis]
+        data = self._pair(*(functools.partial(lists.packed_data, x, layout) for x in (a, b)))
+        if layout.axis is None:
+            return lambda: [Run(data(), layout.number)]
+        lengths = self._pair(
+            *(functools.partial(lists.packed_lengths, x, layout.axis) for x in (a, b))
+        )
+        return lambda: [Run(data(), None, layout.axis, lengths())]

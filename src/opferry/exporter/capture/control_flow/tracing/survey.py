@@ -1,0 +1,42 @@
+"""Go on past whatever stops capture, with stand-ins for its results, to find the next blocker."""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opferry.compat import shapes
+from opferry.compat.operators import pytree
+from opferry.compat.tracing import untraced
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.tracing.recording import Recording
+
+
+def goes_past(recording: Recording, error: BaseException) -> bool:
+    """In a survey, note the blocker with the stack that it has not yet unwound."""
+    blockers = recording.plan.blockers
+    if blockers is None or sources.may_be_caught():
+        return False
+    error.__dict__.setdefault("opferry_stack", traceback.extract_stack(sys._getframe()))
+    blockers.append(error)
+    return True
+
+
+def stand_in(function: Any, args: Any, kwargs: Any) -> Any:
+    """Results of the right types and shapes, from a call on made-up data."""
+
+    def real(value: Any) -> Any:
+        if isinstance(value, shapes.SYMBOLIC):
+            return shapes.example_value(value)
+        if not isinstance(value, Tensor):
+            return value
+        make = torch.rand if value.is_floating_point() else torch.zeros
+        return make([real(size) for size in value.shape], dtype=value.dtype)
+
+    with untraced():
+        args, kwargs = pytree.tree_map(real, (args, kwargs))
+        results = function(*args, **kwargs)
+    # It must not pass for a constant, or a branch on it would hide its other side.
+    return pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), results)

@@ -1,0 +1,1 @@
+"""The inputs that the check makes up: other sizes and other values."""

@@ -1,0 +1,1 @@
+"""Find the operator that is at fault once the outputs differ."""

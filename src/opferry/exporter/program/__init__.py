@@ -1,0 +1,1 @@
+"""What the stages hand on: the program, its regions and what it assumes about sizes."""

@@ -1,0 +1,245 @@
+"""Cut a decomposed flat graph at its markers, into subgraphs that two kinds of node call."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from opferry.compat import shapes
+from opferry.exporter.diagnostics import origin
+from opferry.exporter.program import markers
+
+_aten = torch.ops.aten
+
+
+def run_branch(condition: Any, then: GraphModule, otherwise: GraphModule, operands: Any) -> Any:
+    return (then if condition else otherwise)(*operands)
+
+
+def run_loop(going: Any, body: GraphModule, carried: Any, operands: Any) -> Any:
+    while going:
+        going, *carried = body(*carried, *operands)
+    return carried
+
+
+def structure(module: GraphModule) -> None:
+    if module.graph.find_nodes(op="call_function", target=markers.enter):
+        _Cutter(module).cut()
+        module.delete_all_unused_submodules()
+        module.recompile()
+
+
+class _Cutter:
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self.graph = module, module.graph
+        self.region: dict[Node, int] = {}
+        self.parent: dict[int, int] = {}
+        self.last_of: dict[Node, Node] = {}  # By the carry.
+        self.holders: dict[Any, list[tuple[Node, int | None]]] = {}  # Of each size, with the axis.
+        current = 0
+        for node in list(self.graph.nodes):
+            if node.target is markers.enter:
+                current = node.args[0]  # type: ignore[assignment]
+                self.graph.erase_node(node)
+            else:
+                self.region[node] = current if node.op == "call_function" else 0
+                self._note(node)
+
+    def _note(self, node: Any) -> None:
+        value = node.meta.get("val")
+        if node.target is markers.join:
+            self.parent[node.args[0]] = self.parent[node.args[0] + 1] = self.region[node]
+        elif node.target is markers.last:
+            self.parent[node.args[0]], self.last_of[node.args[3]] = self.region[node], node
+        elif node.target is _aten.copy.default:
+            # All of the old content is overwritten, so it need not be computed on this path.
+            source = node.args[1].meta["val"]
+            both = (list(map(shapes.expression, x.shape)) for x in (value, source))
+            if value.dtype == source.dtype and operator.eq(*both):
+                node.target, node.args = _aten.clone.default, (node.args[1],)
+        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for axis, size in sizes:
+            if isinstance(size, shapes.SYMBOLIC) and (axis is not None or not _is_size(node)):
+                self.holders.setdefault(shapes.expression(size), []).append((node, axis))
+
+    def _outwards(self, region: int) -> Iterator[int]:
+        yield region
+        while region in self.parent:
+            yield (region := self.parent[region])
+
+    def cut(self) -> None:
+        live = self._live()
+        for node in reversed(self.graph.nodes):
+            if node not in live and node.op != "placeholder":
+                node.args, node.kwargs = (), {}
+        for node in reversed(self.graph.nodes):
+            if node not in live and node.op != "placeholder":
+                self.graph.erase_node(node)
+        blocks: dict[int, list[Node]] = {}
+        for node in self.graph.nodes:
+            if node.target in (markers.join, markers.last):
+                blocks.setdefault(node.args[0], []).append(node)
+        for block in sorted(blocks, reverse=True):
+            (self._branch if blocks[block][0].target is markers.join else self._loop)(blocks[block])
+
+    def _live(self) -> set[Node]:
+        """The nodes that an output needs. On the way, each gets inputs that its region can see."""
+        pending = [self.graph.output_node()]
+        pending += self.graph.find_nodes(op="call_function", target=markers.keep)
+        live = set(pending)
+        while pending:
+            node: Any = pending.pop()
+            own, block = self.region[node], node.args and node.args[0]
+            if node.target is markers.join:
+                users: tuple[Any, ...] = (None, own, block, block + 1)
+            elif node.target is markers.last:
+                users = (None, own, block, block, block)
+            elif node.target is markers.carry:
+                users = (self.parent[own],)
+            else:
+                users = ()
+                node.args, node.kwargs = self._seen_from((node.args, node.kwargs), own, node)
+            if users:  # The size was for tracing alone.
+                pairs = zip(node.args, users, strict=False)
+                node.args = tuple(self._seen_from(each, user, node) for each, user in pairs)
+            needed = {*node.all_input_nodes, self.last_of.get(node, node)} - live
+            live |= needed
+            pending += needed
+        return live
+
+    def _seen_from(self, argument: Any, region: Any, user: Node) -> Any:
+        """Tracing reuses a size or a view wherever it was first computed: compute it again."""
+
+        def seen(node: Any) -> Any:
+            if self.region[node] in self._outwards(region):
+                return node
+            if _is_size(node) and self.region[node.args[0]] not in self._outwards(region):
+                return self._size(shapes.expression(node.meta["val"]), region, user)
+            if node.target in (markers.join, markers.last, markers.carry):
+                raise RuntimeError(f"The value {node.name} is used outside of its branch or loop.")
+            args, kwargs = self._seen_from((node.args, node.kwargs), region, user)
+            copy = self._add(node.target, args, kwargs, region, user)
+            copy.meta = dict(node.meta)
+            return copy
+
+        return torch.fx.map_arg(argument, seen)
+
+    def _add(self, target: Any, args: Any, kwargs: Any, region: int, user: Node) -> Node:
+        with self.graph.inserting_before(self._start_of(region, user)):
+            node = self.graph.call_function(target, args, kwargs)
+        self.region[node] = region
+        node.meta["nn_module_stack"] = user.meta.get("nn_module_stack", {})
+        return node
+
+    def _start_of(self, region: int, user: Node) -> Node:
+        """A merge stands after its block, and what the block needs must stand before that."""
+        if user.target not in (markers.join, markers.last):
+            return user
+        merges = self.graph.find_nodes(op="call_function", target=user.target)
+        return next(each for each in merges if each.args and each.args[0] == user.args[0])
+
+    def _size(self, size: Any, region: int, user: Node) -> Any:
+        around, start = set(self._outwards(region)), self._start_of(region, user)
+
+        def add(target: Any, *args: Any) -> Node:
+            node = self._add(target, args, {}, region, user)
+            node.meta["val"] = target(*torch.fx.map_arg(args, lambda each: each.meta["val"]))
+            return node
+
+        def held(formula: Any) -> Any:
+            for node, axis in self.holders.get(formula, ()):
+                if self.region[node] in around and node < start:
+                    return node if axis is None else add(_aten.sym_size.int, node, axis)
+            return None
+
+        if not size.free_symbols:
+            return int(size)
+        if found := held(size):
+            return found
+
+        class Tracer(torch.fx.proxy.TracerBase):
+            def create_node(
+                self, kind: str, target: Any, args: Any, *more: Any, **named: Any
+            ) -> Node:  # type: ignore[override]
+                return add(target, *args)
+
+        tracer = Tracer()
+        values = {symbol: held(symbol) for symbol in size.free_symbols}
+        if None in values.values():
+            raise RuntimeError(f"The size {size} is used outside of its branch or loop.")
+        return shapes.interpret(
+            size, {s: torch.fx.Proxy(n, tracer) for s, n in values.items()}
+        ).node
+
+    def _nodes_in(self, region: int) -> list[Node]:
+        return [node for node in self.graph.nodes if self.region[node] == region]
+
+    def _operands(self, nodes: Sequence[Node], results: Any) -> list[Node]:
+        used = [source for node in nodes for source in node.all_input_nodes]
+        used += [result for result in results if isinstance(result, Node)]
+        inner = set(nodes)
+        return [n for n in dict.fromkeys(used) if n not in inner and n.op != "get_attr"]
+
+    def _subgraph(self, nodes: list[Node], inputs: list[Node], results: Any, place: Node) -> Node:
+        graph, copies = Graph(), {}
+        for node in inputs:
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta["val"] = node.meta["val"]
+
+        def copied(node: Node) -> Node:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copied)
+            return copies[node]
+
+        for node in nodes:
+            copied(node)
+        graph.output(tuple(map(copied, results)))
+        name = f"region_{self.region[results[0]]}_{len(self.region)}"
+        self.module.add_submodule(name, GraphModule(self.module, graph))
+        with self.graph.inserting_before(place):
+            attribute = self.graph.get_attr(name)
+        self.region[attribute] = self.region[place]
+        return attribute
+
+    def _call(self, name: str, target: Any, args: Any, merges: list[Node], old: list[Node]) -> None:
+        with self.graph.inserting_before(merges[0]):
+            call = self.graph.call_function(target, args, name=name)
+        self.region[call] = self.region[merges[0]]
+        call.meta["nn_module_stack"] = merges[0].meta.get("nn_module_stack", {})
+        call.meta["val"] = [merge.meta["val"] for merge in merges]
+        called = origin.Origin(name, origin.origin_of(merges[0]).source)
+        origin.tag(call, called)
+        for place, merge in enumerate(merges):
+            merge.target, merge.args = operator.getitem, (call, place)
+            origin.tag(merge, called)
+        for node in reversed(old):
+            self.graph.erase_node(node)
+
+    def _branch(self, joins: list[Any]) -> None:
+        block, condition = joins[0].args[:2]
+        sides = [(self._nodes_in(block + k), [join.args[2 + k] for join in joins]) for k in (0, 1)]
+        operands = list(dict.fromkeys(n for side in sides for n in self._operands(*side)))
+        graphs = [self._subgraph(nodes, operands, results, joins[0]) for nodes, results in sides]
+        old = sorted(sides[0][0] + sides[1][0])
+        self._call("branch", run_branch, (condition, *graphs, operands), joins, old)
+
+    def _loop(self, lasts: list[Any]) -> None:
+        block, start, again = lasts[0].args[:3]
+        carries = [last.args[3] for last in lasts]
+        going = self._add(
+            _aten.scalar_tensor.default, (again,), {"dtype": torch.bool}, block, lasts[0]
+        )
+        going.meta["val"] = carries[0].meta["val"].new_empty((), dtype=torch.bool)
+        old = self._nodes_in(block)
+        nodes = [node for node in old if node.target is not markers.carry]
+        results = [going, *(last.args[4] for last in lasts)]
+        operands = [node for node in self._operands(nodes, results) if node not in carries]
+        body = self._subgraph(nodes, [*carries, *operands], results, lasts[0])
+        firsts = [carry.args[0] for carry in carries]
+        self._call("loop", run_loop, (start, body, firsts, operands), lasts, old)
+
+
+def _is_size(node: Node) -> bool:
+    return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)

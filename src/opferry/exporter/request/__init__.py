@@ -1,0 +1,1 @@
+"""The arguments of an export: its options, its example inputs and its declared sizes."""

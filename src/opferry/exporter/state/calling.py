@@ -1,0 +1,48 @@
+"""Call a model on real tensors."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from opferry.compat import messages
+from opferry.compat.operators import pytree
+from opferry.exporter.diagnostics import origin
+from opferry.exporter.request.options import Inputs
+
+Outcome = TypeVar("Outcome")
+
+
+def copied(tree: Any, keep_gradients: bool = False) -> Any:
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone().requires_grad_(keep_gradients and tensor.requires_grad)
+
+    return pytree.tree_map_only(Tensor, copy, tree)
+
+
+def call(model: torch.nn.Module, inputs: Inputs, mode: Any = None) -> Any:
+    """On copies of the inputs, unless a ``mode`` has seen these already."""
+    args, kwargs = inputs if mode else copied(tuple(inputs), torch.is_grad_enabled())
+    with mode or contextlib.nullcontext():
+        return origin.call_model(model, *args, **kwargs)
+
+
+def with_gradients_if_needed(run: Callable[[Inputs], Outcome], inputs: Inputs) -> Outcome:
+    """Run without gradients, which saves memory, unless the outcome's ``error`` asks for them."""
+
+    def lacks_gradients(outcome: Any) -> bool:
+        return bool(outcome.error and messages.says(outcome.error, messages.NO_GRADIENT))
+
+    def tracked(x: Tensor) -> Tensor:
+        return x.detach().requires_grad_(x.is_floating_point() or x.is_complex())
+
+    with torch.no_grad():
+        outcome = run(inputs)
+    with torch.enable_grad():
+        if lacks_gradients(outcome):
+            outcome = run(inputs)
+        if lacks_gradients(outcome):  # Inputs that the check has made carry no requires_grad.
+            outcome = run(Inputs(*pytree.tree_map_only(Tensor, tracked, tuple(inputs))))
+    return outcome
