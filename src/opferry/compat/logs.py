@@ -1,7 +1,14 @@
-"""Noise in the stock exporter's logs. This module does not import torch."""
+"""Noise in PyTorch's logs and warnings. This module does not import torch."""
 
+import contextlib
 import functools
+import io
 import logging
+import sys
+import warnings
+from collections.abc import Iterator
+
+from opferry.compat.patching import patched
 
 
 @functools.cache
@@ -16,3 +23,20 @@ def hide_constant_outputs() -> None:
     """The optimiser warns about each constant that a side of an ``If`` returns."""
     logger = logging.getLogger("onnx_ir.passes.common.initializer_deduplication")
     logger.addFilter(lambda record: "graph input or output" not in record.getMessage())
+
+
+def without_warnings() -> contextlib.AbstractContextManager[None]:
+    """Drop the warnings of this thread. A filter would drop those of every thread."""
+    return patched(warnings, "warn", lambda *args, **kwargs: None)
+
+
+@contextlib.contextmanager
+def quiet_on_failure() -> Iterator[None]:
+    """Drop what this thread logs, and what it prints to stderr before an exception."""
+    printed = io.StringIO()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patched(logging.Logger, "handle", lambda logger, record: None))
+        if hasattr(sys.stderr, "__dict__"):
+            stack.enter_context(patched(sys.stderr, "write", printed.write))
+        yield
+    sys.stderr.write(printed.getvalue())

@@ -13,6 +13,13 @@ __all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
 #: Tell capture that a condition on sizes holds.
 assume: Callable[..., None] = torch._check
+#: By the id of a function that asserts something, the place of the claim among its arguments.
+ASSERTIONS = {
+    **dict.fromkeys(map(id, (torch._assert, torch._assert_async, torch._assert_scalar)), 0),
+    **dict.fromkeys(map(id, (torch._check, torch._check_index, torch._check_value)), 0),
+    **dict.fromkeys(map(id, (torch._check_type, torch._check_tensor_all)), 0),
+    **dict.fromkeys(map(id, (torch._check_with, torch._check_tensor_all_with)), 1),
+}
 native_batch_norm_legit = torch._native_batch_norm_legit
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 DropoutLayer = torch.nn.modules.dropout._DropoutNd
@@ -60,3 +67,16 @@ def defining_module(operator: OpOverload) -> str | None:
 def defining_file(name: str) -> str:
     found = re.search(r"^debug: registered at (.*)", torch._C._dispatch_dump(name), re.MULTILINE)
     return found[1] if found else ""
+
+
+def draws_at_random(node: torch.fx.Node) -> bool:
+    """Whether the call draws random numbers. Dropout has the tag even where it is off."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    formals = schema(node.target).arguments  # type: ignore[arg-type]
+    given = {each.name: each.default_value for each in formals} | dict(node.kwargs)
+    given |= zip((each.name for each in formals), node.args, strict=False)
+    switches = [
+        given[name] for name in ("train", "training", "dropout_p", "dropout") if name in given
+    ]
+    return all(switches) and node.target.namespace != "opferry"  # type: ignore[union-attr]

@@ -1,14 +1,33 @@
-"""Replace an attribute for a while. The exporter's lock guards every such patch."""
+"""Replace an attribute for a while, for the exporting thread. The exporter's lock guards this."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 
+def _for_this_thread(ours: Any, theirs: Any) -> Any:
+    """What acts as ``ours`` in this thread, and as ``theirs`` in any other."""
+    thread = threading.get_ident()
+    if isinstance(ours, staticmethod):
+        return staticmethod(_for_this_thread(ours.__func__, theirs))
+    if isinstance(ours, property):
+        return ours.getter(_for_this_thread(ours.fget, theirs.fget))
+    if not callable(ours) or not callable(theirs):
+        return ours
+
+    def routed(*args: object, **kwargs: object) -> object:
+        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+
+    return functools.update_wrapper(routed, ours) if hasattr(ours, "__wrapped__") else routed
+
+
 @contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set the attribute in the block. A function is replaced for the present thread alone."""
     is_own, original = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
+    setattr(owner, name, _for_this_thread(value, getattr(owner, name, None)))
     try:
         yield
     finally:
@@ -16,3 +35,13 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+class TrueInThisThread:
+    """Stands in for a global flag that only the exporting thread is to see set."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread

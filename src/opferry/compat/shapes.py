@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import sympy
 import torch
@@ -24,6 +23,10 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from opferry.compat.patching import patched
 
+__all__ = ["ShapeEnv"]
+
+#: An expression or a condition in sympy.
+Formula: TypeAlias = sympy.Basic
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 DIVISIONS = (FloorDiv, Mod, PythonMod)
 
@@ -31,13 +34,13 @@ DIVISIONS = (FloorDiv, Mod, PythonMod)
 class Answers(Protocol):
     """Stands between tracing and the ``ShapeEnv``. ``ask`` puts the question to the latter."""
 
-    def value(self, env: ShapeEnv, question: Any, ask: Callable[[], Any], symbolic: Any) -> Any:
+    def value(self, env: ShapeEnv, question: Formula, ask: Callable[[], Any], symbolic: Any) -> Any:
         """Tracing cannot go on without the value of the expression, which ``symbolic()`` gives."""
 
-    def expect(self, env: ShapeEnv, condition: Any, ask: Callable[[], bool]) -> bool:
+    def expect(self, env: ShapeEnv, condition: Formula, ask: Callable[[], bool]) -> bool:
         """An operator fails unless the condition holds."""
 
-    def known(self, env: ShapeEnv, question: Any) -> Any:
+    def known(self, env: ShapeEnv, question: Formula) -> Any:
         """The value of the expression if it is certain, or else ``None``."""
 
     def trusts_example(self) -> bool:
@@ -57,13 +60,15 @@ def answered_by(answers: Answers) -> Iterator[None]:
         finally:
             asking.pop()
 
-    def value(env: Any, node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+    def value(
+        env: ShapeEnv, node: Any, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
         original = functools.partial(ask, evaluate, env, node, size_oblivious, fallback_value)
         if not node.expr.free_symbols or fallback_value is not None or env._suppress_guards_tls():
             return original()
         return answers.value(env, node.expr, original, lambda: wrap_node(node))
 
-    def expect(env: Any, condition: Any, *args: Any, **kwargs: Any) -> bool:
+    def expect(env: ShapeEnv, condition: Formula, *args: Any, **kwargs: Any) -> bool:
         original = functools.partial(ask, defer, env, condition, *args, **kwargs)
         if asking or not condition.free_symbols or env._suppress_guards_tls():
             return original()
@@ -139,7 +144,7 @@ def example_value(number: Any) -> Any:
     return number.node.pytype(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(3))))
 
 
-def certain_value(env: Any, question: Any, facts: Sequence[Any] = ()) -> Any:
+def certain_value(env: ShapeEnv, question: Formula, facts: Sequence[Formula] = ()) -> Any:
     """The value of the expression wherever the facts hold, or ``None`` if it varies."""
     if (quick := env._maybe_fast_eval_comparison(question)) is not None:
         return quick
@@ -166,7 +171,7 @@ def certain_value(env: Any, question: Any, facts: Sequence[Any] = ()) -> Any:
     return env._maybe_evaluate_static(question.xreplace(fixed), var_to_range=ranges)
 
 
-def range_of(env: Any, symbol: Any, facts: Sequence[Any] = ()) -> Any:
+def range_of(env: ShapeEnv, symbol: Formula, facts: Sequence[Formula] = ()) -> Any:
     """The ``lower`` and ``upper`` bound of a symbol."""
     allowed = env.var_to_range[symbol]
     lower, upper = allowed.lower, allowed.upper
@@ -184,7 +189,7 @@ def range_of(env: Any, symbol: Any, facts: Sequence[Any] = ()) -> Any:
     return ValueRanges(lower, upper) if lower <= upper else allowed
 
 
-def interpret(question: Any, values: dict[Any, Any]) -> Any:
+def interpret(question: Formula, values: dict[Any, Any]) -> Any:
     """Compute the expression with Python's operators on the values of its symbols."""
     return sympy_interp(PythonReferenceAnalysis, values, question)
 
@@ -195,15 +200,13 @@ def needed_symbols(error: BaseException) -> set[Any]:
     return set(error.cond.free_symbols) if is_that else set()  # type: ignore[attr-defined]
 
 
-def assumed_by(env: ShapeEnv) -> list[Any]:
-    """The conditions on sizes that tracing has relied on."""
-    asserted = itertools.chain(*env.deferred_runtime_asserts.values())
-    noted: list[Any] = [*asserted, *env.guards]
-    conditions = (each.expr for each in noted)
-    return [each for each in conditions if each.free_symbols <= env.backed_var_to_val.keys()]
+def narrow_range(number: torch.SymFloat, lowest: float, highest: float) -> None:
+    """Tell tracing the bounds of a float that depends on data."""
+    bounds = ValueRanges(sympy.Float(lowest), sympy.Float(highest))
+    number.node.shape_env.var_to_range[number.node.expr] = bounds
 
 
-def as_python(formula: Any, names: dict[Any, str]) -> str:
+def as_python(formula: Formula, names: dict[Any, str]) -> str:
     text = PythonPrinter().doprint(formula)
     by_name = {str(symbol): name for symbol, name in names.items()}
     return re.sub(r"\w+", lambda word: by_name.get(word[0], word[0]), text)

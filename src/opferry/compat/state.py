@@ -1,37 +1,61 @@
-"""What ``torch.export`` does about a model that changes itself, and a view of every operator."""
+"""What ``torch.export`` does about a model that changes itself."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import _trace
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opferry.compat.patching import patched
 
-__all__ = ["TorchDispatchMode"]
+#: Attributes that PyTorch keeps for itself. No model changes what they mean.
+MODULE_BOOKKEEPING = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "__wrapped__"}
+MODULE_BOOKKEEPING -= {"_parameters", "_buffers", "_modules", "training"}
+_WITH_HOOKS = torch.nn.Module._call_impl
+TENSOR_BOOKKEEPING = {
+    *vars(FakeTensorMode().from_tensor(torch.empty(0))),
+    *("_is_param", "_is_buffer", "_debug_trace", "__slotnames__"),
+}
 
 
 @contextlib.contextmanager
-def around_forward(context: Callable[[torch.nn.Module], Any]) -> Iterator[None]:
-    """Enter ``context(model)`` while the model holds its stand-in tensors.
-
-    It replaces PyTorch's own handling of assigned attributes, which warns of each, and fails on a
-    buffer that changes its shape.
-    """
+def assignments_unchecked() -> Iterator[None]:
+    """PyTorch warns of each assigned attribute, and fails on a buffer that changes its shape."""
     with (
-        patched(_trace, "_detect_attribute_assignment", context),
+        patched(_trace, "_detect_attribute_assignment", contextlib.nullcontext),
         patched(_trace, "register_buffer_assignment_hook", lambda *_: None),
     ):
         yield
 
 
-def write_counts(values: dict[str, Any]) -> dict[str, int]:
-    """How often each tensor has been written to."""
-    with torch._C.DisableTorchFunction():
-        tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
-        return {name: x._version for name, x in tensors.items() if not x.is_inference()}
+def runs_hooks(function: object) -> bool:
+    """Whether it is PyTorch's function that calls a module's hooks and its ``forward``."""
+    return function is _WITH_HOOKS
+
+
+def has_torch_function_hook(function: types.FunctionType) -> bool:
+    """Whether it is a function of PyTorch's that reaches capture as one operator."""
+    is_pytorchs = str(function.__module__).startswith("torch.")
+    return is_pytorchs and "handle_torch_function" in function.__code__.co_names
+
+
+def calling_modules_with(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Let ``call(function, module, *args, **kwargs)`` run each module.
+
+    The function is the module's ``forward``, or PyTorch's own that runs the hooks around that.
+    """
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+    def call_module(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+        own = (getattr(module, name) for name in tables)
+        has_hooks = any(own) or torch.nn.modules.module._has_any_global_hook()
+        function = types.MethodType(_WITH_HOOKS, module) if has_hooks else module.forward
+        return call(function, module, *args, **kwargs)
+
+    return patched(torch.nn.Module, "_call_impl", call_module)
 
 
 def share_tensors(model: torch.nn.Module, wrapper: torch.nn.Module) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.exc import UserError
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -14,6 +13,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
+from torch.export import _trace
 from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -22,9 +22,9 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opferry.compat.decomposing import without_wrong_shapes
-from opferry.compat.patching import patched
+from opferry.compat.patching import TrueInThisThread, patched
 
-__all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException", "UserError"]
+__all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException"]
 
 VALUE_NEEDED = (
     GuardOnDataDependentSymNode,
@@ -32,15 +32,24 @@ VALUE_NEEDED = (
     DynamicOutputShapeException,
 )
 DimHint = _DimHint
-#: A decorator under which ``torch.onnx.is_in_onnx_export()`` is true.
-as_onnx_export = _flags.set_onnx_exporting_flag
 
 
-def without_names(dynamic_shapes: Any) -> tuple[Any, bool]:
-    """The shapes with a ``Dim`` for each string, and whether any size has a name."""
-    dims = _pytree.tree_leaves(dynamic_shapes)
-    unnamed = _pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    return unnamed, any(isinstance(dim, str | torch.export.Dim) for dim in dims)
+@contextlib.contextmanager
+def as_onnx_export() -> Iterator[None]:
+    """Make ``torch.onnx.is_in_onnx_export()`` true."""
+    with patched(_flags, "_is_onnx_exporting", TrueInThisThread()):
+        yield
+
+
+def without_constraints(dynamic_shapes: Any) -> Any:
+    """The shapes with every dynamic axis left free. Capture applies what was declared itself."""
+
+    def free(dim: object) -> object:
+        is_static = isinstance(dim, _DimHint) and dim.type == torch.export.Dim.STATIC.type
+        is_dynamic = isinstance(dim, str | torch.export.Dim | _DimHint) and not is_static
+        return torch.export.Dim.AUTO if is_dynamic else dim
+
+    return _pytree.tree_map(free, dynamic_shapes)
 
 
 def shapes_of_leaves(
@@ -74,6 +83,8 @@ def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
         config.patch(backed_size_oblivious=True),
         _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic_shapes),
         without_wrong_shapes(),
+        # We settle the conditions on sizes, so PyTorch need not solve them.
+        patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         warnings.catch_warnings(),
     ):
         # PyTorch trips over its own deprecations when it copies a program or traces a loop.

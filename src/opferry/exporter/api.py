@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from opferry.compat.operators import pytree
-from opferry.exporter.capture.stateful.export import has_state, verify_steps
+from opferry.exporter.checking.steps import has_state, verify_steps
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
-from opferry.exporter.checking.verification import check_inputs
+from opferry.exporter.checking.verification import Checker
 from opferry.exporter.diagnostics.report import Caution, ExportError, Report
-from opferry.exporter.pipeline import LOCK, run_pipeline
+from opferry.exporter.pipeline import LOCK, capture_again, note_unreached, run_pipeline
 from opferry.exporter.request.old_exporter import by_name, in_mode
 from opferry.exporter.request.options import Inputs, Model, as_inputs, as_model, read_request
 from opferry.exporter.request.structures import register_dataclasses
@@ -105,6 +105,7 @@ def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
     request = read_request(model, args, **options)
     with LOCK, in_mode(request.model, request.options["training"]):
         outcome = run_pipeline(request, tolerance if check else None)
+        note_unreached(outcome)
     return outcome.report
 
 
@@ -139,13 +140,14 @@ def verify(
         calls.insert(0, Inputs(*subject.program.example_inputs))
     if not calls:
         raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
+    checker = Checker(model, subject, tolerance, capture_again)
     if has_state(subject) and isinstance(model, torch.nn.Module):
         with LOCK:
-            return verify_steps(model, subject, calls, tolerance)
+            return verify_steps(checker, calls)
     report = Report()
     for inputs in calls:
         with LOCK:
-            result = check_inputs(model, subject, inputs, tolerance)
+            result = checker.check(inputs)
         report.notes += [note for note in result.notes if note not in report.notes]
         report.findings, report.steps = result.findings, result.steps or report.steps
         if not report.ok:

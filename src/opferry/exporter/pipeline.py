@@ -1,5 +1,6 @@
 """capture -> convert -> passes -> checking, with a finding for whatever is in the way."""
 
+import functools
 import sys
 import threading
 import time
@@ -11,19 +12,20 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.compat.tracing import as_onnx_export
-from opferry.exporter.capture import sizes
-from opferry.exporter.capture.control_flow.tracing.capturing import recording_of
-from opferry.exporter.capture.control_flow.tracing.plan import Plan
+from opferry.exporter.capture import dynamic_sizes
+from opferry.exporter.capture.control_flow.capturing import sides_taken
+from opferry.exporter.capture.control_flow.plan import Plan
 from opferry.exporter.capture.failures import explain_capture
+from opferry.exporter.capture.given_programs import adopted
 from opferry.exporter.capture.gradients import NoDerivative
-from opferry.exporter.capture.stateful import export
-from opferry.exporter.capture.stateful.memory import Memory
+from opferry.exporter.capture.stateful.exporting import capture_with_state
 from opferry.exporter.capture.trace import blockers, capture
 from opferry.exporter.checking.eager import run_eager
 from opferry.exporter.checking.inputs.other_sizes import OtherSizes
-from opferry.exporter.checking.subject import no_kernel
+from opferry.exporter.checking.steps import check_steps
+from opferry.exporter.checking.subject import Subject, no_kernel
 from opferry.exporter.checking.tolerance import Tolerance
-from opferry.exporter.checking.verification import check_export
+from opferry.exporter.checking.verification import Checker, check_export
 from opferry.exporter.convert.decompose import decompose
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
@@ -33,27 +35,35 @@ from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_li
 from opferry.exporter.passes.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
+from opferry.exporter.passes.size_conditions import enforce_assumptions
+from opferry.exporter.passes.state_names import add_defaults, name_state
+from opferry.exporter.program.assumptions import assumptions_of
 from opferry.exporter.program.onnx_program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
-from opferry.exporter.request.options import Request
+from opferry.exporter.request.options import Inputs, Request
 from opferry.exporter.saving import weights_kept_apart
+from opferry.exporter.state.calling import initialise_lazy_layers
+from opferry.exporter.state.preserving import CALLED
 from opferry.ort.missing_kernels import nodes_without_kernel
 
 #: Held while anything of PyTorch's, onnxscript's or the model's is patched.
 LOCK = threading.RLock()
-_MOST_EXPORTS = 4
+#: The ways of capturing, in order. Sizes can always be taken as the example has them, and that be
+#: enforced. So the second way is tried if a side of a branch on sizes cannot be exported.
+_WAYS: tuple[Callable[[], Plan], ...] = (Plan, functools.partial(Plan, branches_on_sizes=False))
 MORE_MAY_FOLLOW = "Operators are translated once capture succeeds, so more findings may follow."
 
 
 @dataclass
 class Outcome:
-    plan: Plan
+    """What one export came to."""
+
     report: Report = field(default_factory=Report)
     program: Program | None = None  # With findings, it serves only to find more of them.
     fell_back: list[Origin] = field(default_factory=list)
-    is_captured: bool = False
-    memory: Memory | None = None
-    sizes: OtherSizes | None = None
+    #: The model that was checked, and the inputs that it was checked on.
+    checked: Request | None = None
+    tried: Callable[[], list[Inputs]] = list
 
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
@@ -64,106 +74,123 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
         if request.options["verbose"]:
             print(f"[opferry {time.monotonic() - started:5.1f} s] {stage}", file=sys.stdout)
 
+    outcomes: list[Outcome] = []
     with LOCK:
         load_rules()
-        outcome = _export(request, tolerance, Plan(), begin)
-        for _ in range(_MOST_EXPORTS - 1):
-            if not (plan := _better_plan(outcome)):
-                break
-            other = _export(request, tolerance, plan, begin)
-            if not other.report.ok:
-                break
-            outcome = other
-        report = outcome.report
-        if outcome.sizes and report.ok:
-            outcome.sizes.enforce(report)
-        if outcome.program is not None and outcome.memory:
-            export.add_defaults(outcome.program.model, outcome.memory)
+        token = CALLED.set(set())
+        try:
+            if isinstance(request.model, torch.nn.Module):
+                initialise_lazy_layers(request.model, request.inputs)
+            for plan in (way() for way in _WAYS):
+                if outcomes:
+                    why = outcomes[0].report.findings[0].message
+                    plan.setbacks[None] = f"The export with branches on sizes failed: {why}"
+                outcomes.append(_export(request, tolerance, plan, begin))
+                if outcomes[-1].report.ok or not plan.size_branches:
+                    break
+        finally:
+            CALLED.reset(token)
+    outcome = outcomes[-1] if outcomes[-1].report.ok else outcomes[0]
+    report = outcome.report
     report.findings = list(dict.fromkeys(report.findings))
     report.notes = list(dict.fromkeys(report.notes))
     begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
 
 
-def _better_plan(outcome: Outcome) -> Plan | None:
-    """Branch on the sizes that turned out to matter; or on none, if a branch is at fault."""
-    plan = outcome.plan
-    if not outcome.report.ok:
-        return plan.without_size_branches() if outcome.is_captured else None
-    found = outcome.sizes
-    return plan.with_branches_for(found.doubts, found.empty_tests) if found else None
-
-
 def _export(
     request: Request, tolerance: Tolerance | None, plan: Plan, begin: Callable[[str], None]
 ) -> Outcome:
-    outcome = Outcome(plan)
+    outcome = Outcome()
     report = outcome.report
-    with torch.random.fork_rng(devices=[]), sizes.watch_freezing() as places:
+    with dynamic_sizes.watch_freezing() as places:
         begin("Capturing the model with torch.export.")
-        captured, request, outcome.memory = export.capture_with_state(
-            request, lambda wanted: _capture(wanted, outcome, plan), report
-        )
         try:
-            if captured is not None:
-                outcome.is_captured = True
-                report.notes += map(Caution, dict.fromkeys(recording_of(captured).cautions))
-                begin("Converting PyTorch operators to ONNX nodes.")
-                outcome.program = _convert(captured, request, outcome, places)
-            if outcome.program is not None:
+            captured, request, memory, has_size_cache = capture_with_state(
+                request, plan, lambda wanted: _capture(wanted, plan, report), report
+            )
+            if captured is None:
+                return outcome
+            report.notes += map(Caution, assumptions_of(captured).cautions)
+            begin("Converting PyTorch operators to ONNX nodes.")
+            program = outcome.program = _convert(captured, request, outcome, places)
+            if program is not None:
                 begin("Running the graph passes.")
-                _finish(outcome.program, request, report)
-                export.name_state(outcome.program.model, outcome.memory)
-                outcome.sizes = OtherSizes(request, outcome.program)
+                _finish(program, request, report)
+                name_state(program.model, memory)
+                enforce_assumptions(program.exported_program, program.model, report)
         except Exception as error:
-            outcome.program = None
+            program = outcome.program = None
             report.findings.append(_unexpected(error))
-    if outcome.program is not None and outcome.sizes and tolerance is not None:
+    if program is not None and tolerance is not None:
         begin("Checking the result in ONNX Runtime against PyTorch.")
-        checked = check_export(request, outcome.program, tolerance, outcome.sizes)
-        if checked.ok and outcome.memory:
-            checked.findings += export.check_steps(
-                request, outcome.memory, outcome.program, tolerance
-            ).findings
+        checker = Checker(request.model, Subject(program), tolerance, capture_again)
+        sizes = OtherSizes(request, program.exported_program)
+        checked = check_export(checker, request, sizes, has_size_cache)
+        if checked.ok and memory:
+            steps = [request.inputs] * len(memory.results)
+            checked.findings += check_steps(checker, memory, steps).findings
         report.findings += checked.findings
         report.notes += checked.notes
         report.steps = checked.steps
-    if not report.ok and outcome.is_captured:
-        report.notes += outcome.plan.setbacks.values()
+        outcome.checked, outcome.tried = request, sizes.inputs
+    if program is not None and memory:
+        add_defaults(program.model, memory)
+    if not report.ok:
+        report.notes += (*plan.setbacks.values(), *plan.unrolled.values())
     return outcome
 
 
-def _capture(request: Request, outcome: Outcome, plan: Plan) -> ExportedProgram | None:
+def capture_again(request: Request) -> ExportedProgram:
+    """The model's graph for these very inputs, in which the check locates a mismatch."""
+    return request.model if isinstance(request.model, ExportedProgram) else capture(request)
+
+
+def note_unreached(outcome: Outcome) -> None:
+    """Name the sides of branches that were captured like the rest, but never compared."""
+    request, program = outcome.checked, outcome.program
+    if request is None or program is None or not outcome.report.ok:
+        return
+    branches = assumptions_of(program.exported_program).branches
+    calls = (*outcome.tried(), *request.examples) if branches else ()
+    taken = sides_taken(lambda: [run_eager(request.model, inputs) for inputs in calls])
+    sides = (
+        (site, side) for site in branches for side in (True, False) if (site, side) not in taken
+    )
+    if missed := [f"the {str(side).lower()} side of the branch at {site}" for site, side in sides]:
+        note = f"No input reached {', '.join(missed)}. To check that too, pass inputs that reach it"
+        outcome.report.notes.append(f"{note} in examples=.")
+
+
+def _capture(request: Request, plan: Plan, report: Report) -> ExportedProgram | None:
     if isinstance(request.model, ExportedProgram):
-        return request.model
-    outcome.plan = plan.copy()
-    arguments = request.model, request.inputs, request.dynamic_shapes, request.translations
+        return adopted(request.model)
     try:
-        return capture(*arguments, outcome.plan)
+        return capture(request, plan)
     except NoDerivative as error:
-        outcome.report.findings.append(error.finding)
+        report.findings.append(error.finding)
         return None
     except Exception as error:
         eager = run_eager(request.model, request.inputs)
         if eager.error or eager.wrong_shapes:
-            outcome.report.findings += eager.wrong_shapes or [eager.failure("capture")]
+            report.findings += eager.wrong_shapes or [eager.failure("capture")]
             return None
-        findings = list(map(explain_capture, blockers(*arguments, outcome.plan)))
+        findings = list(map(explain_capture, blockers(request, plan)))
         first = explain_capture(error)
         if all(first.source != each.source for each in findings):
             findings.insert(0, first)
-        outcome.report.findings += findings
-        outcome.report.notes.append(MORE_MAY_FOLLOW)
+        report.findings += findings
+        report.notes.append(MORE_MAY_FOLLOW)
         return None
 
 
-@as_onnx_export
+@as_onnx_export()
 def _convert(
     captured: ExportedProgram, request: Request, outcome: Outcome, places: dict[int, Origin]
 ) -> Program | None:
     report = outcome.report
     decomposed, failures = decompose(captured, request)
-    report.findings += sizes.frozen_sizes(decomposed, request, places)
+    report.findings += dynamic_sizes.frozen_sizes(decomposed, request, places)
     model, gaps = translate(decomposed, request, failures)
     for gap in gaps:
         if gap.refusal or not request.fallback:
@@ -179,7 +206,7 @@ def _convert(
         report.findings.append(Finding("capture", "", "", message, advice.NO_OUTPUT))
     if any(gap.refusal for gap in gaps) or not model.graph.outputs:
         return None
-    sizes.pin_frozen_sizes(model)
+    dynamic_sizes.pin_frozen_sizes(model)
     return Program(model, decomposed)
 
 

@@ -4,7 +4,7 @@ import torch
 
 from opferry.compat import messages
 from opferry.compat.tracing import VALUE_NEEDED, UnsupportedOperatorException
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, one_line, root_cause
 from opferry.exporter.registry import Unsupported
@@ -16,7 +16,7 @@ def explain_capture(error: BaseException) -> Finding:
     operator: str = getattr(error, "opferry_operator", "")
     message, fix = _cause(error, operator)
     frames = origin.frames_of_error(error)
-    if isinstance(error, Refusal) and error.site:
+    if isinstance(error, Refusal) and error.site and error.site.path:
         frames.insert(0, error.site)
     source = origin.source_among(frames) or origin.source_of_error(root_cause(error))
     if not source and fix is advice.NOT_CAPTURED:

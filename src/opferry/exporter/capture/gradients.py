@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opferry.compat import gradients, messages
+from opferry.exporter.capture.control_flow.plan import Plan, Restart
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, one_line
 from opferry.exporter.program.onnx_program import call_nodes
@@ -24,14 +25,6 @@ class NoDerivative(RuntimeError):
     def __init__(self, called: origin.Origin, reason: str) -> None:
         super().__init__(f"The model differentiates an operator that has no derivative: {reason}")
         self.finding = Finding("capture", *called, str(self), advice.NO_DERIVATIVE, self)
-
-
-class _Differentiates(BaseException):
-    """Ends an ordinary capture. No ``except Exception`` in the model may stop it."""
-
-
-def _start_again(*args: Any, **kwargs: Any) -> None:
-    raise _Differentiates
 
 
 def _steps(roots: Any) -> set[Any]:
@@ -78,28 +71,31 @@ def _attributed(roots: Any) -> Iterator[None]:
         end = first
 
 
-def with_gradients(capture: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
-    """Capture as usual, and start again in another way if the model begins to differentiate."""
+@contextlib.contextmanager
+def traced(plan: Plan) -> Iterator[None]:
+    """Capture as usual, and start again below autograd if the model begins to differentiate."""
 
-    @functools.wraps(capture)
-    def capture_either_way(*args: Any, **kwargs: Any) -> ExportedProgram:
-        with (
-            contextlib.suppress(_Differentiates),
-            gradients.instead_of_differentiating(_start_again),
-        ):
-            return capture(*args, **kwargs)
-        with (
-            gradients.traced_below_autograd(_attributed),
-            torch.enable_grad(),
-            sdpa_kernel(SDPBackend.MATH),  # The fused kernels have no second derivative.
-            torch.autograd.set_detect_anomaly(True, check_nan=False),  # It keeps the lines.
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "(?s).*Traceback of forward call")
-            program = capture(*args, **kwargs)
-        for node in call_nodes(program):
-            if (called := node.meta.pop(_DERIVATIVE_OF, None)) and called.source:
-                origin.tag(node, called)
-        return program
+    def start_again(*args: object, **kwargs: object) -> None:
+        plan.has_gradients = True
+        raise Restart
 
-    return capture_either_way
+    if not plan.has_gradients:
+        with gradients.instead_of_differentiating(start_again):
+            yield
+        return
+    with (
+        gradients.traced_below_autograd(_attributed),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),  # The fused kernels have no second derivative.
+        torch.autograd.set_detect_anomaly(True, check_nan=False),  # It keeps the lines.
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "(?s).*Traceback of forward call")
+        yield
+
+
+def name_forward_lines(program: ExportedProgram) -> None:
+    """Blame each node of a backward pass on the call that it differentiates."""
+    for node in call_nodes(program):
+        if (called := node.meta.pop(_DERIVATIVE_OF, None)) and called.source:
+            origin.tag(node, called)

@@ -11,26 +11,47 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from opferry.exporter.capture.control_flow.tracing.capturing import traced_call
+from opferry.compat.patching import patched
+from opferry.exporter.capture.control_flow.capturing import traced_call
+from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.registry import CAPTURE_CONTEXTS, CAPTURE_PATCHES
 
 
 @contextlib.contextmanager
-def patches_applied(model: torch.nn.Module, translated: Collection[Any]) -> Iterator[None]:
+def patches_applied(
+    recording: Recording, model: torch.nn.Module, translated: Collection[object]
+) -> Iterator[None]:
     """Operators in ``translated`` are the reader's, and are not patched."""
     with contextlib.ExitStack() as stack:
         for context in CAPTURE_CONTEXTS:
             stack.enter_context(context(model))
         stack.enter_context(_Watcher(translated))
-        for name, patch in CAPTURE_PATCHES.items():
-            if original := _python_function(name):
-                stack.enter_context(_replaced(original, patch))
+        for target, patch in CAPTURE_PATCHES.items():
+            # No torch function mode sees a plain function.
+            package, _, name = target.rpartition(".") if isinstance(target, str) else ("", "", "")
+            if inspect.isfunction(found := getattr(sys.modules.get(package), name, None)):
+                original = inspect.unwrap(found)
+                ours = recording.patches[found] = recording.patches[original] = _by_name(
+                    original, patch
+                )
+                stack.enter_context(patched(sys.modules[original.__module__], name, ours))
         yield
 
 
+def _by_name(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    def call(*args: object, **kwargs: object) -> object:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return patch(**bound.arguments)
+
+    return call
+
+
 class _Watcher(TorchFunctionMode):
-    def __init__(self, translated: Collection[Any]) -> None:
+    def __init__(self, translated: Collection[object]) -> None:
         self.translated = {origin.name_of(operator) for operator in translated}
 
     def __torch_function__(
@@ -53,32 +74,3 @@ class _Watcher(TorchFunctionMode):
             for node in itertools.islice(reversed(nodes), len(nodes) - before):
                 origin.tag(node, called)
         return result
-
-
-def _python_function(target: Any) -> Any:
-    """The plain function that a target names, which no torch function mode can see."""
-    package, _, attribute = target.rpartition(".") if isinstance(target, str) else ("", "", "")
-    found: Any = getattr(sys.modules.get(package), attribute, None)
-    original = inspect.unwrap(found)  # A decorator's own function is a closure.
-    return original if inspect.isfunction(original) and not original.__closure__ else None
-
-
-def _trampoline(*args: Any, opferry_call: Callable[..., Any], **kwargs: Any) -> Any:
-    return opferry_call(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _replaced(original: Any, patch: Callable[..., Any]) -> Iterator[None]:
-    """Swap the function's body, not its name: the model has long since imported that name."""
-    saved, signature = (original.__code__, original.__kwdefaults__), inspect.signature(original)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return patch(**bound.arguments)
-
-    original.__code__, original.__kwdefaults__ = _trampoline.__code__, {"opferry_call": call}
-    try:
-        yield
-    finally:
-        original.__code__, original.__kwdefaults__ = saved

@@ -1,128 +1,117 @@
 """Capture a module with ``torch.export``, noting the reader's line for every node."""
 
 import contextlib
-import functools
-import io
-import logging
+import dataclasses
 import sys
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fixes
+from torch.export import ExportedProgram
 
-from opferry.compat import messages
-from opferry.compat.tracing import UserError, as_onnx_export, symbolic_sizes, without_names
-from opferry.exporter.capture.control_flow.tracing.capturing import with_flow
-from opferry.exporter.capture.control_flow.tracing.plan import Plan, Refusal
-from opferry.exporter.capture.failures import explain_capture
-from opferry.exporter.capture.gradients import with_gradients
+from opferry.compat.logs import quiet_on_failure, without_warnings
+from opferry.compat.state import assignments_unchecked
+from opferry.compat.tracing import as_onnx_export, symbolic_sizes, without_constraints
+from opferry.exporter.capture import gradients
+from opferry.exporter.capture.control_flow.capturing import Around, Forward, learn_from, recorded
+from opferry.exporter.capture.control_flow.plan import Plan, Refusal, Restart
+from opferry.exporter.capture.control_flow.tracing.recording import Recording
+from opferry.exporter.capture.control_flow.values import Value
+from opferry.exporter.capture.dynamic_sizes import declare
 from opferry.exporter.capture.patches import patches_applied
-from opferry.exporter.capture.sizes import relaxed
-from opferry.exporter.capture.stateful.writes import writes_watched
 from opferry.exporter.diagnostics import advice, origin
+from opferry.exporter.program.assumptions import attach
 from opferry.exporter.registry import Unsupported, load_rules
-from opferry.exporter.request.options import Inputs
-from opferry.exporter.state.snapshot import preserved
+from opferry.exporter.request.options import Request
+from opferry.exporter.state.preserving import preserved
+
+_MOST_CAPTURES = 100
+# A call of converted code takes about this many frames for each one of the original.
+_FRAMES_FOR_ONE = 10
 
 
 @contextlib.contextmanager
-def _quiet_on_failure() -> Iterator[None]:
-    """PyTorch prints and logs pages about a failed capture; the finding says it in five lines."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+def _deeper_stack() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 1000 * _FRAMES_FOR_ONE))
     try:
-        with contextlib.redirect_stderr(io.StringIO()) as printed:
-            yield
+        yield
     finally:
-        logging.disable(level)
-    sys.stderr.write(printed.getvalue())
+        sys.setrecursionlimit(limit)
 
 
-def _export(model: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any, strict: bool) -> Any:
-    with preserved(model), writes_watched(model, strict), _quiet_on_failure():
-        return origin.call_model(
+def _attempt(request: Request, recording: Recording, around: Around | None) -> ExportedProgram:
+    model = request.model
+    assert isinstance(model, torch.nn.Module)
+
+    def call(
+        _: Recording, forward: Forward, args: tuple[Value, ...], kwargs: dict[str, Value]
+    ) -> Sequence[Value]:
+        declare(recording, request, (args, kwargs))
+        return around(recording, forward, args, kwargs) if around else forward(*args, **kwargs)
+
+    with (
+        preserved(model),
+        quiet_on_failure(),
+        assignments_unchecked(),
+        gradients.traced(recording.plan),
+        recorded(recording, model, call),
+        patches_applied(recording, model, request.translations),
+    ):
+        program = origin.call_model(
             torch.export.export,
             model,
-            *inputs,
-            dynamic_shapes=dynamic_shapes,
-            strict=strict,
+            *request.inputs,
+            dynamic_shapes=without_constraints(request.dynamic_shapes),
+            strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+    gradients.name_forward_lines(program)
+    recording.assumptions.setbacks = list(recording.plan.setbacks.values())
+    attach(program, recording.assumptions)
+    return program
 
 
-def _are_sizes_narrowed(error: BaseException) -> bool:
-    return isinstance(error, UserError) and messages.says(error, messages.SIZES_REFINED)
-
-
-def _as_traced(attempt: Callable[[Any], Any], dynamic_shapes: Any) -> Any:
-    """Take the sizes as traced. The pipeline reports a frozen one, and checks a narrowed one."""
-    try:
-        return attempt(relaxed(dynamic_shapes))
-    except UserError as error:
-        if not _are_sizes_narrowed(error):
-            raise
-        return attempt(
-            relaxed(refine_dynamic_shapes_from_suggested_fixes(error.msg, dynamic_shapes))
-        )
-
-
-@as_onnx_export
-@with_gradients
 def capture(
-    model: torch.nn.Module,
-    inputs: Inputs,
-    dynamic_shapes: Any = None,
-    translated: Collection[Any] = (),
-    plan: Plan | None = None,
-) -> torch.export.ExportedProgram:
-    """Capture ``model``. Operators in ``translated`` are the reader's, and are not patched."""
+    request: Request, plan: Plan | None = None, around: Around | None = None
+) -> ExportedProgram:
+    """Capture the request's model, and again as long as that teaches the plan something."""
     load_rules()
-    dynamic_shapes, _ = without_names(dynamic_shapes)
-    plan = plan or Plan()
-
-    def attempt(shapes: Any) -> torch.export.ExportedProgram:
-        def export() -> Any:
-            with patches_applied(model, translated):
-                return _export(model, inputs, shapes, strict=False)
-
-        return with_flow(model, plan, export, _are_sizes_narrowed)
-
-    with symbolic_sizes(dynamic_shapes):
-        try:
-            return _as_traced(attempt, dynamic_shapes)
-        except Refusal as refusal:
-            raise Unsupported(str(refusal), refusal.advice) from refusal
-        except Exception as error:
-            # Strict mode reads bytecode, and so gets through some NumPy. Its errors say less.
-            if plan.blockers is not None:
-                raise
-            program = None
-            with contextlib.suppress(Exception):
-                strictly = functools.partial(_export, model, inputs, strict=True)
-                program = _as_traced(strictly, dynamic_shapes)
-            if program is None:
-                raise
-            if (finding := explain_capture(error)).advice is advice.OUR_BUG:
-                warnings.warn(str(finding), stacklevel=2)  # Strict mode went without the patches.
-            return program
+    plan, model = plan or Plan(), request.model
+    named = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )  # type: ignore[call-arg]
+    weights = [tensor for each in named for _, tensor in each]
+    before_numpy: BaseException | None = None
+    with as_onnx_export(), symbolic_sizes(request.dynamic_shapes), _deeper_stack():
+        for _ in range(_MOST_CAPTURES):
+            recording, traced_numpy = Recording(plan, weights), plan.traces_numpy
+            if plan.blockers:
+                plan.blockers.clear()
+            try:
+                return _attempt(request, recording, around)
+            except Restart:
+                continue
+            except (Exception, Refusal) as error:
+                if learn_from(error, recording):
+                    before_numpy = error if plan.traces_numpy != traced_numpy else before_numpy
+                    continue
+                failure = before_numpy or error  # The reader knows NumPy, and not its twin.
+                if isinstance(failure, Refusal):
+                    raise Unsupported(str(failure), failure.advice) from failure
+                raise failure from failure.__cause__
+    raise Unsupported("Capture does not settle on the model's control flow.", advice.OUR_BUG)
 
 
-def blockers(
-    model: torch.nn.Module,
-    inputs: Inputs,
-    dynamic_shapes: Any,
-    translated: Collection[Any],
-    failed: Plan,
-) -> list[BaseException]:
+def blockers(request: Request, failed: Plan) -> list[BaseException]:
     """All that stops capture, from one that goes on with made-up results."""
-    plan = failed.for_survey()
     found: list[BaseException] = []
-    plan.blockers = found
+    plan = dataclasses.replace(
+        failed, treated={*failed.treated}, traces_numpy=False, blockers=found
+    )
     try:
-        with warnings.catch_warnings(action="ignore"):
-            capture(model, inputs, dynamic_shapes, translated, plan)
+        with without_warnings():
+            capture(request, plan)
     except Exception as error:
         # Any other failure may come from what was made up.
         found += [error] * isinstance(error.__cause__, Refusal)

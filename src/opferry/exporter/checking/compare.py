@@ -23,8 +23,13 @@ class Mismatch(NamedTuple):
 
 
 def compare(
-    subject: Subject, inputs: Inputs, eager: EagerRun, tolerance: Tolerance
+    subject: Subject,
+    inputs: Inputs,
+    eager: EagerRun,
+    tolerance: Tolerance,
+    seconds: float | None = None,
 ) -> Report | Mismatch:
+    """Raises a ``TimeoutError`` if ONNX Runtime takes longer than ``seconds``."""
     if eager.wrong_shapes:
         return Report(eager.wrong_shapes)
     feeds = subject.feeds(inputs)
@@ -33,7 +38,9 @@ def compare(
     except Exception as error:
         return Report(subject.explain("load", error))
     try:
-        got = subject.run(feeds)
+        got = subject.run(feeds, seconds=seconds)
+    except TimeoutError:
+        raise
     except Exception as error:
         return Report(subject.explain("run", error))
     expected = [as_tensor(leaf) for leaf in subject.outputs_among(eager.leaves)]

@@ -1,7 +1,10 @@
 """Run the model in PyTorch, leaving it, its inputs and the random state as they were."""
 
+import contextlib
 import functools
 import sys
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +21,8 @@ from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request.options import Inputs, Model
 from opferry.exporter.request.structures import register_dataclasses
-from opferry.exporter.state.calling import copied, with_gradients_if_needed
-from opferry.exporter.state.snapshot import has_values, preserved
+from opferry.exporter.state.calling import call, copied, with_gradients_if_needed
+from opferry.exporter.state.preserving import has_values, preserved
 
 SEED = 0
 _LARGE_WEIGHT = 64 << 10
@@ -31,6 +34,7 @@ class EagerRun:
     error: Exception | None = None
     random_state: torch.Tensor | None = None  # After the run, which starts from ``SEED``.
     wrong_shapes: list[Finding] = field(default_factory=list)
+    seconds: float = 0.0
 
     def failure(self, stage: Stage) -> Finding:
         assert self.error is not None
@@ -97,11 +101,30 @@ def _types(tensors: list[torch.Tensor]) -> str:
     return ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
 
 
-def run_eager(model: Model, inputs: Inputs, seconds: float | None = None) -> EagerRun:
-    return with_gradients_if_needed(functools.partial(_run, model, seconds), inputs)
+def run_eager(
+    model: Model,
+    inputs: Inputs,
+    seconds: float | None = None,
+    may_draw: bool = True,
+    after: Sequence[Inputs] = (),
+) -> EagerRun:
+    """Call the model once, within the time, and ``after`` some other calls that it may remember."""
+    run = functools.partial(_run, model, seconds, may_draw, after)
+    return with_gradients_if_needed(run, inputs)
 
 
-def _run(model: Model, seconds: float | None, inputs: Inputs) -> EagerRun:
+@contextlib.contextmanager
+def _seeded(may_draw: bool) -> Iterator[None]:
+    """Other threads share the generator, so it is left alone for a model that draws nothing."""
+    with torch.random.fork_rng(devices=[], enabled=may_draw):
+        if may_draw:
+            torch.default_generator.manual_seed(SEED)
+        yield
+
+
+def _run(
+    model: Model, seconds: float | None, may_draw: bool, after: Sequence[Inputs], inputs: Inputs
+) -> EagerRun:
     run = EagerRun()
     module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     args, kwargs = copied(tuple(inputs), keep_gradients=torch.is_grad_enabled())
@@ -109,15 +132,18 @@ def _run(model: Model, seconds: float | None, inputs: Inputs) -> EagerRun:
     is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
     weights = () if is_scripted else filter(has_values, module.parameters())
     large = {weight for weight in weights if weight.nbytes > _LARGE_WEIGHT}
-    with preserved(module, True, large) as save, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(SEED)
+    with preserved(module, True, large) as save, _seeded(may_draw):
         try:
             with (
                 _ShapeFunctionCheck(run.wrong_shapes),
                 BeforeWrites(large, save),
                 deadline(seconds),
             ):
+                for earlier in after:
+                    call(module, earlier)
+                started = time.monotonic()
                 results = origin.call_model(module, *args, **kwargs)
+                run.seconds = time.monotonic() - started
             run.random_state = torch.get_rng_state()
             register_dataclasses(results)
             # An output may be a buffer, which is about to be restored.

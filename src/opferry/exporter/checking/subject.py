@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument
 
 from opferry.compat.programs import from_ort_value, to_ort_value
+from opferry.exporter.checking.inputs.deadline import after
 from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
@@ -107,7 +108,9 @@ class Subject:
         specs = self.program.graph_signature.output_specs if self.program else ()
         return carried(leaves, specs, self.output_count, tensor)
 
-    def run(self, feeds: dict[str, Any], session: Any = None) -> list[Tensor]:
+    def run(
+        self, feeds: dict[str, Any], session: Any = None, seconds: float | None = None
+    ) -> list[Tensor]:
         options = onnxruntime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         values = {
@@ -115,7 +118,13 @@ class Subject:
         }
         session = session or self.load()
         values |= getattr(session, "opferry_fed", {})
-        results = session.run_with_ort_values(None, values, options)
+        try:
+            with after(seconds, lambda: setattr(options, "terminate", True)):
+                results = session.run_with_ort_values(None, values, options)
+        except Exception as error:
+            if options.terminate:
+                raise TimeoutError from error
+            raise
         return [from_ort_value(result) for result in results]
 
     def showing(self, extra: Sequence[ir.Value]) -> Any:

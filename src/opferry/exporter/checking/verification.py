@@ -1,87 +1,152 @@
 """Run the checking stage on sets of inputs. A mismatch is captured again, to be located."""
 
-import warnings
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 import torch
+from torch.export import ExportedProgram
 
-from opferry.exporter.capture.trace import capture
+from opferry.compat.logs import without_warnings
+from opferry.compat.operators import draws_at_random
 from opferry.exporter.checking.compare import Mismatch, compare
 from opferry.exporter.checking.eager import EagerRun, run_eager
 from opferry.exporter.checking.inputs.other_sizes import OtherSizes
 from opferry.exporter.checking.inputs.probes import probes
 from opferry.exporter.checking.locating.locate import locate, unlocated
 from opferry.exporter.checking.subject import Subject
-from opferry.exporter.checking.tolerance import NOTICEABLE, Tolerance
+from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line
-from opferry.exporter.program.onnx_program import FOREIGN_KEY
+from opferry.exporter.program.assumptions import EXPORTED_FOR
+from opferry.exporter.program.onnx_program import FOREIGN_KEY, call_nodes
 from opferry.exporter.request.options import Inputs, Model, Request
 
-_PROBE_SECONDS = 3.0
-_NEAR_ZERO = Tolerance(NOTICEABLE.rtol, atol=1e-4)
+# A made-up input gets this many seconds, and this many times what the example took.
+_LEAST_SECONDS, _TIMES_THE_EXAMPLE = 2.0, 100
+# The operators of any other namespace may draw random numbers without saying so.
+_KNOWN = ("aten", "prims", "opferry")
 
 
-def check_inputs(
-    model: Model,
-    subject: Subject,
-    inputs: Inputs,
-    tolerance: Tolerance,
-    eager: EagerRun | None = None,
-) -> Report:
-    eager = eager or run_eager(model, inputs)
-    if eager.error:
-        return Report(eager.wrong_shapes or [eager.failure("run")])
-    outcome = compare(subject, inputs, eager, tolerance)
-    return _explained(model, outcome) if isinstance(outcome, Mismatch) else outcome
+@dataclass
+class Checker:
+    """Compares one export with its model, on one set of inputs at a time."""
+
+    model: Model
+    subject: Subject
+    tolerance: Tolerance
+    #: Captures the model of a request, in which a mismatch is then located.
+    capture: Callable[[Request], ExportedProgram]
+
+    def __post_init__(self) -> None:
+        program = self.subject.program
+        operators = [] if program is None else list(call_nodes(program))
+        is_foreign = any(getattr(x.target, "namespace", "aten") not in _KNOWN for x in operators)
+        self.may_draw = program is None or is_foreign or any(map(draws_at_random, operators))
+        #: How long the reader's inputs took, in PyTorch and in ONNX Runtime.
+        self.seconds = [0.0, 0.0]
+        self.has_timed_out = False
+
+    def check(self, inputs: Inputs) -> Report:
+        """On the reader's inputs, which PyTorch has to accept."""
+        eager = run_eager(self.model, inputs, may_draw=self.may_draw)
+        if eager.error:
+            return Report(eager.wrong_shapes or [eager.failure("run")])
+        started = time.monotonic()
+        outcome = compare(self.subject, inputs, eager, self.tolerance)
+        self.seconds = [eager.seconds, time.monotonic() - started]
+        return self._explained(outcome)
+
+    def check_made_up(
+        self, inputs: Inputs, after: Sequence[Inputs] = (), must_be_finite: bool = False
+    ) -> Report | None:
+        """``None`` if PyTorch rejects the inputs, the file rules them out, or a run does not end."""
+        if self.has_timed_out:
+            return None
+        in_pytorch, in_runtime = (
+            _LEAST_SECONDS + _TIMES_THE_EXAMPLE * each for each in self.seconds
+        )
+        with without_warnings():
+            eager = run_eager(self.model, inputs, in_pytorch, self.may_draw, after)
+        self.has_timed_out = isinstance(eager.error, TimeoutError)
+        if eager.error or (must_be_finite and not _is_finite(eager)):
+            return None
+        try:
+            outcome = compare(self.subject, inputs, eager, self.tolerance, in_runtime)
+        except TimeoutError:
+            self.has_timed_out = True
+            return None
+        report = self._explained(outcome)
+        # ONNX Runtime's error names the node that enforces a condition.
+        return None if any(EXPORTED_FOR in str(x.exception) for x in report.findings) else report
+
+    def _explained(self, outcome: Report | Mismatch) -> Report:
+        if not isinstance(outcome, Mismatch):
+            return outcome
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return locate(outcome, self.capture(Request(self.model, outcome.inputs)))
+        except Exception as error:
+            note = f"The search for the operator failed: {one_line(error)}"
+            return Report([unlocated(outcome.got, outcome.expected, self.tolerance)], [note])
 
 
-def _explained(model: Model, outcome: Mismatch) -> Report:
-    inputs, tolerance = outcome.inputs, outcome.tolerance
-    try:
-        with torch.random.fork_rng(devices=[]):
-            captured = capture(model, inputs) if isinstance(model, torch.nn.Module) else model
-            return locate(outcome, captured)
-    except Exception as error:
-        note = f"The search for the operator failed: {one_line(error)}"
-        return Report([unlocated(outcome.got, outcome.expected, tolerance)], [note])
+def _is_finite(eager: EagerRun) -> bool:
+    return all(x.isfinite().all() for x in filter(torch.is_tensor, eager.leaves))
 
 
-def check_examples(
-    request: Request, subject: Subject, tolerance: Tolerance, report: Report
-) -> None:
+def _check_examples(checker: Checker, request: Request, report: Report) -> None:
     """Add to the report what the reader's further examples show."""
     for place, inputs in enumerate(request.examples):
-        if difference := subject.misfit(inputs):
+        if difference := checker.subject.misfit(inputs):
             other = Report([Finding("run", "", "", difference, advice.BAD_EXAMPLE)])
         else:
-            other = check_inputs(request.model, subject, inputs, tolerance)
-        report.findings += [each.prefixed(f"With examples[{place}]: ") for each in other.findings]
+            other = checker.check(inputs)
         report.notes += [note for note in other.notes if note not in report.notes]
-        if other.findings:
-            report.steps = other.steps
+        if _adopt(report, other, f"With examples[{place}]: "):
             return
 
 
-def check_values(request: Request, subject: Subject, tolerance: Tolerance) -> list[str]:
-    """The model may never be meant for a probe's values, so a fault on them is only a warning."""
-    assert subject.program is not None and subject.model is not None
-    for words, inputs in probes(request, subject.program, subject.model):
-        with warnings.catch_warnings(action="ignore"):
-            eager = run_eager(request.model, inputs, _PROBE_SECONDS)
-            results = filter(torch.is_tensor, eager.leaves)
-            if eager.error or not all(x.isfinite().all() for x in results):
-                continue
-            outcome = compare(subject, inputs, eager, tolerance)
-            if isinstance(outcome, Mismatch):
-                pair = outcome.got, outcome.expected
-                if NOTICEABLE.accepts_all(*pair) or _NEAR_ZERO.accepts_all(*pair):
-                    continue
-                outcome = _explained(request.model, outcome)
-        for finding in outcome.findings:
-            if finding.operator or finding.stage == "run":
-                return [Caution(finding.prefixed(f"Right on the example, but not with {words}. "))]
-    return []
+def _adopt(report: Report, other: Report | None, prefix: str = "") -> bool:
+    """Add the other report's findings, and return whether it has any."""
+    if other is None or other.ok:
+        return False
+    report.findings += [each.prefixed(prefix) for each in other.findings]
+    report.steps = other.steps
+    return True
+
+
+def _check_values(checker: Checker, request: Request, report: Report) -> None:
+    """A wrong number on a probe is a finding. A file that fails there gives none, so that warns."""
+    program, model = checker.subject.program, checker.subject.model
+    assert program is not None and model is not None
+    for words, inputs in probes(request, program, model):
+        prefix = f"Right on the example, but not with {words}. "
+        other = checker.check_made_up(inputs, must_be_finite=True)
+        if other is not None and not other.ok and other.findings[0].stage == "run":
+            report.notes.append(Caution(other.findings[0].prefixed(prefix)))
+            return
+        if _adopt(report, other, prefix):
+            return
+
+
+def _check_cache(checker: Checker, sizes: OtherSizes, report: Report) -> None:
+    """What one call leaves in a cache must not change the results of the next."""
+    example, *others = sizes.inputs()
+    for first, second in (
+        (example, example),
+        *((x, example) for x in others),
+        *((example, x) for x in others),
+    ):
+        other = checker.check_made_up(second, after=[first])
+        if other is not None and not other.ok:
+            message = (
+                f"The model has state: after a call with input sizes {first.sizes()}, it gives other "
+                f"results for the sizes {second.sizes()} than a new model does."
+            )
+            report.findings.append(Finding("capture", "", "", message, advice.STATE_OUT_OF_REACH))
+            return
 
 
 def _for_another_runtime(model: ir.Model) -> list[str]:
@@ -91,27 +156,22 @@ def _for_another_runtime(model: ir.Model) -> list[str]:
 
 
 def check_export(
-    request: Request, program: torch.onnx.ONNXProgram, tolerance: Tolerance, sizes: OtherSizes
+    checker: Checker, request: Request, sizes: OtherSizes, has_size_cache: bool
 ) -> Report:
-    """On the examples, and where sizes are dynamic, on other sizes that PyTorch accepts."""
-    if foreign := _for_another_runtime(program.model):
+    """Check on the examples, on other values, and on other sizes that PyTorch accepts."""
+    assert checker.subject.model is not None
+    if foreign := _for_another_runtime(checker.subject.model):
         note = f"Nothing was checked, as ONNX Runtime has no kernel for {', '.join(foreign)}."
         return Report(notes=[Caution(note)])
-    subject = Subject(program)
-    report = check_inputs(request.model, subject, request.inputs, tolerance)
+    report = checker.check(request.inputs)
     if report.ok:
-        check_examples(request, subject, tolerance, report)
+        _check_examples(checker, request, report)
     if report.ok and not report.notes:  # After chance, a tie or rounding, each probe would differ.
-        report.notes += check_values(request, subject, tolerance)
-
-    def if_accepted(inputs: Inputs) -> Report | None:
-        eager = run_eager(request.model, inputs)
-        return (
-            None if eager.error else check_inputs(request.model, subject, inputs, tolerance, eager)
-        )
-
+        _check_values(checker, request, report)
     if report.ok:
-        sizes.check(if_accepted, report)
-    if report.ok:
-        sizes.note_unreached(report)
+        checker.has_timed_out = False
+        other = sizes.check(checker.check_made_up)
+        report.notes += [] if _adopt(report, other) else other.notes
+    if report.ok and has_size_cache:
+        _check_cache(checker, sizes, report)
     return report

@@ -15,13 +15,16 @@ from opferry.compat.decomposing import (
     translated_by,
 )
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
+from opferry.compat.shapes import expression
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
-from opferry.exporter.capture.control_flow.tracing.capturing import retracing
 from opferry.exporter.convert import complex_values
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
+from opferry.exporter.program import markers
+from opferry.exporter.program.assumptions import EXPORTED_FOR, Assumptions, assumptions_of
+from opferry.exporter.program.size_questions import retracing
 from opferry.exporter.program.structure import structure
 from opferry.exporter.registry import (
     COMPLEX_RULES,
@@ -50,6 +53,7 @@ class _Decomposer:
     request: Request
     stock: dict[Any, Callable[..., Any]]
     for_complex: dict[Any, Callable[..., Any] | None]
+    assumptions: Assumptions
     failures: Failures = field(default_factory=dict)
     depth: int = 0
 
@@ -63,11 +67,11 @@ class _Decomposer:
                 if rule.takes_complex or not has_complex(pytree.tree_leaves((args, kwargs))):
                     result = _apply(rule, operator, args, kwargs)
                     if result is not NotImplemented:
-                        return result
+                        return self._checked(result)
             if theirs := (is_complex and self.for_complex.get(operator)) or self.stock.get(
                 operator
             ):
-                return theirs(*args, **kwargs)
+                return self._checked(theirs(*args, **kwargs))
         except _DeadEnd:
             pass  # The public operator makes a better report, and a better fallback node.
         except Exception as error:
@@ -75,6 +79,17 @@ class _Decomposer:
         finally:
             self.depth -= 1
         return NotImplemented
+
+    def _checked(self, result: object) -> object:
+        """The result waits for each guess about a size that the decomposition made."""
+        while self.assumptions.unenforced and result is not NotImplemented:
+            question, is_true = self.assumptions.unenforced.pop()
+            condition = question if is_true else torch.sym_not(question)
+            called = origin.tagged(fx_traceback.get_current_meta()) or origin.Origin()
+            message = f"opferry: {called.source} {EXPORTED_FOR} {expression(condition)}"
+            wait = functools.partial(markers.checked, condition=condition, message=message)
+            result = pytree.tree_map_only(torch.Tensor, wait, result)
+        return result
 
     def dead_end(self, *args: Any, **kwargs: Any) -> Any:
         if self.depth:
@@ -121,7 +136,10 @@ def decompose(
         *(operator for operator, native in TRANSLATIONS if request.native or not native),
     }
     decomposer = _Decomposer(
-        request, decompositions_down_to(translated), complex_values.prepare(captured)
+        request,
+        decompositions_down_to(translated),
+        complex_values.prepare(captured),
+        assumptions_of(captured),
     )
     table: Any = dict.fromkeys(_primitives() - translated, decomposer.dead_end)
     for operator in {
@@ -134,4 +152,8 @@ def decompose(
     with symbolic_sizes(request.dynamic_shapes), retracing(captured):
         program = decomposed(captured, table)
         structure(program.graph_module)
+    if left := decomposer.assumptions.unenforced:
+        raise RuntimeError(
+            f"An operator needs to know whether {left[0][0]}, which depends on data."
+        )
     return program, decomposer.failures

@@ -84,7 +84,8 @@ def _ends_in_float32(node: torch.fx.Node) -> bool:
         return _example(node).dtype in _SINGLES
     # A constant such as 0.1 would be rounded twice, which a later floor could make visible.
     is_exact = all(float(np.float32(each)) == each for each in node.args if isinstance(each, float))
-    is_float = isinstance(_example(node), torch.SymFloat)
+    # A float from the data may be of any size, so that a sum of two loses one of them.
+    is_float = isinstance(_example(node), torch.SymFloat) and _example(node).node.has_hint()
     return is_float and is_exact and all(map(_ends_in_float32, node.users))
 
 

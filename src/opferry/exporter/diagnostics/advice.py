@@ -56,6 +56,11 @@ SIZE_IN_PYTHON = _see(
     "dynamic_shapes.",
     "examples_export/plot_control_flow",
 )
+PYTHON_DRAW = (
+    "Draw with torch.rand or torch.randn, which become random nodes, or pass the draw as an input. "
+    "If it serves only training, call model.eval()."
+)
+RESEEDING = "Draw the numbers once and keep them in a buffer, or leave the seed to the caller."
 FAILS_IN_PYTORCH = "Make the model run on these inputs in PyTorch first."
 NOT_CAPTURED = _see(
     "Rewrite the line with plain tensor operations, or move it into an @opferry.custom_op.",

@@ -1,5 +1,6 @@
 """Which call, on which of the reader's lines, a node comes from."""
 
+import functools
 import itertools
 import os
 import re
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy
 import onnx_ir as ir
 import sympy
 import torch
@@ -19,9 +21,19 @@ from opferry.compat.operators import OpOverload, OpOverloadPacket, qualified_nam
 _EXPORTER = os.path.dirname(os.path.dirname(__file__))
 OURS = os.path.dirname(_EXPORTER) + os.sep
 _RULES = tuple(os.path.join(_EXPORTER, name, "") for name in ("ops", "integrations", "passes"))
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
 _SYMPY = os.path.dirname(sympy.__file__) + os.sep
-_FRAMEWORK = (OURS, _TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
+_FRAMEWORK = (OURS, TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
+_NUMPY = os.path.dirname(numpy.__file__)
+_SCIPY = os.path.join(os.path.dirname(_NUMPY), "scipy", "")
+# The parts of PyTorch that are written like a model, and the files among them that are not.
+_LAYERS = tuple(
+    TORCH + name.replace("/", os.sep)
+    for name in ("nn/modules/", "nn/utils/", "nn/functional", "distributions/", "ao/", "functional")
+)
+_NO_LAYERS = tuple(
+    TORCH + os.path.join("nn", *n) for n in (("modules", "module.py"), ("utils", "stateless.py"))
+)
 _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -34,11 +46,37 @@ class Origin(NamedTuple):
     source: str = ""
 
 
+class Site(NamedTuple):
+    """A line of source code."""
+
+    path: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.line}"
+
+
+@functools.cache
+def is_standard(path: str) -> bool:
+    """Whether the file belongs to Python's standard library."""
+    return path.startswith("<frozen") or (
+        path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
+    )
+
+
+@functools.cache
+def is_model(path: str) -> bool:
+    """Whether code in the file is part of a model, be it the reader's or a package's."""
+    if path.startswith(_LAYERS):
+        return path not in _NO_LAYERS
+    return not is_standard(path) and not path.startswith((*_FRAMEWORK, _NUMPY + os.sep, _SCIPY))
+
+
 def is_installed(path: str) -> bool:
     """Code that a package generates, in a file that it names after its module, counts too."""
     package, _, rest = os.path.basename(path).partition(".")
     home = getattr(sys.modules.get(package), "__file__", None) if "." in rest else None
-    return bool(_PACKAGES.search(home or path)) or path.startswith(_TORCH)
+    return bool(_PACKAGES.search(home or path)) or path.startswith(TORCH)
 
 
 def source_among(frames: Iterable[tuple[str, int | None]]) -> str:

@@ -14,6 +14,11 @@ def _require(token: Traced, condition: Traced | bool, message: str) -> Traced:
     return op.Identity(failing_unless(condition, token, message))
 
 
+@translation(markers.checked, takes_complex=True)
+def _checked(value: Traced, condition: Traced | bool, message: str) -> Traced:
+    return op.Squeeze(failing_unless(condition, op.Unsqueeze(value, [0]), message), [0])
+
+
 @translation(markers.keep)
 def _keep(token: Traced) -> Traced:
     return op.Identity(token)

@@ -59,9 +59,18 @@ require = _define(
     "(Tensor token, SymBool condition, str message) -> Tensor",
     lambda token, condition, message: _merged(token, [1]),
 )
+#: The tensor, once the condition has been found to hold.
+checked = _define(
+    "checked",
+    "(Tensor value, SymBool condition, str message) -> Tensor",
+    lambda value, condition, message: torch.empty_like(value),
+)
 #: The last token.
 keep = _define("keep", "(Tensor token) -> Tensor", lambda token: _merged(token, [1]))
 
 torch.library.impl("opferry::enter", "CompositeExplicitAutograd", _enter)
+# The check replays a graph on inputs that PyTorch has accepted.
+torch.library.register_kernel("opferry::require", "cpu", lambda token, *_: token.clone())
+torch.library.register_kernel("opferry::checked", "cpu", lambda value, *_: value.clone())
 for _marker in (enter, last, keep):
     torch.fx.node.has_side_effect(_marker)

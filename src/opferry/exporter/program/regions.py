@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from opferry.compat import shapes
+from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program.solving import Sizes, holds, solutions
 
 # A size that depends on data is taken to be large, and divisible by whatever divides it.
@@ -23,6 +24,9 @@ class Region:
     #: By the node that owns the memory: its value from before the block, if the block writes to it.
     saved: dict[Any, Any] = field(default_factory=dict)
     is_discarded: bool = False
+    #: The line of the branch or loop.
+    site: Site | None = None
+    is_loop: bool = False
     _answers: dict[Any, Any] = field(default_factory=dict)
     _witness: Sizes = field(default_factory=dict)
 

@@ -113,7 +113,9 @@ class _Cutter:
         """Tracing reuses a size or a view wherever it was first computed: compute it again."""
 
         def seen(node: Any) -> Any:
-            if self.region[node] in self._outwards(region):
+            # As an argument of a subgraph, a Python float would be rounded to float32.
+            is_float = isinstance(node.meta.get("val"), torch.SymFloat) and node.op != "placeholder"
+            if self.region[node] in ([region] if is_float else self._outwards(region)):
                 return node
             if _is_size(node) and self.region[node.args[0]] not in self._outwards(region):
                 return self._size(shapes.expression(node.meta["val"]), region, user)
@@ -220,10 +222,20 @@ class _Cutter:
     def _branch(self, joins: list[Any]) -> None:
         block, condition = joins[0].args[:2]
         sides = [(self._nodes_in(block + k), [join.args[2 + k] for join in joins]) for k in (0, 1)]
+        if _outline(*sides[0]) == _outline(*sides[1]):
+            return self._fold(joins, *(nodes for nodes, _ in sides))
         operands = list(dict.fromkeys(n for side in sides for n in self._operands(*side)))
         graphs = [self._subgraph(nodes, operands, results, joins[0]) for nodes, results in sides]
         old = sorted(sides[0][0] + sides[1][0])
         self._call("branch", run_branch, (condition, *graphs, operands), joins, old)
+
+    def _fold(self, joins: list[Node], then: list[Node], otherwise: list[Node]) -> None:
+        """The sides have turned out the same, so the first one stands for both."""
+        self.region |= dict.fromkeys(then, self.region[joins[0]])
+        for join in joins:
+            join.target, join.args = _aten.clone.default, (join.args[2],)
+        for node in reversed(otherwise):
+            self.graph.erase_node(node)
 
     def _loop(self, lasts: list[Any]) -> None:
         block, start, again = lasts[0].args[:3]
@@ -243,3 +255,13 @@ class _Cutter:
 
 def _is_size(node: Node) -> bool:
     return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
+
+
+def _outline(nodes: list[Node], results: list[Node]) -> list[object]:
+    """Equal for two lists of nodes that make the same calls on the same outer values."""
+    places = {node: place for place, node in enumerate(nodes)}
+
+    def spelled(arguments: Any) -> str:
+        return repr(torch.fx.map_arg(arguments, lambda node: (places.get(node, node.name),)))
+
+    return [*((node.target, spelled((node.args, node.kwargs))) for node in nodes), spelled(results)]

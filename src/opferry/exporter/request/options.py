@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -56,15 +56,16 @@ def as_model(model: Any) -> Model:
 class Request:
     model: Model
     inputs: Inputs
-    fallback: bool
-    native: bool
-    exact: bool
-    stateful: bool
-    examples: list[Inputs]
-    dynamic_shapes: Any
-    translations: dict[Any, Any]
-    opset: int
-    options: dict[str, Any]  # All of torch.onnx.export's, defaults filled in.
+    fallback: bool = False
+    native: bool = False
+    exact: bool = True
+    stateful: bool = False
+    examples: Sequence[Inputs] = ()
+    dynamic_shapes: Any = None
+    translations: dict[Any, Any] = field(default_factory=dict)
+    opset: int = DEFAULT_OPSET
+    #: All of ``torch.onnx.export``'s, defaults filled in.
+    options: dict[str, Any] = field(default_factory=dict)
 
     def translation_of(self, target: Any) -> Any:
         """The reader's own. By name, as a redefined operator is a new object."""
@@ -107,6 +108,8 @@ def read_request(
             names = options["input_names"] or ()
             more = [old_exporter.named_numbers_as_inputs(each, names)[0] for each in more]
             inputs, options["input_names"] = old_exporter.named_numbers_as_inputs(inputs, names)
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *inputs)
         inputs = _all_distinct(inputs, model)
         # Arguments that do not fit the model are for capture to report.
         with contextlib.suppress(TypeError):

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from opferry.compat import messages
 from opferry.compat.operators import pytree
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.request.options import Inputs
+from opferry.exporter.state.preserving import preserved
 
 Outcome = TypeVar("Outcome")
 
@@ -22,11 +24,10 @@ def copied(tree: Any, keep_gradients: bool = False) -> Any:
     return pytree.tree_map_only(Tensor, copy, tree)
 
 
-def call(model: torch.nn.Module, inputs: Inputs, mode: Any = None) -> Any:
-    """On copies of the inputs, unless a ``mode`` has seen these already."""
-    args, kwargs = inputs if mode else copied(tuple(inputs), torch.is_grad_enabled())
-    with mode or contextlib.nullcontext():
-        return origin.call_model(model, *args, **kwargs)
+def call(model: torch.nn.Module, inputs: Inputs) -> Any:
+    """Call the model on copies of the inputs."""
+    args, kwargs = copied(tuple(inputs), torch.is_grad_enabled())
+    return origin.call_model(model, *args, **kwargs)
 
 
 def with_gradients_if_needed(run: Callable[[Inputs], Outcome], inputs: Inputs) -> Outcome:
@@ -46,3 +47,17 @@ def with_gradients_if_needed(run: Callable[[Inputs], Outcome], inputs: Inputs) -
         if lacks_gradients(outcome):  # Inputs that the check has made carry no requires_grad.
             outcome = run(Inputs(*pytree.tree_map_only(Tensor, tracked, tuple(inputs))))
     return outcome
+
+
+def initialise_lazy_layers(model: torch.nn.Module, inputs: Inputs) -> None:
+    """A lazy layer gets its weights in its first call. The file and the model are to share them."""
+    lazy = [
+        x for x in model.modules() if any(map(is_lazy, (*x.parameters(False), *x.buffers(False))))
+    ]
+    if lazy:
+        with (
+            preserved(model, values=True, but=lazy),
+            torch.no_grad(),
+            contextlib.suppress(Exception),
+        ):
+            call(model, inputs)

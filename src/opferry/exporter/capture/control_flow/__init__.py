@@ -1,7 +1,6 @@
 """Python's control flow on values and sizes, captured as it is written.
 
-``oracle`` notices where the model needs a value that tracing does not have. ``rewriting`` turns
-the functions on that stack into calls of ``statements`` and ``expressions``, and capture starts
-again. Both sides of a branch, and one pass of a loop's body, are then traced into one flat graph,
-with ``markers`` between them. After decomposition, ``structure`` cuts it into subgraphs.
+``syntax`` converts each function of the model, as it is called, into one that calls the
+``operators``. These have ``tracing`` record both sides of a branch, and one pass of a loop's body,
+into one flat graph with markers between them. After decomposition that is cut into subgraphs.
 """

@@ -2,19 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import sympy
 import torch
 
 from opferry.compat import shapes
 from opferry.compat.operators import pytree
-from opferry.exporter.capture.control_flow.tracing.capturing import recording_of
-from opferry.exporter.capture.control_flow.tracing.plan import Assumption
+from opferry.compat.shapes import Formula
 from opferry.exporter.diagnostics.origin import origin_of
+from opferry.exporter.program.assumptions import assumptions_of, env_of
 from opferry.exporter.program.onnx_program import call_nodes
-from opferry.exporter.program.solving import Sizes, holds, solutions, value_at
-from opferry.exporter.request.declared_sizes import declared_sizes, is_frozen, traced_inputs
+from opferry.exporter.program.solving import Sizes, solutions, value_at
+from opferry.exporter.request.declared_sizes import is_frozen, traced_inputs
 from opferry.exporter.request.options import Inputs, Request
 
 
@@ -24,104 +22,49 @@ def _stretch(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     return tensor.index_select(axis, positions.round().long())
 
 
-def formula_of(assumption: Assumption) -> Any:
-    """It holds wherever its line is not reached."""
-    return sympy.Or(assumption.condition, *map(sympy.Not, assumption.path))
-
-
 class Resizer:
+    """Finds sizes that the file supports, and makes inputs that have them."""
+
     def __init__(self, program: torch.export.ExportedProgram, request: Request) -> None:
-        self.inputs, self.ranges = request.inputs, program.range_constraints
-        self.axes: dict[tuple[int, int], Any] = {}
+        self.inputs, self.env, assumptions = (
+            request.inputs,
+            env_of(program),
+            assumptions_of(program),
+        )
+        self.axes: dict[tuple[int, int], Formula] = {}
         self.example: Sizes = {}
-        #: The value of each symbol that is not free to change.
-        self.given: dict[Any, Any] = {}
-        recorded = list(recording_of(program).assumptions.values())
-        equated = {
-            s
-            for each in recorded
-            for s in each.condition.free_symbols
-            if each.condition.is_Equality
-        }
+        hints = shapes.example_sizes(self.env) if self.env else {}
         for leaf, traced in traced_inputs(program, request):
             for axis, size in enumerate(getattr(traced, "shape", ())):
-                first, formula = shapes.first_expression(size), shapes.expression(size)
-                if is_frozen(size) or not leaf.shape[axis]:
-                    self.given.update(dict.fromkeys(first.free_symbols, leaf.shape[axis]))
-                    continue
-                if first.is_Symbol and first != formula and first not in equated:
-                    self.given[first] = formula  # The reader declared it so.
-                self.axes[id(leaf), axis] = formula = formula if first in self.given else first
-                hints = shapes.example_sizes(size.node.shape_env)
-                self.example.update({s: int(hints[s]) for s in formula.free_symbols})
-        self.declared = {
-            self.axes.get((id(each.tensor), each.axis)): each for each in declared_sizes(request)
-        }
-        self._tie_same_names()
-        self.assumptions = self._in_free_symbols([*recorded, *self._narrowed_ranges()])
+                formula = shapes.expression(size)
+                if (
+                    leaf.shape[axis]
+                    and not is_frozen(size)
+                    and formula.free_symbols <= hints.keys()
+                ):
+                    self.axes[id(leaf), axis] = formula
+                    self.example.update({s: int(hints[s]) for s in formula.free_symbols})
+        assumed = [each.formula for each in assumptions.on_sizes.values()]
+        self.assumed = self.in_free_symbols([*assumptions.declared, *assumed])
         # These packages do not check an index against a size, and would crash on a smaller one.
         self.may_shrink = not any(
             origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::", "pyg::"))
             for node in call_nodes(program)
         )
 
-    def _tie_same_names(self) -> None:
-        """Tracing gives each axis a symbol of its own, even if the reader gave several one name."""
-        first: dict[str, Any] = {}
-        for symbol, each in self.declared.items():
-            is_named = isinstance(each.dim, str) and symbol is not None and symbol.is_Symbol
-            if is_named and first.setdefault(each.dim, symbol) != symbol:
-                self.given[symbol] = first[each.dim]
-        self.axes = {axis: self.free(size) for axis, size in self.axes.items()}
-        self.example = {s: size for s, size in self.example.items() if s not in self.given}
+    def in_free_symbols(self, conditions: Sequence[Formula]) -> list[Formula]:
+        """Those of the conditions that are about the sizes which can be changed."""
+        replaced = map(self.env.replace, conditions) if self.env else ()
+        return [each for each in replaced if set() < each.free_symbols <= self.example.keys()]
 
-    def free(self, formula: Any) -> Any:
-        given = {symbol: sympy.sympify(value) for symbol, value in self.given.items()}
-        return formula.xreplace(given).xreplace(given)
-
-    def _narrowed_ranges(self) -> Iterator[Assumption]:
-        for symbol in self.example.keys() & self.declared.keys() & self.ranges.keys():
-            allowed = self.ranges[symbol]
-            if allowed.lower > 2:
-                yield Assumption(symbol >= allowed.lower, "detail", "")
-            if allowed.upper.is_Integer:
-                yield Assumption(symbol <= allowed.upper, "detail", "")
-
-    def _in_free_symbols(self, assumptions: list[Assumption]) -> list[Assumption]:
-        found = (
-            each._replace(
-                condition=self.free(each.condition), path=tuple(map(self.free, each.path))
-            )
-            for each in assumptions
-        )
-        symbols = self.example.keys()
-        return [each for each in found if set() < formula_of(each).free_symbols <= symbols]
-
-    def name_of(self, symbol: Any) -> str:
-        """As the reader declared it, or nothing."""
-        dim = self.declared[symbol].dim if symbol in self.declared else None
-        return dim if isinstance(dim, str) else getattr(dim, "__name__", "")
-
-    def allowed(self, symbol: Any) -> tuple[int, int]:
-        """The range that the reader declared."""
-        if symbol not in self.declared and symbol in self.ranges:
-            lowest, highest = self.ranges[symbol].lower, self.ranges[symbol].upper
-        else:
-            dim = self.declared[symbol].dim if symbol in self.declared else None
-            lowest, highest = getattr(dim, "min", None) or 1, getattr(dim, "max", None) or 2**40
-        return int(max(lowest, 1)), int(min(highest, 2**40))
-
-    def _affordable(self, symbol: Any) -> tuple[int, int]:
-        (lowest, highest), size = self.allowed(symbol), self.example[symbol]
-        return lowest if self.may_shrink else size, min(highest, max(8 * size, 256))
-
-    def can_fail(self, assumption: Assumption) -> bool:
-        broken = [*assumption.path, sympy.Not(assumption.condition)]
-        return next(solutions(broken, self.example, self.allowed), None) is not None
+    def _affordable(self, symbol: Formula) -> tuple[int, int]:
+        allowed, size = shapes.range_of(self.env, symbol, self.assumed), self.example[symbol]
+        lowest = max(int(allowed.lower), 1) if self.may_shrink else size
+        return lowest, int(min(allowed.upper, max(8 * size, 256)))
 
     def others(self) -> Iterator[Sizes]:
         """Candidates for which all that tracing assumed holds, of which one is enough."""
-        symbols, assumed = list(self.example.items()), list(map(formula_of, self.assumptions))
+        symbols = list(self.example.items())
         candidates = [
             {symbol: size + 3 + 2 * place for place, (symbol, size) in enumerate(symbols)},
             {symbol: 2 * size for symbol, size in symbols},
@@ -131,39 +74,13 @@ class Resizer:
         for sizes in candidates:
             bounds = {symbol: self._affordable(symbol) for symbol in sizes}
             start = {s: min(max(size, bounds[s][0]), bounds[s][1]) for s, size in sizes.items()}
-            found = (
-                each for each in solutions(assumed, start, self._affordable) if each != self.example
-            )
-            yield from itertools.islice(found, 1)
+            found = solutions(self.assumed, start, self._affordable)
+            yield from itertools.islice((each for each in found if each != self.example), 1)
 
-    def where(
-        self, conditions: Sequence[Any], assumptions: Sequence[Assumption]
-    ) -> Iterator[Sizes]:
-        """Sizes that meet the conditions, and as many of the assumptions as can be."""
-        needs = [each for each in assumptions if each.kind in ("check", "need")]
-        checks = [each for each in assumptions if each.kind == "check"]
-        found: list[Sizes] = []
-        for kept in (assumptions, needs, checks):
-            wanted = [*conditions, *map(formula_of, kept)]
-            for sizes in itertools.islice(solutions(wanted, self.example, self._affordable), 2):
-                if sizes not in found:
-                    found.append(sizes)
-                    yield sizes
-
-    def with_empty(self, tested: set[Any]) -> list[Sizes]:
-        """Each of these axes empty: alone, with those of its length, and all at once."""
-        free = {symbol for each in tested for symbol in self.free(each).free_symbols}
-        symbols = [s for s in self.example if s in free and self._may_be_empty(s)]
-        alike = ([s for s in self.example if self.example[s] == self.example[t]] for t in symbols)
-        groups = dict.fromkeys(map(frozenset, (*([s] for s in symbols), *alike, symbols)))
-        return [{**self.example, **dict.fromkeys(group, 0)} for group in groups if group]
-
-    def _may_be_empty(self, symbol: Any) -> bool:
-        dim = self.declared[symbol].dim if symbol in self.declared else None
-        return self.may_shrink and not getattr(dim, "min", None)
-
-    def broken_at(self, sizes: Sizes) -> list[Assumption]:
-        return [each for each in self.assumptions if not holds(formula_of(each), sizes)]
+    def where(self, conditions: Sequence[Formula]) -> Iterator[Sizes]:
+        """Up to two sets of sizes that meet the conditions too."""
+        wanted = [*conditions, *self.assumed]
+        return itertools.islice(solutions(wanted, self.example, self._affordable), 2)
 
     def inputs_at(self, sizes: Sizes) -> Inputs:
         def resized(leaf: torch.Tensor) -> torch.Tensor:

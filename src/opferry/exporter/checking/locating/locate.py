@@ -117,8 +117,6 @@ def _capture_differs(evidence: Evidence, mismatch: Mismatch) -> Report:
         "ONNX Runtime", "captured"
     )
     message = f"The captured graph differs from the model before any translation. {difference}"
-    if tolerance == DEFAULT and NOTICEABLE.accepts_all(captured, expected):
-        return Report(notes=[Caution(message)])
     return Report([Finding("mismatch", "", "", message, advice.CAPTURED_DIFFERS)])
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 from opferry.compat.decomposing import run_decompositions
 from opferry.compat.operators import short_name
 from opferry.compat.tracing import placeholder_values, symbolic_sizes
-from opferry.exporter.capture.control_flow.tracing.capturing import retracing
+from opferry.exporter.program.size_questions import retracing
 from opferry.exporter.program.structure import structure
 from opferry.exporter.request.options import Inputs
 from opferry.exporter.state.calling import copied

@@ -1,249 +1,223 @@
-"""The functions that need a value or a length, written so that they need neither.
-
-Each is tried only if an argument is traced, and may return ``NotImplemented``.
-"""
+"""Every call that converted code makes. A function of the model is converted as it is called."""
 
 import builtins
+import contextlib
 import functools
-import math
-import types
-from collections.abc import Callable, Iterator
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from opferry.compat.shapes import SYMBOLIC
-from opferry.exporter.capture.control_flow.operators import emptiness, names, scalars
+from opferry.compat.operators import pytree
+from opferry.compat.state import has_torch_function_hook, runs_hooks
+from opferry.compat.tracing import untraced
+from opferry.exporter.capture.control_flow.operators import arrays, checks, draws, keys, lookups
+from opferry.exporter.capture.control_flow.operators.builtins import replacement_of
+from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.tracing import branches, lists
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal
-from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.tracing.values import (
-    DTYPES,
-    Range,
-    Run,
-    Steps,
-    has_run,
-    number_type,
-)
+from opferry.exporter.capture.control_flow.syntax.converting import converted, provided, rebuilt
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
+from opferry.exporter.capture.control_flow.tracing.survey import note_failure
+from opferry.exporter.capture.control_flow.values import Value, has_run, is_traced
 from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import is_model
+from opferry.exporter.state.holders import CachedFunction, read
+from opferry.exporter.state.preserving import CALLED
+
+Function = Callable[..., Any]
+Arguments = Sequence[Value]
+Keywords = Mapping[str, Value]
+#: Among the attributes of a function that stands in for another during capture: what to call.
+STANDS_FOR = "opferry_stands_for"
+_PLAIN = type(None) | int | float | str | bytes | type | torch.dtype | torch.device
+# These call the functions that they are given, and keep none of them.
+_HIGHER_ORDER = ("_functools", "itertools", "torch.func", "torch._functorch", "torch.autograd")
+_HIGHER_ORDER += ("torch.utils.checkpoint", "torch.utils._pytree")
+# These only move or show a value, so text or a list that depends on the input is safe with them.
+_HANDING_ON = {"append", "extend", "insert", "update", "setattr", "__setattr__", "__setitem__"}
+_HANDING_ON |= {"isinstance", "type", "id", "list", "tuple", "dict", "hasattr", "callable", "write"}
+_SPELLING = {"format", "join", "str", "repr", "dedent", "strip", "rstrip", "lstrip", "add"}
+_LIBRARIES = ("builtins", "itertools", "collections", "_functools", "_operator", "numpy", "math")
+_LIBRARIES += (
+    "re",
+    "statistics",
+    "heapq",
+    "_heapq",
+    "bisect",
+    "_bisect",
+    "json",
+    "zlib",
+    "hashlib",
+)
 
 
-def _len(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dim():
-        return value.shape[0]
-    if has_run(value):
-        return lists.length_of(value)
-    return value.count if isinstance(value, Steps) else NotImplemented
+@provided
+def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """``function(*args, **kwargs)``."""
+    recording = CURRENT.get(None)
+    if recording is None:
+        return (callee(function) or function)(*args, **kwargs)
+    for value in (function, *args, *kwargs.values()):
+        one(value)
+    if recording.plan.traces_numpy:
+        function, args = arrays.with_tensors(function, args, kwargs)  # type: ignore[assignment]
+    if replacement := replacement_of(function, args) or checks.assertion(function):
+        if (result := once(lambda: replacement(*args, **kwargs))) is not NotImplemented:
+            return result
+    if type(function) is functools.partial and function not in (builtins.max, builtins.min):
+        return call(function.func, *function.args, *args, **{**function.keywords, **kwargs})
+    if draws.concerns_chance(function):
+        return draws.call(function, args, kwargs)
+    if target := callee(function):
+        return once(lambda: sources.call_converted(target, *args, **kwargs))
+    if _is_remark(function):
+        # No line of the file can print, and one of a side might never run in PyTorch.
+        is_silent = recording.region is not recording.root
+        return None if is_silent else once(lambda: function(*args, **kwargs))
+    if (found := lookups.call_with_key(function, args)) is not NotImplemented:
+        function, args = found
+    if not _takes_conditions(function):
+        # Code that is not converted may ask ``flag is True``, so it gets each answer in turn.
+        plain = lambda x: decided(x) if type(x) is torch.SymBool else x  # noqa: E731
+        args, kwargs = tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
+    return once(lambda: _call_unconverted(recording, function, args, kwargs))
 
 
-def _range(*bounds: Any) -> Any:
-    numbers = [scalars.number(bound) for bound in bounds]
-    if not any(isinstance(each, torch.SymInt) for each in numbers):
-        return range(*numbers)
-    return Range(*([0, *numbers] if len(numbers) == 1 else numbers), *[1] * (len(numbers) < 3))
+def callee(function: object) -> Function | None:
+    """What converted code calls in the place of the function, if that takes traced values."""
+    if isinstance(function, FunctionType):
+        return _converted_function(function)
+    if isinstance(function, MethodType):
+        is_module_call = function.__func__ is torch.nn.Module.__call__
+        inner = function.__func__ if is_module_call else callee(function.__func__)
+        return inner and MethodType(inner, function.__self__)
+    method = getattr(type(function), "__call__", None)  # noqa: B004
+    is_python = isinstance(method, FunctionType) and not isinstance(function, type)
+    return callee(MethodType(method, function)) if is_python else None  # type: ignore[arg-type]
 
 
-def _enumerate(items: Any, start: Any = 0) -> Any:
-    if steps := lists.steps_of(items):
-        return Steps(steps.count, lambda index: (index + start, steps.item(index)))
-    return NotImplemented
+def _converted_function(function: FunctionType) -> Function | None:
+    recording = CURRENT.get(None)
+    if recording and (patch := recording.patches.get(function)):
+        return patch
+    if original := vars(function).get(STANDS_FOR):
+        return callee(original) or original
+    is_layer = is_model(function.__code__.co_filename) and not has_torch_function_hook(function)
+    if is_layer or runs_hooks(function):
+        new = converted(function)
+        CALLED.get(set()).add(function)
+        for snapshot in recording.snapshots if recording and is_layer else ():
+            snapshot.enter(function, is_watched=new is not None)
+        return new
+    # A decorator of PyTorch's or Python's, such as no_grad, holds the function in its closure.
+    wrapped = vars(function).get("__wrapped__")
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    for name, cell in cells if wrapped else ():
+        if read(cell).get("") is wrapped:
+            inner = callee(wrapped)
+            return inner and rebuilt(function, function.__code__, **{name: CellType(inner)})
+    return None
 
 
-def _zip(*sequences: Any, strict: bool = False) -> Any:
-    found = [lists.steps_of(each) for each in sequences]
-    if not any(found):
-        return NotImplemented
-    if all(found):
-        count = functools.reduce(torch.sym_min, [each.count for each in found if each])
-        return Steps(count, lambda index: tuple(each.item(index) for each in found if each))
-    return NotImplemented
+def _is_remark(function: object) -> bool:
+    """Whether all that the function does is to tell the user something."""
+    is_logger = isinstance(getattr(function, "__self__", None), logging.Logger)
+    is_logging = is_logger or getattr(function, "__module__", None) == "logging"
+    words = ("debug", "info", "warn", "error", "critical", "exception", "log")
+    is_telling = is_logging and getattr(function, "__name__", "").startswith(words)
+    return is_telling or function is print or function is warnings.warn
 
 
-def _reversed(items: Any) -> Any:
-    if steps := lists.steps_of(items):
-        return Steps(steps.count, lambda index: steps.item(steps.count - 1 - index))
-    return NotImplemented
+def _takes_conditions(function: object) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _HANDING_ON or name.startswith(("sym_", "guard_", "statically_", "scalar_"))
 
 
-def _sequence(kind: type, items: Any) -> Any:
-    if type(items) is Range:
-        return kind([Run(items.tensor(), int)])
-    return (
-        kind([Run(items)])
-        if isinstance(items, Tensor) and lists.steps_of(items)
-        else NotImplemented
-    )
+def _package_of(function: object) -> str:
+    kind = getattr(function, "__objclass__", type(getattr(function, "__self__", None)))
+    kind = kind if kind is not type(None) else type(function)
+    return str(getattr(function, "__module__", None) or kind.__module__)
 
 
-def _reduced(items: Any, reduce: Callable[[Tensor], Tensor]) -> list[Any]:
-    """The items, with each run reduced to one."""
-    if isinstance(items, Tensor) and lists.steps_of(items):
-        items = [Run(items)]
-
-    def single(run: Run) -> Any:
-        result = reduce(lists.stack([run]))
-        return result.item() if run.number else result
-
-    items = [Run(items.tensor(), int)] if type(items) is Range else items
-    return [single(item) if type(item) is Run else item for item in items]
-
-
-def _sum(items: Any, start: Any = 0) -> Any:
-    terms = _reduced(items, lambda stacked: stacked.sum(0))
-    return sum((scalars.number(x) if isinstance(x, torch.SymBool) else x for x in terms), start)
-
-
-def _any(items: Any) -> Any:
-    found: Any = False
-    for item in items if isinstance(items, Iterator) else _reduced(items, torch.any):
-        item = _reduced([item], torch.any)[0]
-        if (found := scalars.either(found, scalars.truth(item))) is True:
-            break
-    return found
-
-
-def _all(items: Any) -> Any:
-    holds: Any = True
-    for item in items if isinstance(items, Iterator) else _reduced(items, torch.all):
-        item = _reduced([item], torch.all)[0]
-        if (holds := scalars.both(holds, scalars.truth(item))) is False:
-            break
-    return holds
-
-
-def _extreme(is_max: bool, *values: Any, **options: Any) -> Any:
-    if options:
-        return NotImplemented
-    items = _reduced(values[0] if len(values) == 1 else values, torch.max if is_max else torch.min)
-    if not any(map(scalars.is_traced, items)):
-        return (max if is_max else min)(items)
-
-    def better(a: Any, b: Any) -> Any:
-        if isinstance(a, Tensor) or isinstance(b, Tensor):
-            return torch.where(b > a if is_max else b < a, b, a)
-        return torch.sym_max(a, b) if is_max else emptiness.least(a, b)
-
-    return functools.reduce(better, items)
-
-
-def _isinstance(value: Any, kinds: Any) -> Any:
-    kind = number_type(value) if isinstance(value, SYMBOLIC) else None
-    return NotImplemented if kind is None else isinstance(value, kinds) or isinstance(kind(), kinds)
-
-
-def _tolist(tensor: Tensor) -> Any:
-    if tensor.dim() == 1 and lists.steps_of(tensor):
-        kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
-        return [Run(tensor.to(DTYPES[kind]), kind)]
-    return NotImplemented
-
-
-def _unbind(tensor: Tensor, dim: int = 0) -> Any:
-    is_dynamic = isinstance(tensor.shape[dim], torch.SymInt)
-    return (Run(tensor.movedim(dim, 0)),) if is_dynamic else NotImplemented
-
-
-def _split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, **named: Any) -> Any:
-    size = named.get("split_size", split_size_or_sections)
-    length, axis = tensor.shape[dim], dim % tensor.dim()
-    if has_run(size):
-        return (Run(tensor, None, axis, lists.stack(size)),)
-    if number_type(size) is not int or not any(map(scalars.is_traced, (size, length))):
-        return NotImplemented
-    count = torch.sym_max((length + size - 1) // size, 1)
-    if (fixed := CURRENT.get().fixed(count)) is not None:
-        return tuple(
-            tensor.narrow(axis, k * size, torch.sym_min(size, length - k * size))
-            for k in range(fixed)
+def _call_unconverted(
+    recording: Recording, function: Function, args: Arguments, kwargs: Keywords
+) -> Value:
+    owner = getattr(function, "__self__", None)
+    given, name = (owner, *args, *kwargs.values()), getattr(function, "__name__", "")
+    package = _package_of(function)
+    if (
+        type(function) is CachedFunction
+        or type(getattr(function, "__func__", None)) is CachedFunction
+    ):
+        return _call_cached(recording, function, args, kwargs)
+    if (
+        isinstance(function, FunctionType)
+        and package != "functools"
+        and "dispatch" in vars(function)
+    ):
+        kind = replacement_of(type, args[:1])  # As functools.singledispatch picks a function.
+        return call(function.dispatch(kind(args[0]) if kind else type(args[0])), *args, **kwargs)  # type: ignore[attr-defined]
+    if isinstance(function, type):
+        recording.snapshots[0].add([("", function)])
+    if (
+        package.partition(".")[0] in _LIBRARIES
+        and name not in _HANDING_ON
+        and not _is_error(function)
+    ):
+        if (
+            any(map(keys.is_traced_text, given))
+            and name not in _SPELLING
+            and not lookups.is_lookup(function)
+        ):
+            keys.refuse_text()
+        if any(map(has_run, given)):
+            site = sources.here()
+            reason = f"Line {site} calls {name} on a list whose length depends on the input."
+            raise Refusal(reason, advice.LIST_IN_LOOP, site)
+    if package.startswith(_HIGHER_ORDER) or name in (
+        "map",
+        "filter",
+        "sorted",
+        "sort",
+        "max",
+        "min",
+    ):
+        args, kwargs = (
+            [_as_callback(x) for x in args],
+            {k: _as_callback(x) for k, x in kwargs.items()},
         )
-    lengths = (length - torch.arange(count) * size).clamp(max=size)
-    return (Run(tensor, None, axis, lengths),)
+    try:
+        return sources.as_model(function, *args, **kwargs)
+    except Exception as error:
+        if any(map(is_traced, given)) and not hasattr(error, "opferry_operator"):
+            note_failure(recording, error, function, args, kwargs)
+        raise
 
 
-def _equal(a: Tensor, b: Tensor) -> Any:
-    if a.dim() != b.dim():
-        return False
-    same = functools.reduce(
-        scalars.both, (m == n for m, n in zip(a.shape, b.shape, strict=True)), True
-    )
-    return branches.choose(same, lambda: (a == b).all().item(), lambda: False)
+def _is_error(function: object) -> bool:
+    return isinstance(function, type) and issubclass(function, BaseException)
 
 
-def _squeeze(tensor: Tensor, dim: Any = None) -> Any:
-    if not isinstance(dim, int) or not tensor.dim() or isinstance(tensor.shape[dim], int):
-        return NotImplemented
-    return branches.choose(tensor.shape[dim] == 1, lambda: tensor.select(dim, 0), lambda: tensor)
+def _as_callback(value: Value) -> Value:
+    return (isinstance(value, FunctionType | MethodType) and callee(value)) or value
 
 
-def _list_method(items: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    method = lists.METHODS.get(name)
-    result = method(items, *args, **kwargs) if method else NotImplemented
-    if result is NotImplemented:
-        site = sources.here()
-        reason = f"Line {site} calls {name} on a list whose length depends on the input."
-        raise Refusal(reason, advice.LIST_IN_LOOP, site)
-    return result
-
-
-def _numpy(function: Callable[..., Any], value: Any, *more: Any, **options: Any) -> Any:
-    is_number = isinstance(value, SYMBOLIC) and not more and not options
-    return scalars.as_float(function(value)) if is_number else NotImplemented
-
-
-_TENSOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "tolist": _tolist,
-    "unbind": _unbind,
-    "split": _split,
-    "squeeze": _squeeze,
-    "equal": _equal,
-    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
-    "is_nonzero": scalars.truth,
-}
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **scalars.MATH,
-    **{
-        getattr(np, name): functools.partial(_numpy, scalars.MATH[getattr(math, name)])
-        for name in ("sqrt", "floor", "ceil", "log", "log2", "exp")
-    },
-    **{getattr(torch, name): f for name, f in _TENSOR_FUNCTIONS.items() if hasattr(torch, name)},
-    int: scalars.as_int,
-    float: scalars.as_float,
-    bool: scalars.truth,
-    str: lambda x: names.joined(x) if isinstance(x, torch.SymInt) else NotImplemented,
-    round: lambda x, *digits: (
-        x if isinstance(x, torch.SymInt) else round(scalars.number(x), *digits)
-    ),
-    divmod: lambda a, b: (a // b, a % b),
-    len: _len,
-    range: _range,
-    enumerate: _enumerate,
-    zip: _zip,
-    reversed: _reversed,
-    list: functools.partial(_sequence, list),
-    tuple: functools.partial(_sequence, tuple),
-    isinstance: _isinstance,
-}
-#: These are tried on any iterable, which may yield traced values.
-_REDUCTIONS: dict[Any, Callable[..., Any]] = {sum: _sum, any: _any, all: _all}
-_BY_ID = {id(function): replacement for function, replacement in _FUNCTIONS.items()}
-
-
-def replacement_of(function: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-    # torch.export puts its own min and max among the builtins.
-    if function is builtins.max or function is builtins.min:
-        return functools.partial(_extreme, function is builtins.max)
-    if reduction := next((f for each, f in _REDUCTIONS.items() if each is function), None):
-        return reduction
-    owner = getattr(function, "__self__", None) if type(function) in _METHODS else None
-    if scalars.is_traced(owner) and function.__name__ in _TENSOR_FUNCTIONS:
-        return functools.partial(_TENSOR_FUNCTIONS[function.__name__], owner)
-    if has_run(owner):
-        return functools.partial(_list_method, owner, function.__name__)
-    is_traced = any(scalars.is_traced(x) or has_run(x) or isinstance(x, Steps) for x in args)
-    return _BY_ID.get(id(function)) if is_traced else None
-
-
-_METHODS: tuple[type, ...] = (types.BuiltinMethodType, types.MethodType)
+def _call_cached(recording: Recording, function: Value, args: Arguments, kwargs: Keywords) -> Value:
+    """``functools.lru_cache`` must keep nothing that is traced."""
+    if isinstance(function, MethodType):
+        function, args = function.__func__, (function.__self__, *args)
+    if all(isinstance(leaf, _PLAIN) for leaf in pytree.tree_leaves((args, kwargs))):
+        if not keys.is_traced_key((*args, *kwargs.values())):
+            with contextlib.suppress(Exception), untraced():
+                result = function(*args, **kwargs)
+                if not any(map(is_traced, pytree.tree_leaves(result))):
+                    for snapshot in recording.snapshots:
+                        snapshot.add([(function.__name__, result)])
+                    return result
+                function.cache_clear()
+    inner = function.__wrapped__
+    return sources.call_converted(callee(inner) or inner, *args, **kwargs)

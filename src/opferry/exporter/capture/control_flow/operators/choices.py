@@ -1,33 +1,41 @@
 """Read a ``Choice``: the statement is traced again for each option, with its calls remembered."""
 
 import contextvars
-from collections.abc import Callable, Iterator
+import io
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
 
-from opferry.exporter.capture.control_flow.syntax import sources, swapping
+from opferry.exporter.capture.control_flow.plan import Refusal, Restart
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.syntax.converting import is_converted, provided
 from opferry.exporter.capture.control_flow.tracing import branches
 from opferry.exporter.capture.control_flow.tracing.merging import kind_of
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Restart
-from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.tracing.values import Choice, Lost, varies_in_length
-from opferry.exporter.diagnostics import advice
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
+from opferry.exporter.capture.control_flow.values import Choice, Condition, Lost, Value
+from opferry.exporter.diagnostics import advice, origin
+
+Thunk = Callable[[], Value]
+provided(Restart), provided(Refusal)
 
 
+@provided
 class Split(BaseException):
     """Asks the statement that is running to branch on a condition, and to run again."""
 
 
 @dataclass
 class _Memo:
-    results: list[Any]
+    results: list[Value]
     place: int = 0
 
 
 _MEMO: contextvars.ContextVar[_Memo | None] = contextvars.ContextVar("memo", default=None)
 
 
-def _narrowed(value: Any) -> Any:
+def _narrowed(value: Value) -> Value:
     """The one option that is left here, or else the choice."""
     if type(value) is not Choice:
         return value
@@ -37,22 +45,54 @@ def _narrowed(value: Any) -> Any:
     return left[0][1] if len(left) == 1 else Choice(left, value.site)
 
 
-def one(value: Any) -> Any:
-    """Every variable is read through this."""
+@provided
+def one(value: Value) -> Value:
+    """The value itself, if the model may use it here. Every variable is read through this."""
+    if (recording := CURRENT.get(None)) is None:
+        return value
     value = _narrowed(value)
-    if type(value) is Choice:
+    kind = type(value)
+    if kind is Choice:
         raise Split(value.options[0][0], value.site)
-    if type(value) is Lost:
-        CURRENT.get().plan.try_with(value.site, "peel")
-        reason = (
+    if issubclass(kind, Lost):
+        if not value.reason:
+            recording.plan.try_with(value.site, "peel")
+        reason = value.reason or (
             f"The branch or loop at {value.site} sets a variable to a Python object that a graph "
             f"cannot carry, and {sources.here()} reads it."
         )
-        raise Refusal(reason, advice.STATE_IN_BRANCH, value.site)
+        recording.give_up(value.site, reason, value.advice or advice.STATE_IN_BRANCH)
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+        _refuse_if_older(recording, value)
+    for twin in recording.twins.get(id(value), ()):
+        if twin.contents and twin.has_changed():
+            how = f"are one {kind.__name__} on some paths only, and the model changes it"
+            recording.keep_aliases(twin.site, how)
     return value
 
 
-def evaluate(thunk: Callable[[], Any], results: Any = ()) -> Any:
+def _refuse_if_older(recording: Recording, iterator: Iterator[Value]) -> None:
+    """Nothing puts an iterator back, so only the block that made it may use it."""
+    what = f"an iterator of type {type(iterator).__name__}"
+    if id(iterator) in recording.snapshots[0].seen:
+        reason = f"The model has state: it advances {what} that outlives the call."
+        raise Refusal(reason, advice.STATE_OUT_OF_REACH, sources.here())
+    if (site := recording.region.site) and id(iterator) in recording.snapshots[-1].seen:
+        reason = f"The branch or loop at {site} changes Python state that a graph cannot carry"
+        recording.give_up(site, f"{reason}: {what}.", advice.STATE_IN_BRANCH)
+
+
+def decided(condition: Condition) -> bool:
+    """The truth of the condition. If it varies, the statement is traced for each answer."""
+    if isinstance(condition := branches.settled(condition), bool):
+        return condition
+    if CURRENT.get().is_of_sizes(condition):
+        CURRENT.get().plan.size_branches.add(sources.here())
+    raise Split(condition, sources.here())
+
+
+@provided
+def evaluate(thunk: Thunk, results: Sequence[Value] = ()) -> Value:
     """Run a statement or an expression. The result may be a choice."""
     memo = _Memo(list(results))
     token = _MEMO.set(memo)
@@ -64,44 +104,51 @@ def evaluate(thunk: Callable[[], Any], results: Any = ()) -> Any:
         _MEMO.reset(token)
     so_far = tuple(memo.results)
 
-    def side() -> Any:
+    def side() -> Value:
         return evaluate(thunk, so_far)
 
     return branches.branch(condition, side, side, site, is_split=True)
 
 
-def once(thunk: Callable[[], Any]) -> Any:
+def unsplit(thunk: Thunk) -> Value:
+    """Run what cannot run a second time."""
+    token = _MEMO.set(None)
+    try:
+        return thunk()
+    except Split as split:
+        site = split.args[1]
+        reason = (
+            f"The branch at {site} gives values of different kinds, and {sources.here()} uses "
+            "them in a generator, where the export cannot follow both."
+        )
+        CURRENT.get().give_up(site, reason, advice.STATE_IN_BRANCH)
+    finally:
+        _MEMO.reset(token)
+
+
+def once(thunk: Thunk) -> Value:
     """The result of a part of a statement, which does not run again if the statement does."""
     memo = _MEMO.get() or _Memo([])
     place, memo.place = memo.place, memo.place + 1
-    if place >= len(memo.results) or isinstance(memo.results[place], Iterator):
-        token = _MEMO.set(None)
-        try:
-            memo.results[place : place + 1] = [thunk()]
-        except Split as split:
-            site = split.args[1]
-            reason = (
-                f"The branch at {site} gives values of different kinds, and {sources.here()} uses "
-                "them in a generator, where the export cannot follow both."
-            )
-            CURRENT.get().give_up(site, reason, advice.STATE_IN_BRANCH)
-        finally:
-            _MEMO.reset(token)
+    if place >= len(memo.results) or hasattr(type(memo.results[place]), "__next__"):
+        memo.results[place : place + 1] = [unsplit(thunk)]
     return one(memo.results[place])
 
 
-def leave(value: Any) -> Any:
-    """What a rewritten function returns. Only rewritten code can take a choice or a run."""
-    value = one(value) if type(value) is Lost else _narrowed(value)
-    if type(value) is not Choice and not varies_in_length(value):
+@provided
+def leave(value: Value) -> Value:
+    """What a converted function returns. Only converted code can take a choice."""
+    value = one(value) if isinstance(value, Lost) and not value.reason else _narrowed(value)
+    if type(value) is not Choice and not isinstance(value, Lost):
         return value
-    recording, (own, *callers) = CURRENT.get(), sources.model_frames()
-    if swapping.rewrite(recording.plan, [frame.f_code for frame in callers]):
-        raise Restart
-    if type(value) is not Choice or (callers and _is_called_by_us(own, callers[0])):
+    own = next(
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_converted(frame.f_code)
+    )
+    if _returns_to_converted_code(own):
         return value
-    choice, treated = value, recording.plan.treated
-    recording.plan.treated = treated - {(choice.site, "keep apart")}
+    recording, choice = CURRENT.get(), value
+    treated = recording.plan.treated
+    recording.plan.treated = treated - {(choice.site, "keep apart"), (choice.site, "keep aliases")}
     try:
         value = evaluate(lambda: one(choice))
     finally:
@@ -116,9 +163,12 @@ def leave(value: Any) -> Any:
     return value
 
 
-def _is_called_by_us(frame: Any, caller: Any) -> bool:
-    while frame is not caller:
-        if frame.f_code is once.__code__:
-            return True
+def _returns_to_converted_code(function: FrameType) -> bool:
+    """PyTorch's wrappers around a module or a function hand a result on as it is."""
+    frame = function.f_back
+    while frame is not None and frame.f_code is not sources.call_converted.__code__:
+        is_mark = frame.f_code in (sources.as_model.__code__, origin.call_model.__code__)
+        if is_mark or origin.is_model(frame.f_code.co_filename):
+            return False
         frame = frame.f_back
-    return False
+    return frame is not None

@@ -1,152 +1,145 @@
-"""What rewritten code calls in the place of Python's operators. On plain values, they are those."""
+"""Conditional expressions and comparisons. On plain values, they are Python's own."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opferry.compat.shapes import SYMBOLIC
-from opferry.exporter.capture.control_flow.operators import calls, emptiness
+from opferry.exporter.capture.control_flow.operators import keys, lookups
 from opferry.exporter.capture.control_flow.operators.choices import (
-    Split,
+    Thunk,
+    decided,
     evaluate,
-    leave,
     once,
     one,
 )
-from opferry.exporter.capture.control_flow.operators.names import Name, joined
-from opferry.exporter.capture.control_flow.operators.scalars import (
-    both,
-    either,
-    is_traced,
-    not_,
-    number,
-    truth,
-)
-from opferry.exporter.capture.control_flow.operators.statements import Frame, for_each
-from opferry.exporter.capture.control_flow.syntax import sources, swapping
+from opferry.exporter.capture.control_flow.operators.scalars import not_, truth
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.syntax.converting import provided
 from opferry.exporter.capture.control_flow.tracing import branches, lists
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Restart
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.tracing.values import (
-    Choice,
+from opferry.exporter.capture.control_flow.values import (
     Condition,
     Range,
     Run,
-    Steps,
+    Value,
+    both,
+    either,
     has_run,
+    is_traced,
     negation,
-    varies_in_length,
+    number_type,
 )
 
-__all__ = ["Frame", "evaluate", "joined", "leave", "not_", "one", "truth"]
 
-Thunk = Callable[[], Any]
-#: What a bare ``except`` of the model must let through.
-CONTROL = (Restart, Refusal, Split)
-
-
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if CURRENT.get(None) is None:
-        return function(*args, **kwargs)
-    if function is getattr and len(args) == 2 and type(args[1]) is Name:
-        return once(lambda: _named(args[1], dir(args[0]), functools.partial(getattr, args[0])))
-    if replacement := calls.replacement_of(function, args):
-        if function in (list, tuple) and type(args[0]) is Steps:
-            return function(gather(args[0], lambda item: [item]))
-        if (result := once(lambda: replacement(*args, **kwargs))) is not NotImplemented:
-            return result
-    given = (*args, *kwargs.values())
-    if any(map(varies_in_length, given)):
-        swapping.rewrite_now(CURRENT.get().plan, function)
-    if any(isinstance(each, torch.SymBool) for each in given) and not _takes_conditions(function):
-        args, kwargs = tuple(map(_decided, args)), {k: _decided(v) for k, v in kwargs.items()}
-    return once(lambda: function(*args, **kwargs))
-
-
-def _takes_conditions(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
-    return name.startswith(("_check", "sym_", "guard_", "statically_")) or name in (
-        "append",
-        "print",
-    )
-
-
-def _decided(value: Any) -> Any:
-    """Code that is not rewritten may ask ``flag is True``, so it gets each answer in turn."""
-    if not isinstance(value, torch.SymBool):
-        return value
-    if isinstance(value := branches.settled(value), bool):
-        return value
-    raise Split(value, sources.here())
-
-
-def choose(condition: Condition, then: Thunk, otherwise: Thunk, is_written: bool = False) -> Any:
+@provided
+def choose(condition: Condition, then: Thunk, otherwise: Thunk, is_written: bool = False) -> Value:
+    """``then() if condition else otherwise()``."""
     sides = lambda: evaluate(then), lambda: evaluate(otherwise)
     return once(lambda: branches.choose(condition, *sides, is_written))
 
 
-def and_(first: Any, rest: Thunk) -> Any:
-    condition = truth(first)
-    return choose(condition, rest, lambda: False if isinstance(first, torch.SymBool) else first)
+@provided
+def and_(first: Value, rest: Thunk) -> Value:
+    return choose(truth(first), rest, lambda: False if type(first) is torch.SymBool else first)
 
 
-def or_(first: Any, rest: Thunk) -> Any:
-    condition = truth(first)
-    return choose(condition, lambda: True if isinstance(first, torch.SymBool) else first, rest)
+@provided
+def or_(first: Value, rest: Thunk) -> Value:
+    return choose(truth(first), lambda: True if type(first) is torch.SymBool else first, rest)
 
 
-def _equal(a: Any, b: Any) -> Any:
+@provided
+def subject(value: Value) -> Value:
+    """What a ``match`` statement looks at. Its patterns ask for the types of plain values."""
+    if type(value) in (tuple, list, torch.Size) and not has_run(value):
+        items = [subject(each) for each in value]
+        return value if all(map(operator.is_, items, value)) else tuple(items)
+    if type(value) is torch.SymBool:
+        return decided(value)
+    if has_run(value) or keys.is_traced_text(value):
+        keys.refuse_text()
+    return number_type(value)(value) if isinstance(value, SYMBOLIC) else one(value)  # type: ignore[misc]
+
+
+def _relation(relation: Callable[..., Any], a: Value, b: Value) -> Value:
+    if keys.is_traced_text(a) or keys.is_traced_text(b):
+        keys.refuse_text()
+    return sources.as_model(relation, a, b)
+
+
+def _equal(a: Value, b: Value) -> Value:
     if has_run(a) or has_run(b):
         return False if a is None or b is None else _equal_lengths(a, b)
     for kind in (tuple, list):
-        if isinstance(a, kind) and isinstance(b, kind) and any(map(is_traced, (*a, *b))):
+        if isinstance(a, kind) and isinstance(b, kind) and any(map(_is_or_holds_traced, (a, b))):
             answers = (x is y or truth(_equal(x, y)) for x, y in zip(a, b, strict=True))
             return len(a) == len(b) and functools.reduce(both, answers, True)
-    return emptiness.compare(operator.eq, a, b)
+    if keys.is_traced_text(a) or keys.is_traced_text(b):
+        return isinstance(a, str) and isinstance(b, str) and keys.equal_texts(a, b)
+    return sources.as_model(operator.eq, a, b)
 
 
-def _equal_lengths(a: Any, b: Any) -> Any:
+def _is_or_holds_traced(value: Value) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_or_holds_traced, value))
+    return is_traced(value) or keys.is_traced_text(value)
+
+
+def _equal_lengths(a: Value, b: Value) -> Condition:
     if len(a) and len(b):
         raise TypeError("A list whose length varies can only be compared with an empty one.")
-    return lists.length_of(a or b) == 0
+    return not_(a or b)
 
 
-def _unequal(a: Any, b: Any) -> Any:
-    return (
-        not_(_equal(a, b))
-        if isinstance(a, tuple | list) and isinstance(b, tuple | list)
-        else emptiness.compare(operator.ne, a, b)
-    )
+def _unequal(a: Value, b: Value) -> Value:
+    are_items = all(isinstance(x, tuple | list | str) for x in (a, b))
+    return not_(_equal(a, b)) if are_items else sources.as_model(operator.ne, a, b)
 
 
-def _contains(item: Any, items: Any) -> Any:
+def _contains(item: Value, items: Value) -> Condition:
     if is_traced(items) or (has_run(items) and all(type(x) is not Run or x.number for x in items)):
         return truth(((items if is_traced(items) else lists.stack(items)) == item).any())
-    if isinstance(items, tuple | list | set | frozenset | range | dict):
-        if is_traced(item) and not (isinstance(item, Tensor) and isinstance(items, set | dict)):
-            return functools.reduce(either, (x is item or truth(item == x) for x in items), False)
-        if isinstance(items, tuple | list) and any(isinstance(x, SYMBOLIC) for x in items):
-            return functools.reduce(either, (truth(x == item) for x in items), False)
-    return item in items
+    if lookups.is_keyed(items):
+        if isinstance(item, Tensor):
+            return any(_same(item, each) for each in items)
+        if not keys.needs_search(item, items):
+            return item in items
+        return functools.reduce(either, (keys.equal_keys(item, each) for each in items), False)
+    if type(items) is Range:
+        return truth((items.tensor() == item).any())
+    if isinstance(items, tuple | list | range) and any(map(_is_or_holds_traced, (item, items))):
+        return functools.reduce(either, (x is item or truth(_equal(item, x)) for x in items), False)
+    return _relation(operator.contains, items, item)
 
 
-def _same(a: Any, b: Any) -> Any:
-    if isinstance(a, torch.SymBool) and isinstance(b, bool):
-        return a if b else negation(a)
-    return a is b
+def _same(a: Value, b: Value) -> Condition:
+    if a is b or (recording := CURRENT.get(None)) is None:
+        return a is b
+    if torch.SymBool in (type(a), type(b)):
+        flag, other = (a, b) if type(a) is torch.SymBool else (b, a)
+        if type(other) is bool:
+            return flag if other else negation(flag)
+    if number_type(a) is number_type(b) is not None and (is_traced(a) or is_traced(b)):
+        return _equal(a, b)  # As for the small integers, of which Python has one each.
+    for twin in recording.twins.get(id(a), ()):
+        if twin.value is b:
+            how = f"are one object on some paths only, and {sources.here()} asks whether they are"
+            recording.keep_aliases(twin.site, how)
+    return False
 
 
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "Eq": _equal,
     "NotEq": _unequal,
-    "Lt": functools.partial(emptiness.compare, operator.lt),
-    "LtE": functools.partial(emptiness.compare, operator.le),
-    "Gt": functools.partial(emptiness.compare, operator.gt),
-    "GtE": functools.partial(emptiness.compare, operator.ge),
+    "Lt": functools.partial(_relation, operator.lt),
+    "LtE": functools.partial(_relation, operator.le),
+    "Gt": functools.partial(_relation, operator.gt),
+    "GtE": functools.partial(_relation, operator.ge),
     "In": _contains,
     "NotIn": lambda a, b: negation(_contains(a, b)),
     "Is": _same,
@@ -154,88 +147,11 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def compare(left: Any, name: str, right: Any, *rest: Any) -> Any:
+@provided
+def compare(left: Value, name: str, right: Value, *rest: Value) -> Value:
     """``rest`` has the name of each further comparison in a chain, and a thunk of its operand."""
-    result = _COMPARISONS[name](left, right)
+    left, right = one(left), one(right)
+    result = once(lambda: _COMPARISONS[name](left, right))
     if not rest:
         return result
     return and_(truth(result), lambda: truth(compare(right, rest[0], rest[1](), *rest[2:])))
-
-
-def item(owner: Any, key: Any) -> Any:
-    if isinstance(owner, Tensor):
-        return owner[key]
-    if has_run(owner) or type(owner) is Range:
-        return once(lambda: lists.item_in(owner, key))
-    if type(key) is Name and hasattr(owner, "keys"):
-        return once(lambda: _named(key, list(owner.keys()), owner.__getitem__))
-    is_index = isinstance(key, torch.SymInt) or (is_traced(key) and not isinstance(owner, Mapping))
-    if is_index and hasattr(owner, "__len__") and not hasattr(owner, "shape"):
-        return once(lambda: _picked(owner, number(key)))
-    return owner[key]
-
-
-def _named(name: Name, known: list[Any], look_up: Callable[[str], Any]) -> Any:
-    if name in known or not (found := name.among(known)):
-        return look_up(name)
-    return _picked({number: look_up(each) for number, each in found.items()}, name.number)
-
-
-def _picked(owner: Any, index: Any) -> Any:
-    """An item of a Python container, such as one of several experts."""
-    if not isinstance(index, torch.SymInt):
-        return owner[index]
-    recording, site = CURRENT.get(), sources.here()
-    if recording.unrollable & recording.merged_at(index):
-        raise IndexError("Its index picks one of several Python objects.")
-    if isinstance(owner, Mapping):
-        options = [(index == key, value) for key, value in owner.items()]
-    else:
-        count = len(owner)
-        options = [(either(index == k, index == k - count), owner[k]) for k in range(count)]
-        if recording.known(index >= 0):
-            options = [(index == k, owner[k]) for k in range(count)]
-    branches.demand(functools.reduce(either, (each for each, _ in options), False), site, True)
-    return Choice(options, site)
-
-
-def unpack(value: Any, count: int) -> Any:
-    """For ``a, b = value``, which raises unless there are that many."""
-    if not (steps := lists.steps_of(value)):
-        return value
-    if (known := CURRENT.get().known(steps.count == count)) is None:
-        branches.demand(steps.count == count, sources.here(), is_kept=True)
-    return [steps.item(place) for place in range(count if known is not False else 0)]
-
-
-def gather(items: Iterable[Any], make: Callable[[Any], list[Any]]) -> list[Any]:
-    """A list comprehension. ``make`` gives the results for one item."""
-    steps, site = lists.steps_of(items), sources.here()
-    if steps is None or CURRENT.get().plan.has(site, "unroll"):
-        return [x for each in steps or items for x in once(functools.partial(_made, make, each))]
-    results: list[Any] = []
-
-    def run(each: Any) -> None:
-        results.extend(one(_made(make, each)))
-
-    def loop() -> list[Any]:
-        for_each(steps, run, lambda step: step < steps.count, site)
-        return results
-
-    return once(loop)
-
-
-def _made(make: Callable[[Any], list[Any]], each: Any) -> Any:
-    return evaluate(lambda: make(each))
-
-
-def generate(items: Iterable[Any], make: Callable[[Any], list[Any]]) -> Any:
-    """A generator expression. It stays lazy unless the number of its items varies."""
-    if lists.steps_of(items):
-        return gather(items, make)
-
-    def results(iterator: Iterator[Any]) -> Iterator[Any]:
-        for each in iterator:
-            yield from one(_made(make, each))
-
-    return results(iter(items))

@@ -1,4 +1,4 @@
-"""Run the statements of a rewritten function, each of which is a function without arguments."""
+"""Run the statements of a converted function, each of which is a function without arguments."""
 
 import functools
 import itertools
@@ -9,14 +9,24 @@ from typing import Any
 import sympy
 
 from opferry.compat import shapes
-from opferry.exporter.capture.control_flow.operators import emptiness
-from opferry.exporter.capture.control_flow.operators.choices import evaluate, leave
+from opferry.exporter.capture.control_flow.operators import python_numbers
+from opferry.exporter.capture.control_flow.operators.choices import evaluate, leave, one, unsplit
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.tracing import branches, lists, loops
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Site
+from opferry.exporter.capture.control_flow.syntax.converting import provided
+from opferry.exporter.capture.control_flow.tracing import blocks, branches, lists, loops
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.tracing.values import Condition, Steps, negation
+from opferry.exporter.capture.control_flow.values import (
+    Condition,
+    Number,
+    Steps,
+    Value,
+    both,
+    negation,
+)
 from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Site
+from opferry.exporter.state.holders import UNBOUND
 
 Block = Sequence[Callable[[], Any]]
 _MOST_UNROLLED = 2000
@@ -26,6 +36,7 @@ def _known(condition: Condition) -> bool | None:
     return condition if isinstance(condition, bool) else CURRENT.get().known(condition)
 
 
+@provided
 class Frame:
     """``return``, ``break`` and ``continue`` set flags, which may come to depend on the input."""
 
@@ -35,11 +46,11 @@ class Frame:
         self.result: dict[str, Any] = {}
 
     def run(self, block: Block) -> Any:
-        token = branches.FRAME.set(self)
+        token = blocks.FRAME.set(self)
         try:
             self.block(block)
         finally:
-            branches.FRAME.reset(token)
+            blocks.FRAME.reset(token)
         return leave(self.result["value"])
 
     def block(self, block: Block) -> None:
@@ -51,7 +62,7 @@ class Frame:
             evaluate(statement)
 
     def _unless(
-        self, flag: str, action: Callable[[], Any], site: Site, otherwise: Any = None
+        self, flag: str, action: Callable[[], Any], site: Site, otherwise: Value = None
     ) -> Any:
         def skip() -> Any:
             known = {name: _known(value) for name, value in self.flags.items()}
@@ -67,7 +78,7 @@ class Frame:
             return branches.branch(self.flags[flag], skip, go_on, site, is_split=True)
         return skip() if known else go_on()
 
-    def return_(self, value: Any) -> None:
+    def return_(self, value: Value) -> None:
         self.result["value"] = value
         self.flags.update(leaving=True, broke=True, returned=True)
 
@@ -89,15 +100,11 @@ class Frame:
 
     def raise_if(self, condition: Condition, block: Block) -> None:
         known = _known(condition)
-        if known is None and CURRENT.get().fails_on_example(condition):
-            known = True
+        if known is None and CURRENT.get().holds_for_example(condition):
+            known = bool(condition)  # The model may catch this error, so the answer is assumed.
         if known is None:
             branches.demand(negation(condition), sources.here())
         elif known:
-            self.block(block)
-
-    def warn_if(self, condition: Condition, block: Block) -> None:
-        if _known(condition):
             self.block(block)
 
     def while_(self, test: Callable[[], Condition], body: Block, otherwise: Block | None) -> None:
@@ -127,26 +134,28 @@ class Frame:
         self._after_loop(otherwise or (), site)
 
     def for_(
-        self, items: Iterable[Any], bind: Callable[[Any], None], body: Block, otherwise: Block
+        self, items: Iterable[Value], bind: Callable[[Value], None], body: Block, otherwise: Block
     ) -> None:
         site = sources.here()
 
-        def run(item: Any) -> None:
+        def run(item: Value) -> None:
             evaluate(lambda: bind(item))
             self._pass(body)
 
-        if (steps := lists.steps_of(items)) and not _is_unrolled(site):
+        if (steps := lists.steps_of(one(items))) and not _is_unrolled(site):
             self._over(steps, run, site)
         else:
             if steps:
                 recording = CURRENT.get()
-                recording.cautions.append(recording.plan.setbacks[site])
+                recording.assumptions.cautions.append(recording.plan.unrolled[site])
             self._over_known(steps or items, run, site)
         self._after_loop(otherwise, site)
 
-    def _over_known(self, items: Iterable[Any], run: Callable[[Any], None], site: Site) -> None:
-        guarded = 0
-        for place, item in enumerate(items):
+    def _over_known(self, items: Iterable[Value], run: Callable[[Value], None], site: Site) -> None:
+        guarded, iterator = 0, iter(items)
+        for place in itertools.count():
+            if (item := unsplit(lambda: next(iterator, UNBOUND))) is UNBOUND:
+                break
             if _known(self.flags["broke"]) is None:
                 if (rest := _rest_of(items, place, item)) and not _is_unrolled(site):
                     return self._over(rest, run, site)
@@ -157,13 +166,9 @@ class Frame:
             if _known(self.flags["broke"]):
                 break
 
-    def _over(self, steps: Steps, run: Callable[[Any], None], site: Site) -> None:
-        def going(step: Any) -> Condition:
-            unbroken = negation(self.flags["broke"])
-            within = steps.count is None or step < steps.count
-            if isinstance(unbroken, bool) or isinstance(within, bool):
-                return within if unbroken is True else unbroken if within is True else False
-            return unbroken & within
+    def _over(self, steps: Steps, run: Callable[[Value], None], site: Site) -> None:
+        def going(step: Number) -> Condition:
+            return both(negation(self.flags["broke"]), steps.count is None or step < steps.count)
 
         for_each(steps, run, going, site)
 
@@ -192,7 +197,7 @@ def _is_unrolled(site: Site) -> bool:
     return CURRENT.get().plan.has(site, "unroll")
 
 
-def _rest_of(items: Any, place: int, item: Any) -> Steps | None:
+def _rest_of(items: Value, place: int, item: Value) -> Steps | None:
     """The items from this one on, if they can be computed."""
     if isinstance(items, range):
         return Steps(len(items) - place, lambda index: item + index * items.step)
@@ -209,8 +214,9 @@ class _First:
 
 
 def for_each(
-    steps: Steps, run: Callable[[Any], None], going: Callable[[Any], Condition], site: Site
+    steps: Steps, run: Callable[[Value], None], going: Callable[[Value], Condition], site: Site
 ) -> None:
+    """Trace a loop over the steps. ``going`` tells whether the pass with a number runs."""
     recording, position, first = CURRENT.get(), {"step": 0}, _First()
 
     def one_pass() -> Condition:
@@ -226,6 +232,8 @@ def for_each(
 
     if recording.known(start := going(0)) is not False:
         may_unroll = steps.count is not None and recording.is_of_sizes(steps.count)
-        may_be_empty = recording.known(start) and emptiness.hides_zero(operator.gt, steps.count, 0)
-        runs = emptiness.at_run_time(operator.gt, steps.count, 0) if may_be_empty else start
+        may_be_empty = recording.known(start) and python_numbers.hides_zero(
+            operator.gt, steps.count, 0
+        )
+        runs = python_numbers.at_run_time(operator.gt, steps.count, 0) if may_be_empty else start
         loops.repeat(start, one_pass, site, may_unroll, runs)

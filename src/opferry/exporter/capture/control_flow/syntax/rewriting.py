@@ -1,7 +1,7 @@
 """Rewrite the syntax tree of a function, so that we run its control flow and Python does not.
 
 Each statement becomes a nested function that shares the variables, and ``statements.Frame`` runs
-them. Operators that need a value become calls of ``expressions``. Lines keep their numbers.
+them. Operators that need a value become calls too. Lines keep their numbers.
 """
 
 import ast
@@ -9,15 +9,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from opferry.exporter.capture.control_flow.syntax.sources import only_raises, only_warns
+from opferry.exporter.capture.control_flow.syntax.sources import only_raises
 
-#: A constant in the new tree, which stands for the module ``expressions``.
+#: A constant in the new tree, which stands for the operators.
 RUNTIME = "opferry: runtime"
 PREFIX = "_opferry_"
 _FRAME, _ITEM = f"{PREFIX}frame", f"{PREFIX}item"
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-_SEE_THEIR_CALLER = ("globals", "locals", "vars", "dir", "eval", "exec")
+_SEE_THEIR_CALLER = ("locals", "vars", "dir", "eval", "exec")
+_CONTROL = ("Restart", "Refusal", "Split")  # What a bare ``except`` must let through.
 _DEEPEST_NESTING = 8  # Protobuf reads about 30 nested graphs.
 
 
@@ -42,7 +43,7 @@ def _stored(*nodes: ast.AST) -> set[str]:
             names.add(node.id)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
-        elif name := getattr(node, "name", None) or getattr(node, "rest", None):
+        elif isinstance(name := getattr(node, "name", None) or getattr(node, "rest", None), str):
             names.add(name)
     return names
 
@@ -104,7 +105,7 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         name = node.func.id if isinstance(node.func, ast.Name) else ""
-        if name in _SEE_THEIR_CALLER and (name != "globals") and (not node.args or name[0] == "e"):
+        if name in _SEE_THEIR_CALLER and (not node.args or name in ("eval", "exec")):
             raise NotImplementedError(f"It calls {name}().")
         if name == "super" and not node.args:
             node.args = [_load("__class__"), _load(self.first_argument)]
@@ -139,7 +140,32 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         self.generic_visit(node)
-        return _runtime("item", node.value, node.slice) if isinstance(node.ctx, ast.Load) else node
+        if isinstance(node.ctx, ast.Load):
+            return _runtime("item", node.value, node.slice)
+        return ast.Subscript(_at(_runtime("items_of", node.value), node), node.slice, node.ctx)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load):
+            node.value = _at(_runtime("owner_of", node.value, ast.Constant(node.attr)), node)
+        is_class = node.attr == "__class__" and isinstance(node.ctx, ast.Load)
+        return _runtime("class_of", node.value) if is_class else node
+
+    def visit_Starred(self, node: ast.Starred) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = _at(_runtime("spread", node.value), node)
+        return node
+
+    def visit_Set(self, node: ast.Set) -> Any:
+        return _runtime("set_of", self.visit(_at(ast.List(node.elts, ast.Load()), node)))
+
+    def visit_SetComp(self, node: ast.SetComp) -> Any:
+        return _runtime("set_of", self.visit(_at(ast.ListComp(node.elt, node.generators), node)))
+
+    def visit_DictComp(self, node: ast.DictComp) -> Any:
+        pair = _at(ast.Tuple([node.key, node.value], ast.Load()), node)
+        return _runtime("dict_of", self.visit(_at(ast.ListComp(pair, node.generators), node)))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
         def part(each: Any) -> ast.expr:
@@ -176,8 +202,9 @@ class _Expressions(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> Any:
         self.generic_visit(node)
         match node.targets:
-            case [ast.Tuple(elts=names) | ast.List(elts=names)] if not _has(ast.Starred, *names):
-                node.value = _runtime("unpack", node.value, ast.Constant(len(names)))
+            case [ast.Tuple(elts=names) | ast.List(elts=names)]:
+                count = None if _has(ast.Starred, *names) else len(names)
+                node.value = _runtime("unpack", node.value, ast.Constant(count))
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -188,6 +215,12 @@ class _Expressions(ast.NodeTransformer):
             else ast.Pass()
         )
 
+    def visit_For(self, node: ast.For) -> Any:
+        """In a generator, which keeps its statements."""
+        self.generic_visit(node)
+        node.iter = _at(_runtime("unpack", node.iter, ast.Constant(None)), node)
+        return node
+
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         return rewritten(node)
 
@@ -195,6 +228,7 @@ class _Expressions(ast.NodeTransformer):
         return node
 
     visit_AsyncFunctionDef = visit_MatchValue = visit_MatchClass = visit_ClassDef
+    visit_TypeAlias = visit_ClassDef
 
 
 class _Statements:
@@ -271,8 +305,6 @@ class _Statements:
                 raising, other = (node.body, node.orelse) if is_first else (node.orelse, node.body)
                 before.append(_at(ast.Expr(_frame("raise_if", condition, block(raising))), node))
                 return (run(other) or [ast.Pass()])[0]
-            case ast.If() if only_warns(node.body) and not node.orelse:
-                return ast.Expr(_frame("warn_if", test(node.test), block(node.body)))
             case ast.If():
                 return ast.Expr(
                     _frame("if_", test(node.test), block(node.body), block(node.orelse))
@@ -297,11 +329,15 @@ class _Statements:
             case ast.Match():
                 for case in node.cases:
                     case.guard, case.body = case.guard and visit(case.guard), run(case.body)
-                return ast.Match(visit(node.subject), node.cases)
+                return ast.Match(_runtime("subject", visit(node.subject)), node.cases)
             case ast.Try():
                 for handler in node.handlers:
                     handler.body = run(handler.body)
-                ours = ast.ExceptHandler(_runtime("CONTROL").func, None, [ast.Raise()])
+                ours = ast.ExceptHandler(
+                    ast.Tuple([_runtime(name).func for name in _CONTROL], ast.Load()),
+                    None,
+                    [ast.Raise()],
+                )
                 ends = run(node.orelse), run(node.finalbody, "finally_")
                 return ast.Try(run(node.body), [ours, *node.handlers], *ends)
             case ast.AugAssign(target=ast.Name(id=name)):

@@ -3,48 +3,28 @@
 import ast
 import functools
 import linecache
-import os
-import re
 import sys
-import sysconfig
-import textwrap
 import traceback
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
 
-import sympy
-import torch
-
-from opferry.exporter.capture.control_flow.tracing.plan import Site
 from opferry.exporter.diagnostics import origin
+from opferry.exporter.diagnostics.origin import Site, is_model
 
-TORCH = os.path.dirname(torch.__file__) + os.sep
-# The parts of PyTorch that are written like a model.
-_LAYERS = tuple(
-    TORCH + name.replace("/", os.sep)
-    for name in ("nn/modules/", "nn/utils/", "nn/functional", "distributions/", "ao/", "functional")
-)
-_PLUMBING = (
-    origin.OURS,
-    TORCH,
-    os.path.dirname(sympy.__file__) + os.sep,
-    "<frozen",
-    "<eval_with_key",
-)
-_MODULE_CALL = os.path.join(TORCH, "nn", "modules", "module.py")
-_STATELESS = os.path.join(TORCH, "nn", "utils", "stateless.py")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_REMARK = re.compile(
-    r"print|(.*\.)?warn(ing)?(_once)?|(?i:.*\b_?log(ger|ging)?)\.(debug|info\w*|error)"
-)
+# No size or value decides whether one of these is raised.
+_STATIC_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "OSError"}
+_STATIC_ERRORS |= {"NotImplementedError", "NameError", "UnboundLocalError", "OutOfMemoryError"}
 
 
-@functools.cache
-def is_model(path: str) -> bool:
-    if path.startswith(_LAYERS):
-        return path not in (_MODULE_CALL, _STATELESS)
-    is_standard = path.startswith(_STANDARD_LIBRARY) and not origin.is_installed(path)
-    return not is_standard and not path.startswith(_PLUMBING)
+def as_model(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Mark the stack: what this function does, it does for the model, and it is not converted."""
+    return function(*args, **kwargs)
+
+
+def call_converted(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Mark the stack: this function's result goes to converted code."""
+    return function(*args, **kwargs)
 
 
 def model_frames() -> Iterator[FrameType]:
@@ -56,10 +36,6 @@ def model_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def model_codes() -> list[CodeType]:
-    return [frame.f_code for frame in model_frames()]
-
-
 def site_of(frame: FrameType) -> Site:
     return Site(frame.f_code.co_filename, frame.f_lineno)
 
@@ -68,7 +44,7 @@ def here() -> Site:
     return next(map(site_of, model_frames()), Site("", 0))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _parsed(source: str) -> ast.Module:
     try:
         return ast.parse(source)
@@ -79,6 +55,17 @@ def _parsed(source: str) -> ast.Module:
 def tree_of(path: str) -> ast.Module:
     """Empty if Python kept no source, as for code that was typed at the prompt."""
     return _parsed("".join(linecache.getlines(path)))
+
+
+@functools.lru_cache(maxsize=256)
+def definitions_in(tree: ast.Module) -> dict[tuple[str, int], list[Any]]:
+    """The functions of a file, by the name and the first line that their code has."""
+    found: dict[tuple[str, int], list[Any]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault((getattr(node, "name", "<lambda>"), line), []).append(node)
+    return found
 
 
 def statements_at(site: Site) -> list[ast.AST]:
@@ -94,12 +81,6 @@ def statements_at(site: Site) -> list[ast.AST]:
     return found
 
 
-def names_in_function(site: Site) -> set[str]:
-    functions = [node for node in statements_at(site) if isinstance(node, ast.FunctionDef)]
-    nodes = (node for function in functions[-1:] for node in ast.walk(function))
-    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
-
-
 def only_raises(block: list[ast.stmt]) -> bool:
     leaves = ast.Return | ast.Break | ast.Continue | ast.Yield
     inner = (node for statement in block for node in ast.walk(statement))
@@ -108,16 +89,6 @@ def only_raises(block: list[ast.stmt]) -> bool:
         and isinstance(block[-1], ast.Raise)
         and not any(isinstance(node, leaves) for node in inner)
     )
-
-
-def only_warns(block: list[ast.stmt]) -> bool:
-    def is_remark(statement: ast.stmt) -> bool:
-        match statement:
-            case ast.Expr(value=ast.Call(func=function)):
-                return bool(_REMARK.fullmatch(ast.unparse(function)))
-        return isinstance(statement, ast.Pass)
-
-    return all(map(is_remark, block))
 
 
 def _every_part_must_hold(test: ast.expr, wanted: bool) -> bool:
@@ -133,32 +104,43 @@ def _every_part_must_hold(test: ast.expr, wanted: bool) -> bool:
     return not isinstance(test, ast.Call | ast.IfExp)
 
 
-def purpose_of(site: Site) -> str:
-    """``check`` if any other answer on the line raises, ``remark`` if it only warns, and so on."""
+@functools.lru_cache(maxsize=4096)
+def only_checks(site: Site) -> bool:
+    """Whether any other answer to a question on this line raises an exception."""
     match statements_at(site)[-1]:
-        case ast.Assert(test=test) if _every_part_must_hold(test, True):
-            return "check"
+        case ast.Assert(test=test):
+            return _every_part_must_hold(test, True)
         case ast.If(test=test, body=body) if only_raises(body):
-            return "check" if _every_part_must_hold(test, False) else ""
-        case ast.If(body=body, orelse=[]) if only_warns(body):
-            return "remark"
-        case ast.Assign(targets=[ast.Tuple(elts=names) | ast.List(elts=names)]):
-            return "" if any(isinstance(name, ast.Starred) for name in names) else "unpacking"
-    return ""
+            return _every_part_must_hold(test, False)
+        case ast.Assign(targets=[ast.Tuple(elts=names) | ast.List(elts=names)], value=ast.Name()):
+            return not any(isinstance(name, ast.Starred) for name in names)
+    return False
+
+
+def _may_match(errors: list[Any]) -> bool:
+    """Whether the types that a handler names include one that a size or a value can cause."""
+    named = (each for error in errors for each in getattr(error, "elts", [error]))
+    names = (getattr(each, "id", None) or getattr(each, "attr", "") for each in named)
+    return not _STATIC_ERRORS.issuperset(names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_guarded(site: Site) -> bool:
+    path = statements_at(site)
+    for outer, inner in zip(path, path[1:], strict=False):
+        if isinstance(outer, ast.Try) and inner in outer.body:
+            if _may_match([each.type for each in outer.handlers if not only_raises(each.body)]):
+                return True
+        elif isinstance(outer, ast.With):
+            calls: Any = (each.context_expr for each in outer.items)
+            if any("suppress(" in ast.unparse(each) and _may_match(each.args) for each in calls):
+                return True
+    return False
 
 
 def may_be_caught() -> bool:
-    """Whether the model is in a ``try`` that would go on after an exception."""
-    for site in set(map(site_of, model_frames())):
-        path = statements_at(site)
-        for outer, inner in zip(path, path[1:], strict=False):
-            if isinstance(outer, ast.Try) and inner in outer.body:
-                raises = (
-                    any(isinstance(n, ast.Raise) for n in ast.walk(h)) for h in outer.handlers
-                )
-                if not all(raises):
-                    return True
-    return False
+    """Whether the model would go on after an exception that a size or a value causes here."""
+    return any(map(_is_guarded, map(site_of, model_frames())))
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -176,15 +158,6 @@ def raised_at(error: BaseException) -> Site:
     frames = traceback.extract_tb(error.__traceback__)
     sites = [Site(frame.filename, frame.lineno or 0) for frame in frames]
     return [site for site in sites if is_model(site.path)][-1]
-
-
-def codes_raising(error: BaseException) -> list[CodeType]:
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return [code for code in codes if is_model(code.co_filename)]
-
-
-def text_of(site: Site) -> str:
-    return textwrap.shorten(linecache.getline(*site), 100, placeholder=" ...")
 
 
 def line_that_names(name: str, site: Site) -> Site | None:

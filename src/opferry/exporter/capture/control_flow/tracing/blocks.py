@@ -1,24 +1,42 @@
 """What branches and loops share: the tensors that leave a region, and their sizes."""
 
+import contextvars
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opferry.compat import proxies, shapes
-from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.compat import shapes
+from opferry.exporter.capture.control_flow.plan import Refusal
+from opferry.exporter.capture.control_flow.syntax.converting import is_converted
 from opferry.exporter.capture.control_flow.tracing.finishing import RESTORING
-from opferry.exporter.capture.control_flow.tracing.merging import Conflict, Pair
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Site
+from opferry.exporter.capture.control_flow.tracing.merging import Pair
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.capture.control_flow.tracing.survey import goes_past
-from opferry.exporter.capture.control_flow.tracing.worlds import World
-from opferry.exporter.capture.control_flow.tracing.writes import owner_of
-from opferry.exporter.diagnostics import advice
+from opferry.exporter.capture.control_flow.values import Number
+from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
 from opferry.exporter.program.regions import Region
+from opferry.exporter.state.holders import DefaultType
+from opferry.exporter.state.snapshot import Key, Snapshot
+
+#: The converted function that is running: its ``flags``, and the keys of its ``variables``.
+FRAME: contextvars.ContextVar[Any] = contextvars.ContextVar("frame", default=None)
+
+
+def snapshot_of(recording: Recording, *roots: object) -> tuple[Snapshot, dict[Key, str]]:
+    """The objects that the roots can change, and the holders among them that are variables."""
+    frame = FRAME.get()
+    own = (frame.flags, frame.result) if frame else ()
+    snapshot = Snapshot([*roots, recording.hidden, DefaultType(), *own])
+    for each in list(snapshot.seen.values()):
+        if type(each) is FunctionType and is_converted(each.__code__):
+            snapshot.enter(each)
+    result = {(id(frame.result), 0): "the result"} if frame else {}
+    return snapshot, snapshot.variables | result
 
 
 class Exit:
@@ -27,17 +45,14 @@ class Exit:
     def __init__(self, pair: Pair) -> None:
         self.pair = pair
         self.tensors: list[Any] = [None, None]
-        self.shared: list[Node] = []  # Memory from before the block that one of them is.
+        self.originals: list[Tensor] = []
         self.size: list[Any] = []
 
-    def make(self, recording: Recording, side: int, block: Region | None) -> None:
+    def make(self, side: int) -> None:
         """A copy, since a view of a tensor that is written to later would change with it."""
         if maker := self.pair.makers[side]:
-            tensor = maker()
-            node = proxies.node_of(recording.tracer, tensor)
-            if node and not recording.region_of[owner_of(node)].is_within(block):
-                self.shared.append(owner_of(node))
-            self.tensors[side] = tensor.clone(memory_format=torch.contiguous_format)
+            self.originals.append(maker())
+            self.tensors[side] = self.originals[-1].clone(memory_format=torch.contiguous_format)
 
     def find_size(self, recording: Recording, regions: Sequence[Region]) -> None:
         given = [
@@ -65,16 +80,14 @@ class Exit:
 
     def give(self, recording: Recording, site: Site, value: Tensor) -> None:
         self.pair.value = value
-        node = proxies.node_of(recording.tracer, value)
-        assert node is not None
-        recording.aliases += [(node, source, site) for source in self.shared]
+        recording.note_copy(value, self.originals, site)
         for axis, size in enumerate(self.size):
             if is_unknown(size):
                 may_be_one = any(shapes.expression(x.shape[axis]) == 1 for x in self.tensors)
                 recording.merged[shapes.expression(value.shape[axis])] = site, may_be_one
 
 
-def is_unknown(size: Any) -> bool:
+def is_unknown(size: Number) -> bool:
     return isinstance(size, int) and size == markers.UNKNOWN
 
 
@@ -88,24 +101,10 @@ def overwrite(recording: Recording, owner: Node, content: Tensor) -> None:
 
 
 def _restoring(recording: Recording, tensor: Tensor) -> Tensor:
-    node = proxies.node_of(recording.tracer, tensor)
+    node = recording.node_of(tensor)
     assert node is not None
     node.meta[RESTORING] = True
     return tensor
-
-
-def refusal_of(site: Site, conflict: Conflict, is_loop: bool) -> Refusal:
-    one, other, *name = conflict.args
-    subject = f"`{name[-1]}`" if name else "Its result"
-    if name and (change := sources.line_that_names(name[-1].rpartition(".")[2], site)):
-        subject += f" ({change})"
-    if is_loop:
-        reason = f"The loop at {site} changes Python state that a graph cannot carry. "
-        reason += f"{subject} is {one} before it, and {other} after a pass."
-    else:
-        reason = f"The branch at {site} changes Python state that a graph cannot carry. "
-        reason += f"{subject} is {one} after one side, and {other} after the other."
-    return Refusal(reason, advice.STATE_IN_BRANCH, site)
 
 
 def refuse(recording: Recording, refusal: Refusal) -> None:
@@ -116,12 +115,3 @@ def refuse(recording: Recording, refusal: Refusal) -> None:
     except Refusal as error:
         if not goes_past(recording, error):
             raise
-
-
-def refuse_spent(recording: Recording, site: Site, world: World) -> None:
-    if (spent := world.spent()) is not None:
-        reason = (
-            f"The branch or loop at {site} changes Python state that a graph cannot carry: "
-            f"an object of type {type(spent).__name__}."
-        )
-        refuse(recording, Refusal(reason, advice.STATE_IN_BRANCH, site))

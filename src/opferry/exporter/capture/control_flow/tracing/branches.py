@@ -9,51 +9,23 @@ import torch
 
 from opferry.compat import shapes
 from opferry.compat.operators import assume
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import blocks
 from opferry.exporter.capture.control_flow.tracing.mergers import BranchMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
-from opferry.exporter.capture.control_flow.tracing.plan import (
-    Assumption,
-    Function,
-    Refusal,
-    Restart,
-    Site,
-)
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
-from opferry.exporter.capture.control_flow.tracing.values import Condition, negation
-from opferry.exporter.capture.control_flow.tracing.worlds import World
+from opferry.exporter.capture.control_flow.values import Condition, negation
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.origin import is_installed
+from opferry.exporter.diagnostics.origin import TORCH, Site
 from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.program import markers
+from opferry.exporter.program.assumptions import Kind
 from opferry.exporter.program.regions import Region
 
 Side = Callable[[], Any]
-#: The rewritten function that is running: its ``flags``, and the keys of its ``variables``.
-FRAME: contextvars.ContextVar[Any] = contextvars.ContextVar("frame", default=None)
 #: While it is a set, a run in PyTorch adds each line that branches, with the side that it took.
 TAKEN: contextvars.ContextVar[Any] = contextvars.ContextVar("taken", default=None)
-
-
-def world_of(recording: Recording, *roots: Any) -> tuple[World, dict[Any, str]]:
-    """The state that the roots can change, and the holders in it that are variables."""
-    frame = FRAME.get()
-    world = World([*roots, recording.hidden, frame and frame.flags, frame and frame.result])
-    result = {(id(frame.result), 0): "the result"} if frame else {}
-    return world, world.variables | result
-
-
-def branches_on_sizes(recording: Recording) -> bool:
-    """In an installed package, only once the check has shown that the other side matters."""
-    plan, frame = recording.plan, next(sources.model_frames())
-    if plan.retreats or plan.has(sources.site_of(frame), "assume"):
-        return False
-    return (
-        not is_installed(frame.f_code.co_filename)
-        or recording.region is not recording.root
-        or Function.innermost(sources.model_codes()) in plan.branching
-    )
 
 
 def settled(condition: Condition) -> Condition:
@@ -63,9 +35,12 @@ def settled(condition: Condition) -> Condition:
     recording = CURRENT.get()
     if (known := recording.known(condition)) is not None:
         return known
-    if recording.is_of_sizes(condition) and not branches_on_sizes(recording):
-        return bool(condition)
-    return condition
+    if not recording.is_of_sizes(condition):
+        return condition
+    declared = recording.assumptions.by_declaration(recording.env, shapes.expression(condition))
+    if declared is not None:
+        return declared
+    return condition if recording.plan.may_branch_at(sources.here()) else bool(condition)
 
 
 def choose(condition: Condition, then: Side, otherwise: Side, is_written: bool = False) -> Any:
@@ -78,26 +53,29 @@ def choose(condition: Condition, then: Side, otherwise: Side, is_written: bool =
     return branch(condition, then, otherwise, sources.here(), is_written=is_written)
 
 
-def demand(condition: Condition, site: Site, is_kept: bool = False) -> None:
-    """PyTorch raises at the line unless the condition holds.
+def demand(condition: Condition, site: Site, informs_tracing: bool = False) -> None:
+    """Make the file fail unless the condition holds, since PyTorch raises at the line.
 
-    The file fails there too, except for an installed package's test of values: ORT's rounding
-    could fail one such as that of ``torch.distributions``, and ONNX drops ATen's own as well.
+    PyTorch's own tests of values, such as those of ``torch.distributions``, are left out unless the
+    model catches their error. They guard an operator's inputs, and rounding could fail them.
     """
     recording = CURRENT.get()
-    if sources.may_be_caught():
-        is_kept = True
-        recording.cautions.append(
+    if recording.known(condition):
+        return
+    if is_caught := sources.may_be_caught():
+        recording.assumptions.cautions.append(
             f"The model may catch the exception of {site} and go on, but the file fails there."
         )
+    is_pytorchs = site.path.startswith(TORCH) and not is_caught
     if recording.region is recording.root and recording.is_of_sizes(condition):
-        recording.assume(Assumption(shapes.expression(condition), "check", str(site)))
+        formula = shapes.expression(condition)
+        kind: Kind = "need" if is_pytorchs else "check"
+        recording.assumptions.assume(recording.env, formula, kind, str(site))
         assume(condition)
-    elif is_kept or recording.is_of_sizes(condition) or not is_installed(site.path):
-        text = sources.text_of(site)
-        recording.require(condition, f"opferry: PyTorch raises an exception at {site} ({text})")
-    else:
+    elif is_pytorchs and not informs_tracing and not recording.is_of_sizes(condition):
         recording.region.learn(shapes.expression(condition))
+    else:
+        recording.require(condition, f"PyTorch raises an exception at {site}", informs_tracing)
 
 
 class _Raises(Exception):
@@ -113,41 +91,44 @@ def branch(
     is_written: bool = False,
 ) -> Any:
     """A split traces a statement for each option of a choice, of which it may not take all."""
-    recording, frame = CURRENT.get(), FRAME.get()
+    recording, frame = CURRENT.get(), blocks.FRAME.get()
     if recording.is_of_sizes(condition) and not is_split:
         recording.plan.size_branches.add(site)
     conditions = condition, negation(condition)
-    regions = [recording.new_region(each) for each in conditions]
+    regions = [recording.new_region(each, site) for each in conditions]
     regions[1].saved = regions[0].saved
-    world, variables = world_of(recording, then, otherwise)
+    snapshot, variables = blocks.snapshot_of(recording, then, otherwise)
     results, changes, dead = [], [], []
     contents: list[dict[Any, Any]] = []
     for place, (side, region) in enumerate(zip((then, otherwise), regions, strict=True)):
         try:
-            with recording.inside(region), _failure_explained(recording, site, is_split):
+            with (
+                recording.inside(region),
+                recording.watching(snapshot),
+                _failure_explained(recording, site, is_split),
+            ):
                 for owner, saved in region.saved.items():
                     blocks.overwrite(recording, owner, recording.tensor_of(saved))
                 results.append(side())
                 contents.append({each: blocks.content_of(recording, each) for each in region.saved})
         except _Raises as raises:
             regions[0].is_discarded = regions[1].is_discarded = True
-            world.restore()
+            snapshot.restore()
             recording.forget_written(region)
-            demand(conditions[1 - place], raises.args[0], is_kept=True)
+            demand(conditions[1 - place], raises.args[0])
             break
-        blocks.refuse_spent(recording, site, world)
         recording.forget_written(region)
         dead.append(frame.variables if frame and frame.flags["returned"] is True else ())
-        changes.append(world.restore())
+        changes.append(snapshot.restore())
     if regions[0].is_discarded:
         return (otherwise, then)[place]()
 
-    merger = BranchMerger(recording, site, world, regions, changes)
+    merger = BranchMerger(recording, site, snapshot, regions, changes)
     merger.condition, merger.dead = condition, dead
     try:
         write, result = merger.state(variables), merger.variable(None, *results)
     except Conflict as conflict:
-        refusal = blocks.refusal_of(site, conflict, is_loop=False)
+        refusal = Refusal(merger.reason_of(conflict), advice.STATE_IN_BRANCH, site)
         # If only an earlier branch on sizes hides the answer, it is enough to give that one up.
         for earlier in recording.merged_at(condition) & recording.plan.size_branches:
             recording.plan.setbacks[earlier] = str(refusal)
@@ -156,7 +137,7 @@ def branch(
         return results[0]
     _join(recording, site, condition, regions, contents, [*map(blocks.Exit, merger.pairs)])
     if is_written:
-        recording.sites[site] = None
+        recording.assumptions.branches[site] = None
     write()
     return result()
 
@@ -166,14 +147,7 @@ def _failure_explained(recording: Recording, site: Site, is_split: bool) -> Iter
     try:
         yield
     except (Exception, Refusal) as error:
-        if recording.is_scouting:
-            raise Restart from None
         if sources.is_deliberate(error):
-            if isinstance(error, TypeError):  # It may only be a size that is not an int here.
-                recording.cautions.append(
-                    f"On one side of the branch at {site} the model raised {error!r} during "
-                    "capture, so the file fails on that side."
-                )
             raise _Raises(sources.raised_at(error)) from error
         if is_split and isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
             raise _Raises(sources.raised_at(error)) from error
@@ -199,7 +173,7 @@ def _join(
                     contents[0][owner] = recording.tensor_of(saved[owner]).clone()
                 blocks.overwrite(recording, owner, contents[0][owner])
             for each in exits:
-                each.make(recording, side, regions[side])
+                each.make(side)
     for each in exits:
         each.find_size(recording, regions)
     for side, region in enumerate(regions):
@@ -225,7 +199,7 @@ def _join(
         symbols.update(zip(keys if is_paired else (), each.pair.value.shape, strict=False))
 
 
-def _joined(block: int, condition: torch.SymBool, a: Any, b: Any) -> Any:
+def _joined(block: int, condition: torch.SymBool, a: torch.Tensor, b: torch.Tensor) -> Any:
     if a.is_complex():
         raise Refusal("A branch writes to a complex tensor in place.", advice.WRITE_IN_BRANCH)
     return markers.join(block, condition, a, b, list(a.shape))

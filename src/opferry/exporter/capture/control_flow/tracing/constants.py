@@ -9,12 +9,12 @@ from torch.fx import Node
 from opferry.compat import proxies, shapes
 from opferry.compat.operators import OpOverload, qualified_name
 from opferry.compat.tracing import FakeTensor, untraced
+from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
-from opferry.exporter.capture.control_flow.tracing.writes import owner_of
 from opferry.exporter.program import markers
 
 
-def _is_repeatable(target: Any) -> bool:
+def _is_repeatable(target: object) -> bool:
     if not isinstance(target, OpOverload):
         return True
     name = qualified_name(target)
@@ -62,13 +62,13 @@ def _computed(recording: Recording, node: Node, with_sizes: bool) -> Any:
 
 
 def constant_value(recording: Recording, tensor: Tensor) -> Tensor | None:
-    node = proxies.node_of(recording.tracer, tensor)
+    node = recording.node_of(tensor)
     if node is None:
         return None if isinstance(tensor, FakeTensor) else tensor
     return _computed(recording, node, with_sizes=False)
 
 
-def values_on_example(recording: Recording, formula: Any) -> dict[Any, Any] | None:
+def values_on_example(recording: Recording, formula: shapes.Formula) -> dict[Any, Any] | None:
     """Of each symbol that a model computes from sizes by way of tensors, as a detector's scale."""
     values = {}
     for symbol in formula.free_symbols - shapes.example_sizes(recording.env).keys():

@@ -8,10 +8,16 @@ import torch
 from torch.fx import Graph, Node
 
 from opferry.compat.operators import OpOverload
-from opferry.exporter.capture.control_flow.tracing.plan import Refusal, Restart
+from opferry.exporter.capture.control_flow.plan import Refusal, Restart
+from opferry.exporter.capture.control_flow.tracing.aliasing import (
+    is_same_view,
+    owner_of,
+    written_by,
+)
+from opferry.exporter.capture.control_flow.tracing.dependence import Dependence
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
-from opferry.exporter.capture.control_flow.tracing.writes import is_same_view, owner_of, written_by
 from opferry.exporter.diagnostics import advice, origin
+from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
 
 #: In the meta of a node that saves or restores a tensor which a region writes to.
@@ -22,19 +28,23 @@ _aten = torch.ops.aten
 _SPARE = (markers.join, _aten.clone.default, _aten.zeros.default, _aten.scalar_tensor.default)
 
 
-def finish(recording: Recording, token: Node | None) -> None:
+def finish(recording: Recording) -> None:
+    """Call this once the graph has its output."""
     graph = recording.tracer.graph
+    token = recording.node_of(recording.token()) if recording.hidden else None
     if changed := {recording.folded[node] for node in recording.written & recording.folded.keys()}:
         recording.plan.changing |= changed
         raise Restart
     if token is not None and token.target is not _aten.zeros.default:
         with graph.inserting_before(graph.output_node()):
             graph.call_function(markers.keep, (token,)).meta["val"] = token.meta["val"]
-    if len(recording.regions) > 1:
+    _refuse_forbidden(recording, graph, token)
+    if has_blocks := len(recording.assumptions.regions) > 1:
         _skip_idle_calls(recording, graph)
         _erase_unused(recording, graph)
         _refuse_leaks(recording, graph)
-        _refuse_shared_memory(recording, graph)
+    _refuse_shared_memory(recording, graph)
+    if has_blocks:
         _mark(recording, graph)
     calls = [node for node in graph.nodes if node.op == "call_function"]
     modules: Any = next((node.meta[_MODULES] for node in calls if _MODULES in node.meta), {})
@@ -46,9 +56,17 @@ def _writes(node: Node) -> list[Node]:
     return list(written_by(node.target, node.args, node.kwargs))
 
 
+def _refuse_forbidden(recording: Recording, graph: Graph, token: Node | None) -> None:
+    if recording.forbidden:
+        dependence = Dependence(recording, {node: {node} for node in recording.forbidden})
+        results = filter(None, (*graph.output_node().all_input_nodes, token))
+        if reached := set().union(*map(dependence.labels_of, results)):
+            raise recording.forbidden[min(reached)]
+
+
 def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
     """``x.float()`` may return ``x`` itself, for which tracing uses that call from then on."""
-    for node in graph.nodes:
+    for node in reversed(graph.nodes):
         source = next(iter(node.all_input_nodes), None)
         region = recording.region_of.get(node, recording.root)
         if source and region is not recording.root and not _writes(node):
@@ -93,29 +111,44 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
                 )
 
 
+def _last_reads(recording: Recording, places: dict[Node, int]) -> dict[Node, int]:
+    """For each memory, the place up to which it is read. A loop reads it again in each pass."""
+    region_of = {node: recording.region_of.get(node, recording.root) for node in places}
+    ends = {each: place for node, place in places.items() for each in region_of[node].outwards()}
+    weights = list(places)[: len(recording.weights)]
+    last_read = dict.fromkeys(weights, len(places))  # By the model's next call.
+    for node, place in places.items():
+        is_reading = node.target is not _aten.sym_size.int and not node.meta.get(RESTORING)
+        for owner in map(owner_of, node.all_input_nodes) if is_reading else ():
+            loops = (each for each in region_of[node].outwards() if each.is_loop)
+            around = [ends[each] for each in loops if not region_of[owner].is_within(each)]
+            last_read[owner] = max(last_read.get(owner, 0), place, *around)
+    return last_read
+
+
 def _refuse_shared_memory(recording: Recording, graph: Graph) -> None:
-    """A merged value is a copy, so a write to it or to its source would miss the other."""
+    """A merged value is a copy, so a write to it or to its original would miss the other."""
     if not recording.aliases or not recording.written:
         return
+    # For each memory, the ones that it may be in PyTorch, each with the line that copied it.
+    originals: dict[Node, dict[Node, Site]] = defaultdict(dict)
+    for copy, original, site in recording.aliases:
+        originals[copy] |= {**originals[original], original: site}
+    copies: dict[Node, dict[Node, Site]] = defaultdict(dict)
+    for copy, sites in originals.items():
+        for original, site in sites.items():
+            copies[original][copy] = site
     places = {node: place for place, node in enumerate(graph.nodes)}
-    writes: dict[Node, list[Node]] = defaultdict(list)
-    last_read: dict[Node, int] = {}
+    last_read = _last_reads(recording, places)
     for node, place in places.items():
-        is_restoring = node.meta.get(RESTORING)
-        for written in () if is_restoring else _writes(node):
-            writes[owner_of(written)].append(node)
-        if node.target is not _aten.sym_size.int and not is_restoring:
-            last_read.update((owner_of(source), place) for source in node.all_input_nodes)
-    for merged, source, site in recording.aliases:
-        for written, other in ((merged, source), (source, merged)) if merged in places else ():
-            for write in writes[written]:
-                if places[merged] < places[write] < last_read.get(other, 0):
-                    raise Refusal(
-                        f"After the branch or loop at {site}, two variables share their memory on "
-                        f"some paths only, and {origin.origin_of(write).source} writes to it.",
-                        advice.WRITE_IN_BRANCH,
-                        site,
-                    )
+        for written in () if node.meta.get(RESTORING) else map(owner_of, _writes(node)):
+            related = (originals[written], *(copies[x] for x in (written, *originals[written])))
+            for other, site in (pair for each in related for pair in each.items()):
+                is_older = other is not written and places.get(other, place) < place
+                if is_older and place < last_read.get(other, 0):
+                    line = origin.origin_of(node).source
+                    how = f"share their memory on some paths only, and {line} writes to it"
+                    recording.keep_aliases(site, how)
 
 
 def _mark(recording: Recording, graph: Graph) -> None:

@@ -8,11 +8,15 @@ from torch import Tensor
 
 from opferry.compat.operators import assume
 from opferry.compat.shapes import expression
-from opferry.exporter.capture.control_flow.tracing.values import (
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
+from opferry.exporter.capture.control_flow.values import (
     DTYPES,
+    Number,
     Range,
     Run,
     Steps,
+    Value,
     has_run,
     number_type,
 )
@@ -23,11 +27,11 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype
     number: type | None
-    shape: list[Any]
+    shape: list[Value]
     axis: int | None  # Along which they differ.
 
 
-def layout_of(items: Sequence[Any], is_fixed: Callable[[Any], bool]) -> Layout | None:
+def layout_of(items: Sequence[Value], is_fixed: Callable[[Number], bool]) -> Layout | None:
     """``is_fixed`` tells a size that is the same for all items that one of these stands for."""
     kinds, shapes = set(), []
     for item in items:
@@ -59,10 +63,17 @@ def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
     return stacked.movedim(0, axis).flatten(axis, axis + 1)
 
 
-def packed_data(items: Sequence[Any], layout: Layout) -> Tensor:
+def _copy_of(data: Tensor, items: Sequence[Value]) -> Tensor:
+    """Note that the list's items are in the data a second time, where Python has them once."""
+    originals = (item.data if isinstance(item, Run) else item for item in items)
+    CURRENT.get().note_copy(data, originals, sources.here())
+    return data
+
+
+def packed_data(items: Sequence[Value], layout: Layout) -> Tensor:
     axis = layout.axis
 
-    def piece(item: Any) -> Tensor:
+    def piece(item: Value) -> Tensor:
         if isinstance(item, Run):
             return item.data if item.axis == axis else _side_by_side(item.data, axis or 0)
         if layout.number:
@@ -70,13 +81,14 @@ def packed_data(items: Sequence[Any], layout: Layout) -> Tensor:
         return item[None] if axis is None else item
 
     if items:
-        return _concatenated([piece(item) for item in items], axis or 0)
+        data = _concatenated([piece(item) for item in items], axis or 0)
+        return data if layout.number else _copy_of(data, items)
     shape = [0 if place == axis else size for place, size in enumerate(layout.shape)]
     return torch.zeros([0, *shape] if axis is None else shape, dtype=layout.dtype)
 
 
-def packed_lengths(items: Sequence[Any], axis: int) -> Tensor:
-    def piece(item: Any) -> Tensor:
+def packed_lengths(items: Sequence[Value], axis: int) -> Tensor:
+    def piece(item: Value) -> Tensor:
         if isinstance(item, Run) and item.lengths is not None:
             return item.lengths
         count, shape = (item.count, item.item_shape()) if isinstance(item, Run) else (1, item.shape)
@@ -90,7 +102,7 @@ def _concatenated(pieces: list[Tensor], axis: int) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
 
-def packed(items: Sequence[Any]) -> Run:
+def packed(items: Sequence[Value]) -> Run:
     if len(items) == 1 and isinstance(items[0], Run):
         return items[0]
     layout = layout_of(items, lambda size: True)
@@ -100,21 +112,21 @@ def packed(items: Sequence[Any]) -> Run:
     return Run(packed_data(items, layout), layout.number, layout.axis, lengths)
 
 
-def item_of(run: Run, index: Any) -> Any:
+def item_of(run: Run, index: Number) -> Any:
     if run.lengths is None:
         item = run.data.select(0, index)
         return item.item() if run.number else item
     length = run.lengths.select(0, index)
     start, size = (run.lengths.cumsum(0).select(0, index) - length).item(), length.item()
     assume(size >= 0)
-    return run.data.index_select(run.axis or 0, torch.arange(size) + start)
+    return _copy_of(run.data.index_select(run.axis or 0, torch.arange(size) + start), [run])
 
 
-def length_of(items: Sequence[Any]) -> Any:
+def length_of(items: Sequence[Value]) -> Any:
     return sum(item.count if isinstance(item, Run) else 1 for item in items)
 
 
-def steps_of(value: Any) -> Steps | None:
+def steps_of(value: Value) -> Steps | None:
     """The value as a sequence, if its length is only known when the model runs."""
     if isinstance(value, Tensor) and value.dim() and isinstance(value.shape[0], torch.SymInt):
         value = [Run(value)]
@@ -124,7 +136,7 @@ def steps_of(value: Any) -> Steps | None:
     return value if isinstance(value, Steps) else None
 
 
-def item_in(items: Any, key: Any) -> Any:
+def item_in(items: Value, key: Value) -> Any:
     """An item or a slice of a list that holds a run, or of a range."""
     run = Run(items.tensor(), int) if type(items) is Range else packed(items)
     if not isinstance(key, slice):
@@ -137,18 +149,19 @@ def _sliced(run: Run, key: slice) -> Run:
         return x.flip(0) if key == slice(None, None, -1) else x[key]
 
     if run.lengths is None:
-        return Run(cut(run.data), run.number)
+        return Run(_copy_of(cut(run.data), [run]), run.number)
     starts, lengths = cut(run.lengths.cumsum(0) - run.lengths), cut(run.lengths)
     shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
     places = shifts + torch.arange(shifts.shape[0])
-    return Run(run.data.index_select(run.axis or 0, places), None, run.axis, lengths)
+    data = _copy_of(run.data.index_select(run.axis or 0, places), [run])
+    return Run(data, None, run.axis, lengths)
 
 
-def _reverse(items: list[Any]) -> None:
+def _reverse(items: list[Value]) -> None:
     items[:] = item_in(items, slice(None, None, -1))
 
 
-def _pop(items: list[Any], index: Any = -1) -> Any:
+def _pop(items: list[Value], index: Number = -1) -> Any:
     if not isinstance(index, int) or index not in (0, -1):
         return NotImplemented
     if type(items[index]) is not Run:
@@ -158,7 +171,7 @@ def _pop(items: list[Any], index: Any = -1) -> Any:
     return popped
 
 
-def _insert(items: list[Any], index: Any, item: Any) -> Any:
+def _insert(items: list[Value], index: Number, item: Value) -> Any:
     return items.insert(0, item) if isinstance(index, int) and not index else NotImplemented
 
 
@@ -171,7 +184,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
+def stack(tensors: Sequence[Value], dim: int = 0) -> Tensor:
     run = packed(tensors)
     if run.axis is None:
         return run.data.movedim(0, dim)
@@ -180,8 +193,8 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     return run.data.reshape(shape).movedim(run.axis, dim)
 
 
-def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    def piece(item: Any) -> Tensor:
+def cat(tensors: Sequence[Value], dim: int = 0) -> Tensor:
+    def piece(item: Value) -> Tensor:
         if not isinstance(item, Run):
             return item
         axis = dim % len(item.item_shape())
@@ -190,18 +203,18 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     return torch.cat([piece(item) for item in tensors], dim)
 
 
-def _hstack(tensors: Sequence[Any]) -> Tensor:
+def _hstack(tensors: Sequence[Value]) -> Tensor:
     rank = len(packed(tensors).item_shape())
     return cat(tensors, int(rank > 1)) if rank else stack(tensors)
 
 
-def _vstack(tensors: Sequence[Any]) -> Tensor:
+def _vstack(tensors: Sequence[Value]) -> Tensor:
     rank = len(packed(tensors).item_shape())
     return cat(tensors) if rank > 1 else stack(tensors) if rank else stack(tensors)[:, None]
 
 
 def _pad_sequence(
-    sequences: Sequence[Any], batch_first: bool, padding_value: float, padding_side: str
+    sequences: Sequence[Value], batch_first: bool, padding_value: float, padding_side: str
 ) -> Tensor:
     run = packed(sequences)
     if run.axis != 0 or run.lengths is None:
@@ -225,14 +238,16 @@ _JOINING: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def call_with_lists(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_with_lists(
+    function: Callable[..., Any], args: Sequence[Value], kwargs: dict[str, Value]
+) -> Any:
     """A PyTorch call that is given such a list, or else ``NotImplemented``."""
 
-    def holds_one(value: Any) -> bool:
+    def holds_one(value: Value) -> bool:
         is_index = type(value) is tuple and any(type(x) is Range or has_run(x) for x in value)
         return is_index or has_run(value) or type(value) is Range
 
-    def as_tensors(value: Any) -> Any:
+    def as_tensors(value: Value) -> Any:
         if type(value) is Range or has_run(value):
             return value.tensor() if type(value) is Range else stack(value)
         return tuple(map(as_tensors, value)) if holds_one(value) else value
@@ -242,7 +257,7 @@ def call_with_lists(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     name = function.__name__
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
     if name in _JOINING:
-        return _JOINING[name](*args, **named)
+        return _JOINING[name](*args, **named).clone()  # It may be a view of the list's data.
     if name in ("tensor", "as_tensor"):
         data = as_tensors(args[0])
         usual = torch.get_default_dtype() if data.is_floating_point() else data.dtype

@@ -10,14 +10,15 @@ from typing import Any
 import sympy
 
 from opferry.compat import shapes
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.tracing import blocks, branches
 from opferry.exporter.capture.control_flow.tracing.mergers import LoopMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
-from opferry.exporter.capture.control_flow.tracing.plan import Assumption, Refusal, Restart, Site
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import goes_past
-from opferry.exporter.capture.control_flow.tracing.values import Condition
+from opferry.exporter.capture.control_flow.values import Condition
 from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.program import markers
 from opferry.exporter.program.regions import Region
@@ -37,14 +38,12 @@ def repeat(start: Condition, one_pass: Pass, site: Site, may_unroll: bool, runs:
         is_plain = not plan.has(site, "peel") and not plan.has(site, "keep apart")
         if not (is_plain and _loop(recording, runs, one_pass, site, is_peeled=False)):
             if runs is not start:
-                recording.require(runs, f"opferry: the loop at {site} has to run at least once")
+                recording.require(runs, f"the loop at {site} has to run at least once")
             _peel(recording, start, one_pass, site)
     except (Exception, Refusal) as error:
-        if recording.is_scouting:
-            raise Restart from None
         if may_unroll and not shapes.needed_symbols(error) & _merged_elsewhere(recording, site):
             reason = str(error) if isinstance(error, Refusal) else one_line(error)
-            plan.setbacks[site] = f"The loop at {site} is unrolled. {reason}"
+            plan.unrolled[site] = f"The loop at {site} is unrolled. {reason}"
             plan.try_with(site, "unroll")
         if not (isinstance(error, Refusal) and goes_past(recording, error)):
             raise
@@ -76,9 +75,9 @@ def _peel(recording: Recording, start: Condition, one_pass: Pass, site: Site) ->
     )
     if is_usual or recording.plan.has(site, "assume"):
         if is_usual or recording.region is not recording.root:
-            recording.require(start, f"opferry: the loop at {site} has to run at least once")
+            recording.require(start, f"the loop at {site} has to run at least once")
         else:
-            recording.assume(Assumption(formula, "forced", str(site)))
+            recording.assumptions.assume(recording.env, formula, "decision", str(site))
         return passes()
     branches.branch(start, passes, lambda: None, site)  # type: ignore[arg-type]
 
@@ -89,15 +88,15 @@ def _loop(
     """False if the first pass has to be traced apart."""
     outer = recording.region
     recording.token()
-    world, variables = branches.world_of(recording, one_pass)
+    snapshot, variables = blocks.snapshot_of(recording, one_pass)
     exits: list[blocks.Exit] = []
     written: list[Any] = []
     write: Callable[[], None] = lambda: None  # noqa: E731
     outline = None
     for _ in range(_MOST_PASSES):
-        body = recording.new_region(start)
+        body = recording.new_region(start, site, is_loop=True)
         firsts = [blocks.content_of(recording, owner) for owner in written]
-        with recording.inside(body):
+        with recording.inside(body), recording.watching(snapshot):
             held = [markers.carry(first, list(first.shape)) for first in firsts]
             for owner, content in zip(written, held, strict=True):
                 blocks.overwrite(recording, owner, content)
@@ -106,16 +105,15 @@ def _loop(
             write()
             again = one_pass()
             left = [blocks.content_of(recording, owner) for owner in written]
-        blocks.refuse_spent(recording, site, world)
         recording.forget_written(body)
-        merger = LoopMerger(recording, site, world, (outer, body), ({}, world.restore()))
+        merger = LoopMerger(recording, site, snapshot, (outer, body), ({}, snapshot.restore()))
         merger.is_peeled = is_peeled
         try:
             write = merger.state(variables)
         except Conflict as conflict:
             body.is_discarded = True
             if is_peeled:
-                raise blocks.refusal_of(site, conflict, is_loop=True) from None
+                raise Refusal(merger.reason_of(conflict), advice.STATE_IN_BRANCH, site) from None
             return False
         carried, exits = exits, _exits(recording, merger, body)
         sizes = [(e.tensors[1].dtype, list(map(shapes.expression, e.size))) for e in exits]
@@ -137,9 +135,9 @@ def _exits(recording: Recording, merger: LoopMerger, body: Region) -> list[block
     exits = [blocks.Exit(pair) for pair in merger.pairs]
     with recording.inside(body):
         for each in exits:
-            each.make(recording, 1, body)
+            each.make(1)
     for each in exits:
-        each.make(recording, 0, body)
+        each.make(0)
         each.find_size(recording, merger.regions)
         each.fill(0)
     with recording.inside(body):

@@ -6,15 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from opferry.compat import shapes
-from opferry.exporter.capture.control_flow.tracing import worlds
+from opferry.exporter.capture.control_flow.plan import Treatment
 from opferry.exporter.capture.control_flow.tracing.merging import PLAIN, Build, Conflict, Merger
-from opferry.exporter.capture.control_flow.tracing.values import (
-    UNBOUND,
+from opferry.exporter.capture.control_flow.values import (
     Choice,
     Lost,
+    Value,
     negation,
     number_type,
 )
+from opferry.exporter.state.holders import UNBOUND, holders_of
+from opferry.exporter.state.snapshot import Key
 
 
 class BranchMerger(Merger):
@@ -22,7 +24,7 @@ class BranchMerger(Merger):
     #: For each side, the variables that nothing reads once it has run.
     dead: Sequence[Any] = ((), ())
 
-    def variable(self, key: Any, a: Any, b: Any) -> Build:
+    def variable(self, key: Key | None, a: Value, b: Value) -> Build:
         is_dead = [key in each for each in self.dead]
         if all(is_dead):
             return lambda: Lost(self.site)
@@ -30,13 +32,14 @@ class BranchMerger(Merger):
             alive = (UNBOUND, b) if is_dead[0] else (a, UNBOUND)
             if alive[0] is alive[1]:
                 return lambda: Lost(self.site)
-            return self._attempt(a, b) or super().variable(key, *alive)
+            is_exact = self._is_treated("keep aliases")
+            return (not is_exact and self._attempt(a, b)) or super().variable(key, *alive)
         return super().variable(key, a, b)
 
-    def _may_keep_apart(self) -> bool:
-        return self.recording.plan.has(self.site, "keep apart")
+    def _is_treated(self, treatment: Treatment) -> bool:
+        return self.recording.plan.has(self.site, treatment)
 
-    def _logic(self, a: Any, b: Any) -> Build | None:
+    def _logic(self, a: Value, b: Value) -> Build | None:
         for x in (a, b):
             # A division by zero is what the condition may be there to prevent.
             divisors = [] if x is UNBOUND else shapes.expression(x).atoms(*shapes.DIVISIONS)
@@ -61,7 +64,7 @@ class LoopMerger(Merger):
     #: Whether the first pass was traced apart. Until then, only simple variables are carried.
     is_peeled = False
 
-    def variable(self, key: Any, a: Any, b: Any) -> Build:
+    def variable(self, key: Key | None, a: Value, b: Value) -> Build:
         lost = Lost(self.site)
         if not self.is_peeled:
             if a is UNBOUND or isinstance(a, Lost):
@@ -75,7 +78,7 @@ class LoopMerger(Merger):
         except Conflict:
             return lambda: lost
 
-    def _is_made_anew(self, value: Any) -> bool:
+    def _is_made_anew(self, value: Value) -> bool:
         is_data = isinstance(value, Tensor | PLAIN | tuple | slice | None) or number_type(value)
-        is_record = worlds.holders_of(value) and not callable(value)
-        return not is_data and not is_record and id(value) not in self.world.seen
+        is_record = holders_of(value) and not callable(value)
+        return not is_data and not is_record and id(value) not in self.snapshot.seen

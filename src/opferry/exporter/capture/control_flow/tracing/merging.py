@@ -17,23 +17,31 @@ from torch import Tensor
 
 from opferry.compat import shapes
 from opferry.compat.operators import assume
-from opferry.exporter.capture.control_flow.tracing import lists, worlds
-from opferry.exporter.capture.control_flow.tracing.plan import Site
+from opferry.exporter.capture.control_flow.plan import Treatment
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.tracing import lists
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
-from opferry.exporter.capture.control_flow.tracing.values import (
+from opferry.exporter.capture.control_flow.values import (
     DTYPES,
-    UNBOUND,
     Choice,
     Lost,
+    Number,
     Run,
+    Value,
     has_run,
     number_type,
 )
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program.regions import Region
+from opferry.exporter.state import holders
+from opferry.exporter.state.holders import UNBOUND, Content
+from opferry.exporter.state.snapshot import Changes, Key, Snapshot
 
 Build = Callable[[], Any]
 PLAIN = str | bytes | complex | torch.dtype | torch.device | enum.Enum | MethodType | range
 _MOST_OPTIONS, _DEEPEST = 8, 40
+_KEEPING: tuple[Treatment, ...] = ("keep apart", "keep aliases")
 
 
 class Conflict(Exception):
@@ -45,10 +53,10 @@ class Pair:
     """Makes the tensor of each path, in its region. A path without one never reads the result."""
 
     makers: Sequence[Callable[[], Tensor] | None]
-    value: Any = None
+    value: Value = None
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: Value) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.dim()}"
     if isinstance(value, list | tuple | dict):
@@ -61,36 +69,34 @@ def kind_of(value: Any) -> str:
 
 
 class Merger:
-    """``changes`` holds, for each path, what it did to the world."""
+    """``changes`` holds, for each path, what it did to the objects in the snapshot."""
 
     def __init__(
         self,
         recording: Recording,
         site: Site,
-        world: worlds.World,
+        snapshot: Snapshot,
         regions: Sequence[Region],
-        changes: Sequence[dict[Any, Any]],
+        changes: Sequence[Changes],
     ) -> None:
-        self.recording, self.site, self.world = recording, site, world
+        self.recording, self.site, self.snapshot = recording, site, snapshot
         self.regions, self.changes = regions, changes
         self.pairs: list[Pair] = []
         #: All that was decided, by which a loop tells that another pass would change nothing.
         self.outline: list[Any] = []
         self._done: dict[Any, Build] = {}
-        self._keeps_apart = False
+        self._keeps_apart = self._keeps_aliases = False
         self._depth = 0
 
-    def state(self, variables: dict[Any, str]) -> Callable[[], None]:
+    def state(self, variables: dict[Key, str]) -> Callable[[], None]:
         """Plan the merging of every holder that a path changed. Calling the result writes them."""
         builds = []
-        for key, holder in self.world.holders.items():
+        for key, holder in self.snapshot.holders.items():
             if any(key in changes for changes in self.changes):
-                a, b = (changes.get(key, self.world.before[key]) for changes in self.changes)
+                a, b = (changes.get(key, self.snapshot.before[key]) for changes in self.changes)
                 self.outline.append(key)
                 merge = functools.partial(self.variable, key) if key in variables else self.value
                 try:
-                    if key[0] in self.recording.lasting or isinstance(key[1], str):
-                        self._lasting(a, b)
                     builds.append((holder, self._content(a, b, merge, key in variables)))
                 except Conflict as conflict:
                     conflict.args += (self._name_of(key, a, b),)
@@ -98,71 +104,73 @@ class Merger:
 
         def write() -> None:
             for holder, build in builds:
-                worlds.write(holder, build())
+                holders.write(holder, build())
 
         return write
 
-    def _name_of(self, key: Any, a: Any, b: Any) -> str:
-        if key in self.world.variables:
-            return self.world.variables[key]
-        holder = self.world.holders[key]
-        if isinstance(holder, worlds.Attributes):
-            names = [n for n in {**a, **b} if a.get(n, UNBOUND) is not b.get(n, UNBOUND)]
-            owner = "" if holder.names else f"{getattr(holder.owner, '__name__', 'self')}."
-            return ", ".join(owner + name for name in names)
-        for other, content in self.world.before.items():
+    def _name_of(self, key: Key, a: Content, b: Content) -> str:
+        if key in self.snapshot.variables:
+            return self.snapshot.variables[key]
+        holder = self.snapshot.holders[key]
+        if isinstance(holder, holders.Attributes | holders.Variable):
+            return ", ".join(n for n in {**a, **b} if a.get(n, UNBOUND) is not b.get(n, UNBOUND))
+        for other, content in self.snapshot.before.items():
             for name, value in content.items() if isinstance(content, dict) else ():
                 if value is holder:
-                    return self.world.variables.get(other, str(name))
+                    return self.snapshot.variables.get(other, str(name))
         return f"a {type(holder).__name__}"
 
-    def _lasting(self, a: Any, b: Any) -> None:
-        """The next call of the model would see such a change, and that of the file would not."""
-        if self.site in self.recording.plan.size_branches:
-            return  # A cache that is rebuilt for another size.
-        a, b = (dict(enumerate(x)) if isinstance(x, list) else x for x in (a, b))
-        for key in {**a, **b}:
-            x, y = a.get(key, UNBOUND), b.get(key, UNBOUND)
-            are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
-            are_equal = x is y or (isinstance(x, int | float | str) and repr(x) == repr(y))
-            if not are_tensors and not are_equal:
-                raise Conflict(kind_of(x), kind_of(y))
+    def reason_of(self, conflict: Conflict) -> str:
+        """Why the two paths cannot be merged, in words."""
+        one, other, *name = conflict.args
+        subject = f"`{name[-1]}`" if name else "Its result"
+        if name and (change := sources.line_that_names(name[-1], self.site)):
+            subject += f" ({change})"
+        block, how = ("branch", f"{one} after one side, and {other} after the other")
+        if self.regions[1].is_loop:
+            block, how = "loop", f"{one} before it, and {other} after a pass"
+        what = f"The {block} at {self.site} changes Python state that a graph cannot carry."
+        return f"{what} {subject} is {how}."
 
-    def variable(self, key: Any, a: Any, b: Any) -> Build:
+    def lost(self, key: Key | None, conflict: Conflict) -> Build:
+        """A variable that cannot be merged does no harm unless it is read."""
+        conflict.args += (self.snapshot.variables[key],) if key in self.snapshot.variables else ()
+        lost = Lost(self.site, self.reason_of(conflict), advice.STATE_IN_BRANCH)
+        return lambda: lost
+
+    def variable(self, key: Key | None, a: Value, b: Value) -> Build:
         """As ``value``, but what conflicts becomes a ``Choice``."""
         if a is b:
             return lambda: a
         if isinstance(a, Lost) or isinstance(b, Lost):
             return lambda: a if isinstance(a, Lost) else b
         left, right = (list(x.options) if isinstance(x, Choice) else [(True, x)] for x in (a, b))
-        self._keeps_apart = self._may_keep_apart()
-        options = []
+        self._keeps_apart, self._keeps_aliases = map(self._is_treated, _KEEPING)
+        options, unmatched = [], right
         for condition, value in left:
-            for other in right:
+            for other in unmatched:
                 if build := self._attempt(value, other[1]):
-                    right = [each for each in right if each is not other]
+                    unmatched = [each for each in unmatched if each is not other]
                     options.append((condition, other[0], build))
                     break
             else:
                 options.append((condition, False, self.value(value, UNBOUND)))
-        options += [(False, condition, self.value(UNBOUND, value)) for condition, value in right]
-        self._keeps_apart = False
+        options += [(False, each, self.value(UNBOUND, value)) for each, value in unmatched]
+        self._keeps_apart = self._keeps_aliases = False
         if a is UNBOUND or b is UNBOUND:
             options = [(x, b, build) if b is UNBOUND else (a, y, build) for x, y, build in options]
         if len(options) == 1:
             return options[0][2]
         if len(options) > _MOST_OPTIONS:
-            raise Conflict(
-                *(kind_of(x.options[0][1] if isinstance(x, Choice) else x) for x in (a, b))
-            )
+            return self.lost(key, Conflict(kind_of(left[0][1]), kind_of(right[0][1])))
         merged = [(self.value(x, y), build) for x, y, build in options]
         return lambda: Choice([(condition(), build()) for condition, build in merged], self.site)
 
-    def _may_keep_apart(self) -> bool:
-        """Whether tensors of different sizes, and different numbers, count as a conflict."""
+    def _is_treated(self, treatment: Treatment) -> bool:
+        """Whether what the treatment is about counts as a conflict."""
         return False
 
-    def _attempt(self, a: Any, b: Any) -> Build | None:
+    def _attempt(self, a: Value, b: Value) -> Build | None:
         pairs, outline, done = len(self.pairs), len(self.outline), dict(self._done)
         try:
             return self.value(a, b)
@@ -171,7 +179,7 @@ class Merger:
             self._done = done
             return None
 
-    def value(self, a: Any, b: Any) -> Build:
+    def value(self, a: Value, b: Value) -> Build:
         """Raises a ``Conflict`` unless the two have one structure."""
         if a is b:
             self.outline.append("same")
@@ -192,14 +200,18 @@ class Merger:
         self.outline.append(list(self._done).index(key))
         return self._done[key]
 
-    def _plan(self, a: Any, b: Any) -> Build:
+    def _plan(self, a: Value, b: Value) -> Build:
         given = [x for x in (a, b) if x is not UNBOUND]
         first, is_alone = given[0], len(given) == 1
         conflict = Conflict(kind_of(a), kind_of(b))
+        is_old = [id(x) in self.snapshot.seen for x in given]
         if all(isinstance(x, Tensor) for x in given):
+            if is_alone and self._is_from_outside(first):
+                self.outline.append("outside")
+                return lambda: first
             if not is_alone and not self._fit(a, b):
                 raise conflict
-            return self._tensors(a, b)
+            return self._noted(self._tensors(a, b), given)
         if number_type(first) and len(set(map(number_type, given))) == 1:
             return self._numbers(a, b)
         if type(first) is not type(given[-1]):
@@ -209,17 +221,37 @@ class Merger:
             return lambda: build()[0]
         if isinstance(first, tuple | slice):
             return self._immutable(a, b, first)
-        is_old = [id(x) in self.world.seen for x in given]
         is_record = not callable(first) and not isinstance(first, PLAIN | Lost | Choice)
-        if is_record and not all(is_old) and worlds.holders_of(first):
-            return self._mutable(a, b, first)
+        if is_record and not all(is_old) and holders.holders_of(first):
+            if self._keeps_aliases and not is_alone:
+                raise conflict
+            return self._noted(self._mutable(a, b, first), given)
         if is_alone or (isinstance(first, PLAIN) and a == b):
             self.outline.append(first if isinstance(first, PLAIN | None) else type(first))
             return lambda: first
         raise conflict
 
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        node = self.recording.node_of(tensor)
+        region = self.recording.region_of[node] if node else self.recording.root
+        return self.recording.region.is_within(region)
+
+    def _noted(self, build: Build, given: list[Value]) -> Build:
+        """Note which objects the merged one stands for."""
+
+        def noted() -> Value:
+            merged = build()
+            self.recording.note_twins(merged, given, self.site)
+            if isinstance(merged, Tensor) and not given[1:]:
+                vars(merged).update(holders.read(holders.Attributes(given[0])))
+            return merged
+
+        return noted
+
     def _fit(self, a: Tensor, b: Tensor) -> bool:
         if (a.dtype, a.dim(), a.layout) != (b.dtype, b.dim(), torch.strided):
+            return False
+        if self._keeps_aliases or any(holders.read(holders.Attributes(x)) for x in (a, b)):
             return False
         sizes = [list(map(shapes.expression, x.shape)) for x in (a, b)]
         return not self._keeps_apart or sizes[0] == sizes[1]
@@ -229,7 +261,7 @@ class Merger:
         self.pairs.append(pair)
         return lambda: pair.value
 
-    def _tensors(self, *tensors: Any) -> Build:
+    def _tensors(self, *tensors: Value) -> Build:
         if not any(x is not UNBOUND and x.is_complex() for x in tensors):
             return self._pair(*(None if x is UNBOUND else lambda x=x: x for x in tensors))  # type: ignore[misc]
 
@@ -241,7 +273,7 @@ class Merger:
         )
         return lambda: torch.view_as_complex(build())
 
-    def _numbers(self, *numbers: Any) -> Build:
+    def _numbers(self, *numbers: Number) -> Build:
         given = [(x, r) for x, r in zip(numbers, self.regions, strict=True) if x is not UNBOUND]
         formulas = {str(shapes.expression(x)) for x, _ in given}
         is_plain = not any(shapes.expression(x).has(*shapes.DIVISIONS) for x, _ in given)
@@ -269,12 +301,12 @@ class Merger:
 
         return number
 
-    def _logic(self, a: Any, b: Any) -> Build | None:
+    def _logic(self, a: Value, b: Value) -> Build | None:
         """Two conditions as one formula, if that can be done."""
         return None
 
-    def _immutable(self, a: Any, b: Any, first: Any) -> Build:
-        def items(x: Any) -> Any:
+    def _immutable(self, a: Value, b: Value, first: Value) -> Build:
+        def items(x: Value) -> Any:
             if x is UNBOUND:
                 return x
             return [x.start, x.stop, x.step] if isinstance(x, slice) else list(x)
@@ -284,9 +316,9 @@ class Merger:
             return lambda: type(first)(*build())
         return lambda: type(first)(build())
 
-    def _mutable(self, a: Any, b: Any, first: Any) -> Build:
+    def _mutable(self, a: Value, b: Value, first: Value) -> Build:
         builds = []
-        for place in range(len(worlds.holders_of(first))):
+        for place in range(len(holders.holders_of(first))):
             in_a, in_b = (
                 self._held(x, place, c) for x, c in zip((a, b), self.changes, strict=True)
             )
@@ -294,36 +326,40 @@ class Merger:
 
         def build() -> Any:
             merged = copy.copy(first)
-            for holder, content in zip(worlds.holders_of(merged), builds, strict=True):
-                worlds.write(holder, content())
+            for holder, content in zip(holders.holders_of(merged), builds, strict=True):
+                holders.write(holder, content())
             return merged
 
         self.outline.append(type(first))
         return build
 
-    def _held(self, value: Any, place: int, changes: dict[Any, Any]) -> Any:
+    def _held(self, value: Value, place: int, changes: Changes) -> Any:
         key = id(value), place
-        if key in self.world.before:
-            return changes.get(key, self.world.before[key])
-        return value if value is UNBOUND else worlds.read(worlds.holders_of(value)[place])
+        if key in self.snapshot.before:
+            return changes.get(key, self.snapshot.before[key])
+        return value if value is UNBOUND else holders.read(holders.holders_of(value)[place])
 
     def _content(
-        self, a: Any, b: Any, merge: Callable[[Any, Any], Build], may_be_unset: bool = False
+        self,
+        a: Content,
+        b: Content,
+        merge: Callable[[Value, Value], Build],
+        may_be_unset: bool = False,
     ) -> Build:
         first = b if a is UNBOUND else a
         if isinstance(first, list):
             return self._items(*([UNBOUND] * len(first) if x is UNBOUND else x for x in (a, b)))
-        if a is not UNBOUND and b is not UNBOUND and a.keys() != b.keys() and not may_be_unset:
-            name = next(iter(a.keys() ^ b.keys()))
+        if a is not UNBOUND and b is not UNBOUND and list(a) != list(b) and not may_be_unset:
+            name = next(iter(a.keys() ^ b.keys() or a))
             raise Conflict(*(f"{'with' if name in x else 'without'} {name!r}" for x in (a, b)))
         a, b = ({} if x is UNBOUND else x for x in (a, b))
         builds = {key: merge(a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in {**a, **b}}
         self.outline += builds
         return lambda: {key: build() for key, build in builds.items()}
 
-    def _items(self, a: list[Any], b: list[Any]) -> Build:
+    def _items(self, a: list[Value], b: list[Value]) -> Build:
         is_alone = any(x is UNBOUND for x in (*a, *b))
-        if len(a) == len(b) and (is_alone or worlds.is_same(a, b) or not has_run(a + b)):
+        if len(a) == len(b) and (is_alone or holders.is_same(a, b) or not has_run(a + b)):
             builds = list(map(self.value, a, b))
             return lambda: [build() for build in builds]
         common = 0
@@ -336,7 +372,7 @@ class Merger:
             raise Conflict(kind_of(a), kind_of(b)) from None
         return lambda: a[:common] + rest()
 
-    def _runs(self, a: list[Any], b: list[Any]) -> Build:
+    def _runs(self, a: list[Value], b: list[Value]) -> Build:
         layout = lists.layout_of(a + b, self.recording.is_visible)
         if layout is None:
             raise Conflict(kind_of(a), kind_of(b))

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from opferry.compat import shapes
 from opferry.compat.operators import pytree
-from opferry.compat.tracing import untraced
+from opferry.compat.tracing import VALUE_NEEDED, untraced
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
+from opferry.exporter.capture.control_flow.values import Value
 
 
 def goes_past(recording: Recording, error: BaseException) -> bool:
@@ -24,10 +26,12 @@ def goes_past(recording: Recording, error: BaseException) -> bool:
     return True
 
 
-def stand_in(function: Any, args: Any, kwargs: Any) -> Any:
+def stand_in(
+    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
     """Results of the right types and shapes, from a call on made-up data."""
 
-    def real(value: Any) -> Any:
+    def real(value: Value) -> Any:
         if isinstance(value, shapes.SYMBOLIC):
             return shapes.example_value(value)
         if not isinstance(value, Tensor):
@@ -40,3 +44,24 @@ def stand_in(function: Any, args: Any, kwargs: Any) -> Any:
         results = function(*args, **kwargs)
     # It must not pass for a constant, or a branch on it would hide its other side.
     return pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), results)
+
+
+def note_failure(
+    recording: Recording,
+    error: Exception,
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> None:
+    """If the model swallows the error, its handler is the model only where real data fail too."""
+
+    def audit() -> None:
+        try:
+            stand_in(function, args, kwargs)
+        except Exception as real:
+            if isinstance(error, type(real)) and not isinstance(error, VALUE_NEEDED):
+                return
+        raise error
+
+    error.__dict__.setdefault("opferry_stack", traceback.extract_stack(sys._getframe(1)))
+    recording.audits.append(audit)

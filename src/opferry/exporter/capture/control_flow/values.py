@@ -1,26 +1,37 @@
-"""The values that rewritten code holds in the place of Python's own."""
+"""The values that converted code holds in the place of Python's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opferry.exporter.capture.control_flow.tracing.plan import Site
+from opferry.compat.shapes import SYMBOLIC
+from opferry.compat.tracing import FakeTensor
+from opferry.exporter.diagnostics.origin import Site
+from opferry.exporter.state.snapshot import Transparent
 
 Condition = bool | torch.SymBool
+#: A Python number, or one that is traced.
+Number = Any
+#: Whatever a variable of the model holds.
+Value = Any
 NUMBERS: dict[type, Any] = {
     bool: bool | torch.SymBool,
     int: int | torch.SymInt,
     float: float | torch.SymFloat,
 }
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-#: The content of a variable that has no value.
-UNBOUND: Any = type("Unbound", (), {})()
 
 
-def number_type(value: Any) -> type | None:
+def is_traced(value: object) -> bool:
+    """Whether it is a tensor or a number whose value capture does not have."""
+    return issubclass(type(value), (FakeTensor, *SYMBOLIC))
+
+
+def number_type(value: object) -> type | None:
+    """``bool``, ``int`` or ``float``, if the value is one or stands for one."""
     return next((kind for kind, types in NUMBERS.items() if isinstance(value, types)), None)
 
 
@@ -28,29 +39,49 @@ def negation(condition: Condition) -> Condition:
     return not condition if isinstance(condition, bool) else torch.sym_not(condition)
 
 
+def both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool) or isinstance(b, bool):
+        return b if a is True else a if b is True else False
+    return a & b  # type: ignore[operator]
+
+
+def either(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool) or isinstance(b, bool):
+        return b if a is False else a if b is False else True
+    return a | b  # type: ignore[operator]
+
+
 @dataclass(eq=False)
-class Choice:
+class Choice(Transparent):
     """One of several values that a graph cannot hold in one, such as ``None`` and a tensor.
 
     A statement that reads it is traced once for each. Exactly one of the conditions holds.
     """
 
-    options: list[tuple[Condition, Any]]
+    options: list[tuple[Condition, Value]]
     site: Site
+
+    def parts(self) -> Iterable[object]:
+        return [value for _, value in self.options]
 
 
 @dataclass(eq=False)
 class Lost:
-    """A variable that a loop sets and does not carry, in the hope that nothing reads it."""
+    """A value that a graph cannot carry. The export is refused if the model reads it."""
 
     site: Site
+    reason: str = ""
+    advice: str = ""
 
 
-class Steps:
+class Steps(Transparent):
     """A sequence whose length is only known when the model runs."""
 
-    def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
+    def __init__(self, count: Number, item: Callable[[Number], Value]) -> None:
         self.count, self.item = count, item  # No count if it never ends.
+
+    def parts(self) -> Iterable[object]:
+        return [self.item]
 
     def __bool__(self) -> bool:
         return True
@@ -58,12 +89,14 @@ class Steps:
     def __len__(self) -> int:
         return int(self.count)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         return map(self.item, range(self.count))
 
 
 class Range(Steps):
-    def __init__(self, start: Any, stop: Any, step: Any) -> None:
+    """A ``range`` with traced bounds."""
+
+    def __init__(self, start: Number, stop: Number, step: Number) -> None:
         sign = 1 if step > 0 else -1
         count = torch.sym_max(((stop - start) * sign + step * sign - 1) // (step * sign), 0)
         super().__init__(count, lambda index: start + index * step)
@@ -89,7 +122,7 @@ class Run:
         return "<as many items as the input makes, which a file cannot have as outputs>"
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_function__(cls, *args: object, **kwargs: object) -> Any:
         return NotImplemented  # With it, PyTorch lets a run pass for a tensor, as far as us.
 
     @property
@@ -103,11 +136,5 @@ class Run:
         return [None if axis == self.axis else n for axis, n in enumerate(self.data.shape)]
 
 
-def has_run(value: Any) -> bool:
+def has_run(value: Value) -> bool:
     return type(value) in (list, tuple) and any(type(item) is Run for item in value)
-
-
-def varies_in_length(value: Any) -> bool:
-    """Whether it is a sequence that only rewritten code can read, or a tuple that holds one."""
-    items = (value, *value) if type(value) is tuple else (value,)
-    return any(isinstance(item, Steps) or has_run(item) for item in items)

@@ -11,20 +11,16 @@ from torch.export import Dim
 
 from opferry.compat.operators import pytree
 from opferry.compat.state import share_tensors
-from opferry.exporter.capture.stateful.memory import Memory, are_close, seeded_call
 from opferry.exporter.request.options import Inputs
-from opferry.exporter.state.snapshot import (
-    contents,
-    entries,
-    holders,
-    holds,
-    install,
-    preserved,
-    refill,
-)
+from opferry.exporter.state.holders import UNBOUND, read, write
+from opferry.exporter.state.memory import Memory, are_close, seeded_call
+from opferry.exporter.state.preserving import contents, preserved
+from opferry.exporter.state.snapshot import Snapshot
 
 #: The keyword argument that carries the state.
 STATE = "opferry_state"
+#: What the names of the state start with, among the inputs and the outputs of a file.
+INPUT, OUTPUT = "state.", "next_state."
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -78,23 +74,24 @@ class Stepper(torch.nn.Module):
 
 @contextlib.contextmanager
 def _under_way(model: torch.nn.Module, memory: Memory, state: dict[str, Tensor]) -> Iterator[None]:
-    touched = [holder for _, holder in holders(model)] + [each[0] for each in memory.changes]
-    saved = [(holder, entries(holder)) for holder in touched]
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(Snapshot([model]).restore)
         for holder, first, changed in memory.changes:
-            # An entry that did not change may hold capture's stand-in for a weight by now.
-            old, now = dict(first), dict(entries(holder))
-            refill(holder, [(k, now[k] if old.get(k, old) is x else x) for k, x in changed])
+            if isinstance(changed, dict):
+                # An entry that did not change may hold capture's stand-in for a weight by now.
+                now = read(holder)
+                changed = {
+                    k: now[k] if first.get(k, UNBOUND) is x else x for k, x in changed.items()
+                }
+            write(holder, changed)
         values = {}
         for name, later in memory.history[-2].items():
             x = state.get(name, later)
             values[name] = x.clone() if torch.is_tensor(later) else x.item() if name in state else x
-        install(model, values)
+        under_way = Snapshot([model])
+        stack.callback(under_way.restore)
+        under_way.install(values)
         yield
-    finally:
-        for holder, items in saved:
-            if not holds(holder, items):
-                refill(holder, items)
 
 
 def with_state(inputs: Inputs, state: list[Tensor]) -> Inputs:

@@ -1,0 +1,102 @@
+"""Random numbers that a graph cannot draw: Python's and NumPy's, and PyTorch's after a seed."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from opferry.compat import shapes
+from opferry.compat.operators import draws_at_random
+from opferry.exporter.capture.control_flow.plan import Refusal
+from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
+from opferry.exporter.capture.control_flow.values import DTYPES, Lost, Value
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.diagnostics.origin import Site
+from opferry.exporter.state.snapshot import Snapshot
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_MAKERS = (random.Random, np.random.RandomState, np.random.default_rng)
+_TORCH_SEEDS = (torch.manual_seed, torch.set_rng_state, torch.seed)
+_SEEDING = ("seed", "setstate", "set_state")
+_BELOW_ONE = ("random", "rand", "random_sample", "uniform")
+
+
+def concerns_chance(function: object) -> bool:
+    """Whether the call draws from a generator, seeds one or makes one."""
+    is_method = issubclass(
+        type(getattr(function, "__self__", None)), (*_GENERATORS, torch.Generator)
+    )
+    return is_method or any(function is each for each in (*_MAKERS, *_TORCH_SEEDS, np.random.seed))
+
+
+def call(function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+    """What a generator gives after a seed is a constant. No result may use any other draw."""
+    recording, site = CURRENT.get(), sources.here()
+    generator = np.random.rand.__self__ if function is np.random.seed else None  # type: ignore[attr-defined]
+    generator = generator or getattr(function, "__self__", None)
+    if function in _TORCH_SEEDS or isinstance(generator, torch.Generator):
+        if function in _TORCH_SEEDS or function.__name__ in (*_SEEDING, "manual_seed"):
+            _forbid_later_draws(recording, site)
+        is_global = function in _TORCH_SEEDS or generator is torch.default_generator
+        is_reading = function.__name__ in ("get_state", "initial_seed")
+        return (
+            torch.default_generator if is_global and not is_reading else function(*args, **kwargs)
+        )
+    if function in _MAKERS or function.__name__ in _SEEDING:
+        for snapshot in recording.snapshots if function not in _MAKERS else ():
+            snapshot.add([("a generator", generator)] * (function is np.random.seed))
+        result = function(*args, **kwargs)
+        seeded = result if function in _MAKERS else generator
+        recording.seeded.pop(id(seeded), None)
+        if any(each is not None for each in (*args, *kwargs.values())):
+            recording.seeded[id(seeded)] = seeded
+        return result
+    if id(generator) in recording.seeded or function.__name__ in ("getstate", "get_state"):
+        return function(*args, **kwargs)
+    return _unknown(recording, site, function, args, kwargs)
+
+
+def _unknown(
+    recording: Recording,
+    site: Site,
+    function: Callable[..., Any],
+    args: Sequence[Value],
+    kwargs: Mapping[str, Value],
+) -> Value:
+    reason = (
+        f"Line {site} draws from Python's or NumPy's generator, and the result depends on the draw. "
+        "A file would hold one draw for good."
+    )
+    before = Snapshot([function])
+    examples = [shapes.example_value(x) if isinstance(x, shapes.SYMBOLIC) else x for x in args]
+    if function.__name__ == "shuffle":
+        raise Refusal(reason, advice.PYTHON_DRAW, site)
+    drawn = function(*examples, **kwargs)
+    before.restore()
+    if type(drawn) not in (int, float) or function.__name__ == "choice":
+        return Lost(site, reason, advice.PYTHON_DRAW)
+    unknown = torch.empty((), dtype=DTYPES[type(drawn)])
+    recording.forbidden[recording.node_of(unknown)] = Refusal(reason, advice.PYTHON_DRAW, site)  # type: ignore[index]
+    number = unknown.item()
+    if function.__name__ in _BELOW_ONE and list(args) in ([], [0, 1]) and not kwargs:
+        shapes.narrow_range(number, 0.0, np.nextafter(1.0, 0.0))  # type: ignore[arg-type]
+    return number
+
+
+def _forbid_later_draws(recording: Recording, site: Site) -> None:
+    reason = (
+        f"Line {site} seeds PyTorch's generator, so that the model draws the same numbers in each "
+        "call. ONNX Runtime would draw others."
+    )
+    last: Node = next(iter(reversed(recording.tracer.graph.nodes)))
+
+    def audit() -> None:
+        for node in recording.tracer.graph.nodes:
+            if node > last and draws_at_random(node):
+                recording.forbidden[node] = Refusal(reason, advice.RESEEDING, site)
+
+    recording.audits.append(audit)
