@@ -1,63 +1,72 @@
-"""Which part of PyTorch asks a question about a size, as its stack shows."""
+"""Which part of PyTorch asks a question about a size, as the stack shows."""
 
 import itertools
+import os
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-_BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "check_same_shape"}
-_LAYOUT: set[str] = set()
+from opferry.compat.operators import OpOverload, short_name
+
+# The files through which a question travels from whoever asks it.
+_ON_THE_WAY = ("sym_node.py", "symbolic_shapes.py", "recording.py", "askers.py", "patching.py")
+_ON_THE_WAY += ("_questions.py", "python_numbers.py", os.path.join("compat", "shapes.py"))
+_ON_THE_WAY += (os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py")
+_BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "_broadcast_in_dim_meta"}
+_ABOUT_LAYOUT = ("contiguous", "stride", "memory_format", "overlapping", "channels_last")
+#: The sizes and values of these follow one formula. What they ask only picks a layout or a kernel.
+_ONE_FORMULA = {
+    *("convolution", "convolution_backward", "linear", "matmul", "scaled_dot_product_attention"),
+    *(
+        "view",
+        "_unsafe_view",
+        "reshape",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "contiguous",
+        "clone",
+    ),
+    *("copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat", "mean"),
+    *(
+        "batch_norm",
+        "instance_norm",
+        "group_norm",
+        "layer_norm",
+        "_fft_c2c",
+        "_fft_c2r",
+        "_fft_r2c",
+    ),
+    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
+}
 
 
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if not path.endswith(
-            (
-                "sym_node.py",
-                "symbolic_shapes.py",
-                "torch/__init__.py",
-                "askers.py",
-                "size_questions.py",
-                "oracle.py",
-                "compat/shapes.py",
-                "patching.py",
-                "recording.py",
-            )
-        ):
-            yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def asker() -> FrameType:
+    """The Python function that asks, or that called the C++ code which does."""
+    return next(frame for frame in _frames() if not frame.f_code.co_filename.endswith(_ON_THE_WAY))
+
+
+def _operator() -> str:
+    """The innermost operator that is being traced."""
+    for frame in itertools.takewhile(lambda each: each.f_code.co_name != "traced_call", _frames()):
+        names = {"func", "operator", "target"}.intersection(frame.f_code.co_varnames)
+        for value in map(frame.f_locals.get, names):
+            if isinstance(value, OpOverload):
+                return short_name(value)
+    return ""
 
 
 def is_broadcasting() -> bool:
-    names = [f.f_code.co_name for f in itertools.islice(_frames(), 2)]
-    LOG("EXPECT", None, None)
-    return not _BROADCASTING.isdisjoint(names)
+    """Whether an operator wants two sizes equal, where PyTorch would also take a 1."""
+    return asker().f_code.co_name in _BROADCASTING or _operator() in ("einsum", "expand", "copy_")
 
 
-def decides_layout_only() -> bool:
-    return True
-
-
-def LOG(question, harmless, answers):
-    import os
-
-    if os.environ.get("QLOG"):
-        fs = list(itertools.islice(_frames(), 40))
-        op = next(
-            (
-                str(f.f_locals[k])
-                for f in fs
-                for k in ("func", "operator", "self")
-                if "Op" in type(f.f_locals.get(k)).__name__
-                and "ops" in type(f.f_locals.get(k)).__module__
-            ),
-            "",
-        )
-        where = " < ".join(
-            f"{os.path.basename(f.f_code.co_filename)}:{f.f_code.co_name}:{f.f_lineno}"
-            for f in fs[:2]
-        )
-        with open(os.environ["QLOG"], "a") as file:
-            print(type(answers).__name__, op, where, question, sep="\t", file=file)
+def decides_layout_only(called: str) -> bool:
+    """Whether no answer changes a size or a value. ``called`` names the call that the model is in."""
+    is_of_layout = any(word in asker().f_code.co_name for word in _ABOUT_LAYOUT)
+    return is_of_layout or (_operator() or called.rpartition(".")[2]) in _ONE_FORMULA

@@ -45,10 +45,12 @@ def without_wrong_shapes() -> Iterator[None]:
         decomposition_table.update(taken)
 
 
-def _copying_if_need_be(program: torch.export.ExportedProgram, step: Callable[[], Any]) -> Any:
+def run_decompositions(
+    program: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
+) -> torch.export.ExportedProgram:
     """Attention may come out with other strides than in capture, so that a view of it must copy."""
     try:
-        return step()
+        return program.run_decompositions(table)
     except (ValueError, RuntimeError) as error:
         if not messages.says(error, messages.NO_VIEW):
             raise
@@ -63,13 +65,7 @@ def _copying_if_need_be(program: torch.export.ExportedProgram, step: Callable[[]
                 if node.target in copying:
                     stack.callback(setattr, node, "target", node.target)
                     node.target = copying[node.target]
-        return step()
-
-
-def run_decompositions(
-    captured: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]
-) -> torch.export.ExportedProgram:
-    return _copying_if_need_be(captured, lambda: captured.run_decompositions(table))
+        return program.run_decompositions(table)
 
 
 def decomposed(
@@ -84,7 +80,6 @@ def decomposed(
         program = run_decompositions(captured, table)
         # The cast that this may put after a result is lost unless the signature follows it.
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-            promote = _fx_passes.insert_type_promotion_nodes
-            _copying_if_need_be(program, lambda: promote(program.graph_module))
+            _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program

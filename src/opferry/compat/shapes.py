@@ -43,14 +43,14 @@ class Answers(Protocol):
     def known(self, env: ShapeEnv, question: Formula) -> Any:
         """The value of the expression if it is certain, or else ``None``."""
 
-    def trusts_example(self) -> bool:
+    def may_have_example_sizes(self, env: ShapeEnv) -> bool:
         """Whether the example's sizes can reach the code that is being traced."""
 
 
 @contextlib.contextmanager
 def answered_by(answers: Answers) -> Iterator[None]:
     evaluate, defer = ShapeEnv.evaluate_sym_node, ShapeEnv.guard_or_defer_runtime_assert
-    disproves = symbolic_shapes._sym_node_hint_disproves
+    disproves, guard_or = symbolic_shapes._sym_node_hint_disproves, symbolic_shapes._guard_or
     asking: list[Any] = []
 
     def ask(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -81,15 +81,22 @@ def answered_by(answers: Answers) -> Iterator[None]:
             return None  # As the original does, when sympy cannot simplify.
         return None if answer is None else bool(answer)
 
+    def is_disproved(node: Any, target: bool) -> bool:
+        return disproves(node, target) and answers.may_have_example_sizes(node.shape_env)
+
+    def unless_proved(condition: bool | torch.SymBool, default: bool) -> bool:
+        # The example is a counter-example to the other answer, which spares sympy its work.
+        is_default = isinstance(condition, torch.SymBool) and is_disproved(
+            condition.node, not default
+        )
+        return default if is_default else guard_or(condition, default)
+
     with (
+        patched(symbolic_shapes, "_guard_or", unless_proved),
         patched(ShapeEnv, "evaluate_sym_node", value),
         patched(ShapeEnv, "guard_or_defer_runtime_assert", expect),
         patched(symbolic_shapes, "_static_eval_sym_bool", known),
-        patched(
-            symbolic_shapes,
-            "_sym_node_hint_disproves",
-            lambda node, target: answers.trusts_example() and disproves(node, target),
-        ),
+        patched(symbolic_shapes, "_sym_node_hint_disproves", is_disproved),
     ):
         yield
 
@@ -98,21 +105,19 @@ def answered_by(answers: Answers) -> Iterator[None]:
 def symbols_kept_in_place() -> Iterator[None]:
     """Let no pass move a size out of its branch, or give it a new symbol."""
     interpreter: Any = type_promotion._TypePromotionInterpreter
-    run_node = interpreter.run_node
 
-    def rebinding(self: Any, node: torch.fx.Node) -> Any:
-        mode = torch._guards.detect_fake_mode()
-        assert mode is not None
-        if node.op == "placeholder":
-            mode.epoch += 1
-        result = run_node(self, node)
-        symbolic_shapes.rebind_unbacked(mode.shape_env, node, result)
-        return result
+    def promote(self: Any, node: torch.fx.Node) -> Any:
+        """The original goes on to trace each node again, which only a promoted one needs."""
+        with self._set_current_node(node):
+            if rule := type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+                self._maybe_promote_node(node, rule)
+        is_known = node.op == "call_function" and node.meta.get("val") is not None
+        return node.meta["val"] if is_known else torch.fx.Interpreter.run_node(self, node)
 
     with (
         patched(export_utils, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
         patched(exported_program, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
-        patched(interpreter, "run_node", rebinding),
+        patched(interpreter, "run_node", promote),
     ):
         yield
 

@@ -86,7 +86,8 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
                     why = outcomes[0].report.findings[0].message
                     plan.setbacks[None] = f"The export with branches on sizes failed: {why}"
                 outcomes.append(_export(request, tolerance, plan, begin))
-                if outcomes[-1].report.ok or not plan.size_branches:
+                stages = {finding.stage for finding in outcomes[-1].report.findings}
+                if not stages or "mismatch" in stages or plan.has_state or not plan.size_branches:
                     break
         finally:
             CALLED.reset(token)

@@ -15,26 +15,16 @@ from opferry.exporter.diagnostics.report import Caution, Finding, Report
 from opferry.exporter.passes.conditions import can_enforce, enforce
 from opferry.exporter.program.assumptions import Assumption, assumptions_of, env_of
 from opferry.exporter.program.onnx_program import call_nodes
-from opferry.exporter.program.solving import value_at
+from opferry.exporter.program.solving import grows, value_at
 
 _MOST_SIZES = 64
-
-
-def _grows(formula: Formula) -> bool:
-    """Whether the size never gets smaller when an input's size gets larger."""
-    kind, parts = type(formula).__name__, formula.args
-    if kind == "Mul":
-        return all(_grows(each) and each.is_nonnegative for each in parts)
-    if kind == "FloorDiv":
-        return _grows(parts[0]) and bool(parts[1].is_Integer and parts[1] > 0)
-    return formula.is_Atom or (kind in ("Add", "Min", "Max") and all(map(_grows, parts)))
 
 
 def _never_broadcasts(condition: Formula) -> bool:
     """Prove that two growing sizes are equal wherever one is 1, by each size until both are past."""
     if not isinstance(condition, sympy.Eq) or len(condition.free_symbols) != 1:
         return False
-    for size in range(1, _MOST_SIZES) if all(map(_grows, condition.args)) else ():
+    for size in range(1, _MOST_SIZES) if all(map(grows, condition.args)) else ():
         a, b = (
             value_at(side, dict.fromkeys(condition.free_symbols, size)) for side in condition.args
         )

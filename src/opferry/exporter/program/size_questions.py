@@ -12,14 +12,46 @@ from opferry.compat import askers, proxies, shapes
 from opferry.compat.operators import pytree
 from opferry.compat.shapes import Formula, ShapeEnv
 from opferry.exporter.diagnostics import origin
+from opferry.exporter.diagnostics.origin import Site
+from opferry.exporter.diagnostics.source_code import only_checks
 from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Assumptions, Kind, assumptions_of
-from opferry.exporter.program.solving import holds, value_at
+from opferry.exporter.program.solving import grows, holds, value_at
+
+_LARGE = 1 << 20
 
 
 def is_condition(question: Formula) -> bool:
     """Whether the expression is true or false, and no number."""
     return isinstance(question, sympy.logic.boolalg.Boolean) and not question.is_Symbol
+
+
+def _is_general_path(question: Formula, answer: bool) -> bool:
+    """Whether the question singles out sizes of 0 or 1, and the answer is that for larger ones.
+
+    PyTorch writes its operators so that this path serves every size, and all its tracing of dynamic
+    sizes rests on that. The exceptions are ``squeeze`` and broadcasting, which are handled apart.
+    """
+    for relation in question.atoms(sympy.Rel):
+        size, bound = relation.args[::-1] if relation.lhs.is_number else relation.args
+        if bound not in (0, 1) or not grows(size):
+            return False
+    return holds(question, dict.fromkeys(question.free_symbols, _LARGE)) == answer
+
+
+def LOG(question, answers, frame):
+    import os
+
+    if os.environ.get("QLOG"):
+        with open(os.environ["QLOG"], "a") as file:
+            print(
+                type(answers).__name__,
+                askers._operator() or answers.operator(),
+                f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}:{frame.f_lineno}",
+                question,
+                sep="\t",
+                file=file,
+            )
 
 
 class OperatorAnswers:
@@ -31,14 +63,18 @@ class OperatorAnswers:
     def trusts_example(self) -> bool:
         return self.assumptions.region is self.assumptions.root
 
+    def may_have_example_sizes(self, env: ShapeEnv) -> bool:
+        sizes = shapes.example_sizes(env).keys()
+        return not any(fact.free_symbols & sizes for fact in self.assumptions.region.all_facts())
+
     def is_as_outside(self, env: ShapeEnv, arguments: object) -> bool:
         """Whether an operator gets the same answers about these here as outside every block."""
         if self.trusts_example():
             return True
-        sizes = shapes.example_sizes(env).keys()
-        if any(fact.free_symbols & sizes for fact in self.assumptions.region.all_facts()):
-            return False
-        return shapes.symbols_in(pytree.tree_leaves(arguments)) <= sizes
+        is_of_sizes = (
+            shapes.symbols_in(pytree.tree_leaves(arguments)) <= shapes.example_sizes(env).keys()
+        )
+        return is_of_sizes and self.may_have_example_sizes(env)
 
     def known(self, env: ShapeEnv, question: Formula) -> Formula | None:
         return self.assumptions.region.known(env, question)
@@ -47,19 +83,23 @@ class OperatorAnswers:
         if (known := self.known(env, condition)) is not None:
             return bool(known)
         if condition.free_symbols <= shapes.example_sizes(env).keys():
-            self.assumptions.assume(env, condition, self.kind_of_need(condition), self.source())
+            self.assumptions.assume(env, condition, self.kind_of_need(), self.source())
         if self.trusts_example() or self.is_local(condition):
             return ask()
         self.assumptions.region.learn(condition)
         return True
 
-    def kind_of_need(self, condition: Formula) -> Kind:
+    def kind_of_need(self) -> Kind:
         """Whether PyTorch itself needs the condition, or only tracing does."""
         return "broadcast" if askers.is_broadcasting() else "need"
 
     def is_local(self, formula: Formula) -> bool:
         """Whether no other region knows any symbol of the formula."""
         return False
+
+    def operator(self) -> str:
+        """The call that the model is in, if the stack does not show it."""
+        return ""
 
     def source(self) -> str:
         """The reader's line. After capture, it is on the node that is being traced again."""
@@ -73,25 +113,35 @@ class OperatorAnswers:
         ask: Callable[[], Formula],
         symbolic: Callable[[], torch.SymBool],
     ) -> Formula:
+        is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
+        is_of_layout = is_condition(question) and askers.decides_layout_only(self.operator())
+        if is_of_layout and is_of_sizes and self.may_have_example_sizes(env):
+            return value_at(question, shapes.example_sizes(env))
         if (known := self.known(env, question)) is not None:
             return known
-        is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
         if not is_condition(question):
             return self.decide(env, question, ask, "decision") if is_of_sizes else ask()
-        is_harmless = askers.decides_layout_only()
-        askers.LOG(question, is_harmless, self)
-        if is_of_sizes:
-            return self.decide(env, question, ask, None if is_harmless else "decision")
         # A size that depends on data is taken for a large one.
         is_true = holds(question, self.assumptions.region.witness(env, question))
-        if not is_harmless:
-            self.assumptions.unenforced.append((symbolic(), is_true))
+        frame = askers.asker()
+        if only_checks(Site(frame.f_code.co_filename, frame.f_lineno)):
+            return (
+                self.decide(env, question, ask, self.kind_of_need())
+                if is_of_sizes
+                else sympy.sympify(is_true)
+            )
+        if is_of_layout or _is_general_path(question, is_true):
+            return sympy.sympify(is_true)
+        LOG(question, self, frame)
+        if is_of_sizes:
+            return self.decide(env, question, ask, "decision")
+        self.assumptions.unenforced.append((symbolic(), is_true))
         return sympy.sympify(is_true)
 
     def decide(
-        self, env: ShapeEnv, question: Formula, ask: Callable[[], Formula], kind: Kind | None
+        self, env: ShapeEnv, question: Formula, ask: Callable[[], Formula], kind: Kind
     ) -> Formula:
-        """Answer as for the example, and assume that answer unless there is no ``kind``."""
+        """Answer as for the example, and assume that answer."""
         assumptions, region = self.assumptions, self.assumptions.region
         is_inside = is_condition(question) and not self.trusts_example()
         sizes = region.witness(env, question) if is_inside else shapes.example_sizes(env)
@@ -99,7 +149,7 @@ class OperatorAnswers:
         if not is_condition(question):
             assumptions.assume(env, sympy.Eq(question, answer), "decision", self.source())
             return ask()
-        if kind is not None and assumptions.by_declaration(env, question) is None:
+        if assumptions.by_declaration(env, question) is None:
             condition = question if answer is sympy.true else sympy.Not(question)
             assumptions.assume(env, condition, kind, self.source())
             if kind != "decision" and not is_inside:

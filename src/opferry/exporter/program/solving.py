@@ -6,28 +6,40 @@ from typing import Any
 
 import sympy
 
+from opferry.compat.shapes import Formula
+
 Sizes = dict[Any, Any]  # By symbol.
 Bounds = Callable[[Any], tuple[Any, Any]]
 _MOST_CHANGES, _MOST_TRIES = 6, 600
 
 
 @functools.lru_cache(maxsize=20_000)
-def _value(formula: Any, values: tuple[tuple[Any, Any], ...]) -> Any:
+def _value(formula: Formula, values: tuple[tuple[Formula, float], ...]) -> Any:
     try:
         return formula.xreplace({symbol: sympy.sympify(value) for symbol, value in values})
     except (ArithmeticError, AssertionError, TypeError, ValueError):
         return None  # It cannot even be computed at these sizes.
 
 
-def value_at(formula: Any, sizes: Sizes) -> Any:
+def value_at(formula: Formula, sizes: Sizes) -> Any:
     return _value(formula, tuple((s, sizes[s]) for s in sorted(formula.free_symbols, key=str)))
 
 
-def holds(condition: Any, sizes: Sizes) -> bool:
+def holds(condition: Formula, sizes: Sizes) -> bool:
     return value_at(condition, sizes) is sympy.true
 
 
-def _candidates(condition: Any, symbol: Any, sizes: Sizes) -> Iterator[Any]:
+def grows(formula: Formula) -> bool:
+    """Whether the size never gets smaller when an input's size gets larger."""
+    kind, parts = type(formula).__name__, formula.args
+    if kind == "Mul":
+        return all(grows(each) and each.is_nonnegative for each in parts)
+    if kind == "FloorDiv":
+        return grows(parts[0]) and bool(parts[1].is_Integer and parts[1] > 0)
+    return formula.is_Atom or (kind in ("Add", "Min", "Max") and all(map(grows, parts)))
+
+
+def _candidates(condition: Formula, symbol: Formula, sizes: Sizes) -> Iterator[Any]:
     size = sizes[symbol]
     for relation in condition.atoms(sympy.Rel):
         # Where the two sides meet, if they are about linear in the symbol.
@@ -47,7 +59,7 @@ def _candidates(condition: Any, symbol: Any, sizes: Sizes) -> Iterator[Any]:
 
 
 def solutions(
-    conditions: Sequence[Any], start: Sizes, bounds: Bounds, fixed: Sequence[Any] = ()
+    conditions: Sequence[Formula], start: Sizes, bounds: Bounds, fixed: Sequence[Formula] = ()
 ) -> Iterator[Sizes]:
     """Sizes that meet all conditions, with the fewest changes first. It may miss some."""
     level, tries = [(start, frozenset(fixed))], 0

@@ -83,7 +83,7 @@ def preserved(
     given to the function that this yields. The attributes of those in ``but`` stay as they become.
     """
     snapshot = Snapshot([model])
-    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
+    forwards = [inspect.unwrap(inspect.getattr_static(x, "forward")) for x in model.modules()]
     for function in (*forwards, *snapshot.seen.values(), *CALLED.get(())):
         if type(function) is FunctionType and is_model(function.__code__.co_filename):
             snapshot.enter(function)

@@ -36,6 +36,9 @@ class Plan:
     #: Whether calls of NumPy on tensors are traced as PyTorch's.
     traces_numpy: bool = False
     treated: set[tuple[Site, Treatment]] = field(default_factory=set)
+    #: Whether a path changes what later calls read. No branch may then be given up, as a call
+    #: that the file refuses would still change the model's later results.
+    has_state: bool = False
     #: Weights and buffers, by their place among the inputs, that are no constants.
     changing: set[int] = field(default_factory=set)
     size_branches: set[Site] = field(default_factory=set)

@@ -68,6 +68,7 @@ def capture_with_state(
         moving = set(filter(memory.moves, memory.history[-1]))
         verdict = find_state(dataclasses.replace(request, model=model), plan, moving)
     if finding := _obstacle(request, model, memory, verdict):
+        plan.has_state = True
         report.findings.append(finding)
         return Captured(program, request)
     if not verdict.state and not verdict.has_random_cache:

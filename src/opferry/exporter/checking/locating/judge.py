@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,9 +26,11 @@ from opferry.exporter.checking.tolerance import (
     is_alike,
     relative_error,
 )
+from opferry.exporter.diagnostics.origin import origin_of
 
 # ONNX Runtime's kernels for these are accurate near 1, but not relative to a tiny result.
 _SATURATING = {"sigmoid", "silu", "gelu", "tanh", "erf", "erfc", "softplus", "mish", "elu", "glu"}
+_RECURRENT = re.compile("lstm|gru|rnn_tanh")
 SATURATION_ERROR = 1e-6
 # Each value on its own, however small beside the others.
 ELEMENTWISE = Tolerance(rtol=1e-2, atol=0.0)
@@ -64,7 +67,8 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
         return Judgement(Verdict.WRONG, torch.inf, expected)
     segment, error = replay.segment([node], known), relative_error(got, expected)
     is_pointwise = len(segment) == 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
-    saturates = short_name(node.target) in _SATURATING and got.dtype != torch.float64
+    is_gated = any(_RECURRENT.search(origin_of(each).operator) for each in segment)
+    saturates = (is_gated or short_name(node.target) in _SATURATING) and got.dtype != torch.float64
     if DEFAULT.accepts(got, expected, SATURATION_ERROR if saturates else 0.0):
         is_fine = got.dtype in (torch.float32, torch.float64)
         if (is_pointwise or saturates) and is_fine and not ELEMENTWISE.accepts(got, expected):

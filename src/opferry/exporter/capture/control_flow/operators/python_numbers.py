@@ -168,7 +168,11 @@ def _compute(operation: Operation, a: Number, b: Number) -> Number:
         return partial_function(operation, a, b)
     if is_inexact:
         return on_tensors(operation, a, b)
-    if are_integers and operation in (operator.pow, operator.lshift) and not CURRENT.get().is_of_sizes(b):
+    if (
+        are_integers
+        and operation in (operator.pow, operator.lshift)
+        and not CURRENT.get().is_of_sizes(b)
+    ):
         CURRENT.get().require(b >= 0, f"the exponent at {sources.here()} is negative")
     if are_integers and operation in _GROWING and _may_overflow(operation, a, b):
         shift = lambda x, y: x * 2**y  # noqa: E731

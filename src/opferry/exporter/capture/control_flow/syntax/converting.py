@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from opferry.compat.logs import without_warnings
 from opferry.exporter.capture.control_flow.syntax import rewriting, sources
+from opferry.exporter.diagnostics.source_code import tree_of
 from opferry.exporter.state.snapshot import CONVERTED, names_in
 
 Provided = TypeVar("Provided")
@@ -41,7 +42,7 @@ def _definition(code: CodeType) -> Definition | None:
         places = (p for p in code.co_positions() if p[2] or p[3])
         return all(first <= (p[0], p[2]) and (p[1], p[3]) <= last for p in places)
 
-    tree = sources.tree_of(code.co_filename)
+    tree = tree_of(code.co_filename)
     named = sources.definitions_in(tree).get((code.co_name, code.co_firstlineno), ())
     found = [node for node in named if isinstance(node, ast.FunctionDef) or holds_the_code(node)]
     return found[-1] if found else None

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from opferry.exporter.capture.control_flow.syntax.sources import only_raises
+from opferry.exporter.diagnostics.source_code import only_raises
 
 #: A constant in the new tree, which stands for the operators.
 RUNTIME = "opferry: runtime"

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.diagnostics.origin import Site, is_model
+from opferry.exporter.diagnostics.source_code import only_raises, statements_at
 
 # No size or value decides whether one of these is raised.
 _STATIC_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "OSError"}
@@ -45,19 +45,6 @@ def here() -> Site:
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except SyntaxError:
-        return ast.Module([], [])
-
-
-def tree_of(path: str) -> ast.Module:
-    """Empty if Python kept no source, as for code that was typed at the prompt."""
-    return _parsed("".join(linecache.getlines(path)))
-
-
-@functools.lru_cache(maxsize=256)
 def definitions_in(tree: ast.Module) -> dict[tuple[str, int], list[Any]]:
     """The functions of a file, by the name and the first line that their code has."""
     found: dict[tuple[str, int], list[Any]] = {}
@@ -66,55 +53,6 @@ def definitions_in(tree: ast.Module) -> dict[tuple[str, int], list[Any]]:
             line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             found.setdefault((getattr(node, "name", "<lambda>"), line), []).append(node)
     return found
-
-
-def statements_at(site: Site) -> list[ast.AST]:
-    """The statements that hold the line, outermost first."""
-    found: list[ast.AST] = [tree_of(site.path)]
-    while inner := [
-        node
-        for node in ast.iter_child_nodes(found[-1])
-        if isinstance(node, ast.stmt | ast.ExceptHandler)
-        and node.lineno <= site.line <= (node.end_lineno or 0)
-    ]:
-        found.append(inner[0])
-    return found
-
-
-def only_raises(block: list[ast.stmt]) -> bool:
-    leaves = ast.Return | ast.Break | ast.Continue | ast.Yield
-    inner = (node for statement in block for node in ast.walk(statement))
-    return (
-        bool(block)
-        and isinstance(block[-1], ast.Raise)
-        and not any(isinstance(node, leaves) for node in inner)
-    )
-
-
-def _every_part_must_hold(test: ast.expr, wanted: bool) -> bool:
-    match test:
-        case ast.UnaryOp(op=ast.Not()):
-            return _every_part_must_hold(test.operand, not wanted)
-        case ast.BoolOp():
-            is_all = isinstance(test.op, ast.And) == wanted
-            return is_all and all(_every_part_must_hold(each, wanted) for each in test.values)
-        case ast.Compare(ops=operators):
-            is_search = any(isinstance(each, ast.In | ast.NotIn) for each in operators)
-            return not is_search and (wanted or len(operators) == 1)
-    return not isinstance(test, ast.Call | ast.IfExp)
-
-
-@functools.lru_cache(maxsize=4096)
-def only_checks(site: Site) -> bool:
-    """Whether any other answer to a question on this line raises an exception."""
-    match statements_at(site)[-1]:
-        case ast.Assert(test=test):
-            return _every_part_must_hold(test, True)
-        case ast.If(test=test, body=body) if only_raises(body):
-            return _every_part_must_hold(test, False)
-        case ast.Assign(targets=[ast.Tuple(elts=names) | ast.List(elts=names)], value=ast.Name()):
-            return not any(isinstance(name, ast.Starred) for name in names)
-    return False
 
 
 def _may_match(errors: list[Any]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from opferry.compat.operators import OpOverload
+from opferry.compat.shapes import SYMBOLIC
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
 from opferry.exporter.capture.control_flow.tracing.aliasing import (
     is_same_view,
@@ -44,6 +45,14 @@ def finish(recording: Recording) -> None:
         _erase_unused(recording, graph)
         _refuse_leaks(recording, graph)
     _refuse_shared_memory(recording, graph)
+    for node in reversed(graph.nodes):  # Tracing records each question about a size.
+        is_number = isinstance(node.meta.get("val"), SYMBOLIC) and node.op == "call_function"
+        if (
+            is_number
+            and not node.users
+            and (node.target is _aten.sym_size.int or not isinstance(node.target, OpOverload))
+        ):
+            graph.erase_node(node)
     if has_blocks:
         _mark(recording, graph)
     calls = [node for node in graph.nodes if node.op == "call_function"]

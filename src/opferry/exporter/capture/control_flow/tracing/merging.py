@@ -7,6 +7,7 @@ to merge, and returns functions that build the state once each pair has its ``va
 import copy
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from opferry.compat import shapes
-from opferry.compat.operators import assume
+from opferry.compat.operators import assume, pytree
 from opferry.exporter.capture.control_flow.plan import Treatment
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import lists
@@ -100,6 +101,7 @@ class Merger:
                     builds.append((holder, self._content(a, b, merge, key in variables)))
                 except Conflict as conflict:
                     conflict.args += (self._name_of(key, a, b),)
+                    self.recording.plan.has_state |= self._is_setting(key, a, b)
                     raise
 
         def write() -> None:
@@ -107,6 +109,13 @@ class Merger:
                 holders.write(holder, build())
 
         return write
+
+    def _is_setting(self, key: Key, a: Content, b: Content) -> bool:
+        """Whether the paths leave other values in the model for good, and no cache of tensors."""
+        pairs = itertools.zip_longest(*map(holders.items_of, (a, b)), fillvalue=(None, None))
+        changed = [x for (_, one), (_, other) in pairs if one is not other for x in (one, other)]
+        is_cache = any(map(torch.is_tensor, pytree.tree_leaves(changed)))
+        return key in self.recording.snapshots[0].holders and not is_cache
 
     def _name_of(self, key: Key, a: Content, b: Content) -> str:
         if key in self.snapshot.variables:

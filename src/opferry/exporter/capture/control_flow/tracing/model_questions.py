@@ -19,6 +19,7 @@ from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.capture.control_flow.tracing.survey import goes_past
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import TORCH, Site
+from opferry.exporter.diagnostics.source_code import only_checks
 from opferry.exporter.program.assumptions import Kind
 from opferry.exporter.program.size_questions import OperatorAnswers, is_condition
 from opferry.exporter.program.solving import value_at
@@ -43,8 +44,11 @@ class ModelAnswers(OperatorAnswers):
     def source(self) -> str:
         return ""  # The stack has it.
 
-    def kind_of_need(self, condition: Formula) -> Kind:
-        return "check" if sources.may_be_caught() else super().kind_of_need(condition)
+    def operator(self) -> str:
+        return self.recording.operator
+
+    def kind_of_need(self) -> Kind:
+        return "check" if sources.may_be_caught() else super().kind_of_need()
 
     def expect(self, env: ShapeEnv, condition: Formula, ask: Callable[[], bool]) -> bool:
         recording = self.recording
@@ -62,18 +66,18 @@ class ModelAnswers(OperatorAnswers):
         ask: Callable[[], Formula],
         symbolic: Callable[[], torch.SymBool],
     ) -> Formula:
-        if (known := self.known(env, question)) is not None:
-            return known
         recording, site = self.recording, sources.here()
         is_models = bool(site.path) and recording.operator.rpartition(".")[2] in _CONVERSIONS
         is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
-        if is_of_sizes and (is_models or site.path.startswith(TORCH)) and sources.only_checks(site):
+        if not is_models and (is_of_sizes or is_condition(question)):
+            return super().value(env, question, ask, symbolic)
+        if (known := self.known(env, question)) is not None:
+            return known
+        if is_of_sizes and only_checks(site):
             is_pytorchs = site.path.startswith(TORCH) and not sources.may_be_caught()
             return self.decide(env, question, ask, "need" if is_pytorchs else "check")
-        if is_of_sizes and is_models:
+        if is_of_sizes:
             return self.decide(env, question, ask, "decision")
-        if is_of_sizes or (is_condition(question) and not is_models):
-            return super().value(env, question, ask, symbolic)
         if (pinned := self._pinned(env, question, symbolic, site)) is not None:
             return pinned
         try:

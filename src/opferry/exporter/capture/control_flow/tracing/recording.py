@@ -187,7 +187,8 @@ class Recording:
 
     def give_up(self, site: Site, reason: str, fix: str) -> NoReturn:
         """A branch on sizes can still take the example's side, and the file enforce that."""
-        if site in self.plan.size_branches and not self.plan.has(site, "assume"):
+        may_assume = site in self.plan.size_branches and not self.plan.has_state
+        if may_assume and not self.plan.has(site, "assume"):
             self.plan.setbacks[site] = reason
             self.plan.try_with(site, "assume")
         raise Refusal(reason, fix, site)
