@@ -39,6 +39,7 @@ SIGNATURES = {
     "reference='NumPy')",
     "gallery.draw_graphs": "(models, *, title='')",
     "gallery.expect_error": "(text)",
+    "gallery.plot_errors": "(report, *, title='Error by layer')",
     "gallery.plot_speed": "(sizes, timings, *, title, xlabel='elements')",
     "gallery.time_calls": "(calls, seconds=0.2)",
 }
@@ -72,6 +73,7 @@ def test_make_help_lists_every_target():
         ("opferry.library_path(), opferry.get_include()", {"torch", "onnx", "onnxruntime"}),
         ("opferry.Evaluator", {"torch", "onnxruntime"}),
         ("opferry.InferenceSession, opferry.use_native_kernels", {"torch", "onnxscript"}),
+        ("opferry.verify, opferry.Report", {"torch", "onnxscript"}),
     ],
 )
 def test_imports_go_one_way(code, absent):

@@ -4,14 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opferry.comparing.report import ExportError, Finding, Report
     from opferry.evaluator.evaluator import Evaluator
-    from opferry.exporter.api import diagnose, export, verify
+    from opferry.exporter.api import diagnose, export
     from opferry.exporter.custom_op import custom_op
-    from opferry.exporter.diagnostics.report import ExportError, Finding, Report
     from opferry.exporter.ops.scatter.extreme import scatter_max, scatter_min
     from opferry.ort.library import get_include, library_path
     from opferry.ort.native.rewrite import use_native_kernels
     from opferry.ort.session import InferenceSession
+    from opferry.verifying import verify
 
 __all__ = [
     "Evaluator",
@@ -32,9 +33,10 @@ __all__ = [
 
 # Each name is imported on first use, so that deployment never pays for torch.
 _MODULES = {
-    "exporter.api": ("diagnose", "export", "verify"),
+    "exporter.api": ("diagnose", "export"),
+    "verifying": ("verify",),
     "exporter.custom_op": ("custom_op",),
-    "exporter.diagnostics.report": ("ExportError", "Finding", "Report"),
+    "comparing.report": ("ExportError", "Finding", "Report"),
     "exporter.ops.scatter.extreme": ("scatter_max", "scatter_min"),
     "ort.library": ("get_include", "library_path"),
     "ort.native.rewrite": ("use_native_kernels",),

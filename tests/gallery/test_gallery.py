@@ -3,7 +3,8 @@ import matplotlib.pyplot as plt
 import onnx
 import pytest
 
-from opferry import gallery
+from opferry import Report, gallery
+from opferry.comparing.report import Step
 
 matplotlib.use("agg")
 
@@ -24,6 +25,20 @@ def test_compare_plots_the_error_of_each_result():
 def test_compare_does_not_call_a_nan_equal():
     gallery.compare([1.0], {"ours": [float("nan")]}, title="Title")
     assert not plt.gcf().axes[1].texts
+
+
+def test_plot_errors_names_the_worst_layers_and_shows_an_overflow():
+    errors = {"a": 0.1, "b": 0.0, "c": float("inf"), "d": 0.3}
+    gallery.plot_errors(Report(steps=[Step("", "", 0.5, x, name) for name, x in errors.items()]))
+    _, *marks = plt.gca().lines
+    assert [(mark.get_label(), *mark.get_xdata()) for mark in marks] == [
+        ("c", 2),
+        ("d", 3),
+        ("a", 0),
+    ]
+    assert 0.5 < marks[0].get_ydata()[0] < 1
+    with pytest.raises(ValueError, match="no steps"):
+        gallery.plot_errors(Report())
 
 
 def test_a_graph_shows_names_as_text_and_what_its_branches_read():

@@ -115,20 +115,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Report:
-    """Compare the model in PyTorch with its export in ONNX Runtime.
-
-    :param exported: An ``ONNXProgram``, ours or from ``torch.onnx.export``: its example inputs are
-        tried, and a mismatch names the first wrong operator. Or a path, bytes, a ``ModelProto`` or
-        an ``onnxruntime.InferenceSession``, of which only the outputs are compared.
-    :param more_args: Further inputs, one tuple of arguments for each call. A dict at the end of a
-        tuple holds keyword arguments. The tensors of a single call may be given bare.
-    :param rtol: The relative tolerance. :doc:`/checking` gives the defaults.
-    :param atol: The absolute tolerance.
-    :return: A :class:`Report`, whose ``ok`` is true if the results agree on every input. A mismatch
-        is a :class:`Finding` in the report, and not an exception.
-    :raises TypeError: If ``model`` is not a model.
-    :raises ValueError: If there are no inputs to try, or the file is not an ONNX model.
-    """
+    """:func:`opferry.verify` with a PyTorch model as the reference."""
     model = as_model(model)
     tolerance, subject = Tolerance(rtol, atol), Subject(exported)
     register_dataclasses(more_args)

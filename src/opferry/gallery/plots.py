@@ -1,4 +1,4 @@
-"""The two plots that most tutorials end with."""
+"""The plots that most tutorials end with."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 import numpy as np
 from numpy.typing import ArrayLike
+
+from opferry.comparing.report import Report
 
 _MARKERS = "ox+^sv"
 
@@ -42,6 +44,26 @@ def compare(
         errors.set(ylim=(-0.2, 1), yticks=[0])
         errors.text(0.5, 0.6, "exactly equal", ha="center", transform=errors.transAxes)
     figure.suptitle(title)
+
+
+def plot_errors(report: Report, *, title: str = "Error by layer") -> None:
+    """Plot the total and the own error of each of ``report.steps``, and name the worst three.
+
+    It returns nothing, and leaves a new matplotlib figure for ``plt.show()``.
+    """
+    if not report.steps:
+        raise ValueError("The report has no steps: verify makes them only after a mismatch.")
+    errors = np.array([(step.error, step.own_error) for step in report.steps])
+    top = 1.1 * errors[np.isfinite(errors)].max(initial=0) or 1  # An overflow is drawn here.
+    total, own = np.minimum(errors, top).T
+    _, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
+    axes.plot(total, color="0.55", label="total error")
+    axes.vlines(range(len(own)), 0, own, label="own error")
+    for place, marker in zip(np.argsort(-own, kind="stable")[:3], "os^", strict=False):
+        step = report.steps[place]
+        axes.plot(place, own[place], marker, label=step.module or step.node or step.operator)
+    axes.set(title=title, xlabel="step, from input to output", ylabel="relative error")
+    axes.legend(fontsize="small")
 
 
 def plot_speed(

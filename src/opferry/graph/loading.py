@@ -47,6 +47,7 @@ def load_ir(model: ModelLike) -> ir.Model:
     except ir.serde.SerdeError as error:
         raise ValueError(f"The model is not valid ONNX: {_root_cause(error)}") from error
     for graph in (result.graph, *(function.graph for function in result.functions.values())):
+        graph.sort()  # ONNX Runtime takes the nodes in any order, and its tools leave them so.
         ir.external_data.set_base_dir(graph, folder or os.getcwd())
     return result
 

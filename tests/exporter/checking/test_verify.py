@@ -3,6 +3,7 @@ import pytest
 import torch
 from exporting import Function, export
 from findings import line_of, only, scaled, stock_export
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxscript import opset18 as op
 
 import opferry
@@ -326,3 +327,21 @@ def test_weights_that_are_fed_as_inputs_are_still_checked(monkeypatch):
     torch.testing.assert_close(program(x)[0], model(x))
     model[0].weight.data = model[0].weight.data + 0.1
     assert not opferry.verify(model, program).ok
+
+
+def test_a_step_names_its_module_and_its_node():
+    model = Chain().eval()
+    table = {aten.tanh.default: scaled("Tanh", 1.1)}
+    program = opferry.export(model, (randn(5, 6),), check=False, custom_translation_table=table)
+    steps = opferry.verify(model=model, exported=program).steps
+    assert [step.module for step in steps if "linear" in step.operator] == ["first", "second"]
+    assert {step.node for step in steps} <= {node.name for node in program.model.graph}
+
+
+def test_a_halved_export_is_compared_with_pytorch_and_with_its_float_file():
+    model, x = Chain().eval(), randn(2, 5, 6)
+    program = opferry.export(model, (x,), check=False)
+    half = convert_float_to_float16(program.model_proto, keep_io_types=True)
+    assert opferry.verify(model, half, (x,), rtol=1e-2, atol=1e-2).ok
+    steps = opferry.verify(program, half, x.requires_grad_(), rtol=0, atol=0).steps
+    assert [step.module for step in steps if step.operator == "MatMul"] == ["first", "second"]

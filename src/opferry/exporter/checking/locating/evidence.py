@@ -21,9 +21,10 @@ class Evidence:
     def __init__(self, replay: Replay, subject: Subject, inputs: Inputs) -> None:
         self.replay = replay
         self.outputs: list[Node] = subject.outputs_among(replay.leaves, Node)
-        aligned = {}
+        aligned, ends = {}, list(subject.model.graph.outputs) if subject.model else []
         if subject.program is not None and subject.model is not None:
             aligned = align(replay.program.graph, subject.program.graph, subject.model)
+        self.aligned = aligned | dict(zip(self.outputs, ends, strict=False))
         extra = list({value for value in aligned.values() if not value.is_graph_output()})
         feeds, session = subject.feeds(inputs), subject.showing(extra)
         replayed = {*replay.given, *(replay.strided_sources() - set(self.outputs))}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opferry.comparing.layers import place_of
 from opferry.exporter.checking.compare import Mismatch
 from opferry.exporter.checking.eager import SEED
 from opferry.exporter.checking.locating.evidence import Evidence
@@ -53,9 +54,10 @@ def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report
             cause = _other_cause(evidence, mismatch, followed)
             (report.findings if isinstance(cause, Finding) else report.notes).append(cause)  # type: ignore[arg-type]
     if subject.program is not None:
+        at = {node: place_of(value.producer()) for node, value in evidence.aligned.items()}
         report.steps = [
-            Step(*origin_of(node), errors.get(node, torch.inf), judgement.error)
-            for node, judgement in evidence.judged.items()
+            Step(*origin_of(node), errors.get(node, torch.inf), judged.error, *at.get(node, ()))
+            for node, judged in evidence.judged.items()
         ]
     return report
 

@@ -4,11 +4,13 @@ import contextvars
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.registry import decomposition, primitive
-from opferry.graph.builder import FLOAT, Traced, constant, op
+from opferry.graph.builder import FLOAT, Traced, constant, op, widened
+from opferry.graph.sums import dims
 
 aten = torch.ops.aten
 
@@ -16,14 +18,41 @@ _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
 
 
 @primitive(
-    "(Tensor bias) -> (Tensor, Tensor)",
-    lambda bias: (torch.empty_like(bias), bias.new_empty(*bias.shape[:-1], 1)),
+    "(Tensor mask) -> (Tensor, Tensor)",
+    lambda mask: (
+        torch.empty_like(mask, dtype=torch.promote_types(mask.dtype, torch.float32)),
+        mask.new_empty(*mask.shape[:-1], 1, dtype=torch.bool),
+    ),
 )
-def _open_empty_rows(bias: Traced) -> tuple[Traced, Traced]:
-    """The bias with zeros in each row that hides every key, and a factor of 0 for such rows."""
-    is_empty = op.Equal(op.ReduceMax(bias, [-1]), -np.inf)
-    floor = op.Where(is_empty, 0, constant(-np.inf, FLOAT)).to(bias.dtype)
-    return op.Max(bias, floor), (~is_empty).to(bias.dtype)
+def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
+    """The mask as a bias, with zeros in each row that hides every key; and which rows show one.
+
+    It counts the keys, since ONNX Runtime's tools infer no shape past a ``ReduceMax``.
+    """
+    is_flag = mask.dtype == ir.DataType.BOOL
+    shown = mask if is_flag else widened(mask) > -np.inf
+    sees = op.ReduceSum(shown.to(FLOAT), [mask.rank - 1]) > 0
+    floor = op.Where(sees, constant(-np.inf, FLOAT), 0)
+    if is_flag:
+        return op.Where(mask, 0, floor), sees
+    return op.Max(wide := widened(mask), floor.to(wide.dtype)), sees
+
+
+@primitive("(Tensor heads, Tensor factor) -> Tensor", lambda heads, _: torch.empty_like(heads))
+def _scale_rows(heads: Traced, factor: Traced) -> Traced:
+    """``heads * factor`` with the heads side by side, which is where a fused attention ends.
+
+    The optimiser cancels the way back against the model's own joining of the heads.
+    """
+    sizes = dims(heads)
+    count, width = (sizes[i] if isinstance(sizes[i], int) else heads.size(i) for i in (1, 3))
+    swap, joined = [0, 2, 1, 3], [0, 0, count * width]
+    if dims(factor)[1] == 1:
+        factor = op.Squeeze(factor, [1])
+    else:
+        factor = op.Reshape(op.Expand(op.Transpose(factor, perm=swap), [count, width]), joined)
+    scaled = op.Reshape(op.Transpose(heads, perm=swap), joined) * factor
+    return op.Transpose(op.Reshape(scaled, [0, 0, count, width]), perm=swap)
 
 
 @decomposition(aten.scaled_dot_product_attention.default)
@@ -45,17 +74,18 @@ def attention(
     is_usual = is_usual and (options["scale"] or 0) >= 0
     if is_usual and (mask is None or _MASK_IS_SAFE.get()):
         return NotImplemented
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     arguments = (query, key, value)
     if not is_usual or mask is None:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), -torch.inf)
         math = aten._scaled_dot_product_attention_math
         return math(*arguments, mask, dropout, is_causal, **options)[0]
-    bias, factor = _open_empty_rows(mask.to(query.dtype))
+    bias, sees = _open_empty_rows(mask)
     token = _MASK_IS_SAFE.set(True)
     try:
-        return (
-            aten.scaled_dot_product_attention(*arguments, bias, 0.0, is_causal, **options) * factor
+        heads = aten.scaled_dot_product_attention(
+            *arguments, bias.to(query.dtype), 0.0, is_causal, **options
         )
     finally:
         _MASK_IS_SAFE.reset(token)
+    return _scale_rows(heads, sees[(None,) * (4 - sees.dim())].to(query.dtype))

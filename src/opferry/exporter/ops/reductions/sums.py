@@ -48,7 +48,9 @@ def logsumexp(x: Traced, dim: Sequence[int], keepdim: bool) -> Traced:
     if not x.rank:
         return x.to(dtype)
     wide, axes = widened(x.to(dtype)), [axis % x.rank for axis in dim or range(x.rank)]
-    peak = op.ReduceMax(wide, axes)
+    # ONNX Runtime's tools infer no shape for a ReduceMax, and take a gather's from its indices.
+    kept = [1 if axis in axes else x.size(axis) for axis in range(x.rank)]
+    peak = op.GatherElements(op.ReduceMax(wide, axes), op.Expand(0, kept), axis=axes[0])
     shift = op.Where(op.IsInf(peak), 0, peak)
     total = op.Log(op.ReduceSum(op.Exp(wide - shift), axes)) + shift
     return (total if keepdim else op.Squeeze(total, axes)).to(dtype)

@@ -1,0 +1,1 @@
+"""Compare two ONNX files, and report the result. Nothing here needs PyTorch."""
