@@ -84,6 +84,7 @@ models: .venv/test .venv/native ## Export the zoo three ways and rewrite docs/mo
 
 runtimes: .venv/test .venv/native .venv/runtimes/installed ## Run exports on other runtimes; needs npm
 	$(python) benchmarks/runtimes/run.py $(ARGS)
+	$(python) benchmarks/runtimes/transformer_tools.py $(filter --update,$(ARGS))
 
 benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the tables in docs
 	$(python) benchmarks/native.py

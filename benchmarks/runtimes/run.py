@@ -50,8 +50,6 @@ COLUMNS = {
     "quant_pre_process": ("onnxruntime", None, "prepared"),
     "To float16": ("onnxruntime", None, "half"),
 }
-# Where ours is known to be the worse. docs/runtimes.rst gives the reason and a way round it.
-KNOWN = {("logsumexp", "quant_pre_process")}
 RARE_TYPES = {ir.DataType.DOUBLE, ir.DataType.UINT8}
 
 
@@ -193,7 +191,6 @@ def main():
                 (stock, theirs), (ours, reason) = (verdicts[name, column, who] for who in EXPORTERS)
                 rows[-1].append(ours if ours == stock else f"{ours} ({stock})")
                 is_needed = stock == "right" or column == "ONNX Runtime"
-                is_needed &= (name, column) not in KNOWN
                 is_runtimes_fault = reason == theirs  # The same wrong numbers from either file.
                 if (ours == "wrong" and not is_runtimes_fault) or (ours == "fails" and is_needed):
                     faults.append(f"{name}, {column}: {rows[-1][-1]}. {reason[:600]}")

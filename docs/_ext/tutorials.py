@@ -29,6 +29,11 @@ GROUPS = [
         "first_export every_blocker",
     ),
     Group(
+        "Ship a pretrained model",
+        "Export a model from Hugging Face, make it small and fast, and keep its accuracy.",
+        "quantised_embeddings image_classifier",
+    ),
+    Group(
         "The exporter cannot follow my code",
         "The model branches, loops, or calls code outside PyTorch.",
         "control_flow decoding_loop numpy_function torch_scatter",

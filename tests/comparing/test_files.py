@@ -210,7 +210,7 @@ def test_subgraphs_sequences_and_functions():
     def model(gain):
         text = f"""
             <ir_version: 8, opset_import: ["": 18, "mine": 1]>
-            net (float[2, 8, 32] x) => (float[2, 8, 32] y, seq(float) rows)
+            net (float[2, 8, 32] x) => (float[2, 8, 32] y, seq(float[1, 8, 32]) rows)
             <float gain = {{{gain}}}, bool yes = {{1}}, int64 one = {{1}}> {{
                 rows = SplitToSequence(x, one)
                 joined = ConcatFromSequence<axis = 0>(rows)

@@ -63,7 +63,7 @@ def plot_errors(report: Report, *, title: str = "Error by layer") -> None:
         step = report.steps[place]
         axes.plot(place, own[place], marker, label=step.module or step.node or step.operator)
     axes.set(title=title, xlabel="step, from input to output", ylabel="relative error")
-    axes.legend(fontsize="small")
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, frameon=False)
 
 
 def plot_speed(
