@@ -45,6 +45,8 @@ MODELS = {
 EXPORTERS = {"stock": torch.onnx.export, "ours": opferry.export}
 # The largest error that each tool may leave, as a share of the largest output.
 EXACT, HALF, INT8 = 1e-3, 2e-2, 0.2
+# Ours also gives zeros for a query that sees no key, which takes a few nodes.
+SPARE_NODES = 10
 
 
 def inputs_of(name, batch, length):
@@ -134,7 +136,9 @@ def measure(name):
 
 
 def is_worse(stock, ours):
-    return not isinstance(stock, str) and (isinstance(ours, str) or ours[0] < stock[0])
+    if isinstance(stock, str) or isinstance(ours, str):
+        return not isinstance(stock, str)
+    return ours[0] < stock[0] or ours[1] > stock[1] + SPARE_NODES
 
 
 def cell(outcome):

@@ -23,6 +23,7 @@ _HIDDEN_OVERFLOW = "The outputs agree only because the processor computes float1
 _CHANGE_THE_TOOL = "Make the file again with other settings, or pass a session that can run it."
 _KEEP_IN_FLOAT = (
     "Give the nodes to blame to nodes_to_exclude or node_block_list, or raise rtol and atol. "
+    "For quantize_dynamic, add _MatMul to the name of a Gemm. "
     "See examples_export/plot_quantised_embeddings.py."
 )
 

@@ -45,7 +45,8 @@ def test_the_width_of_a_head_may_be_dynamic():
 def test_a_mask_of_any_shape_may_hide_a_row_and_a_nan_stays(shape):
     def function(x, bias):
         attend = F.scaled_dot_product_attention
-        return attend(x, x.cos(), x.sin(), bias), attend(x, x, x[..., :2], bias > 0)
+        joined = attend(x, x.cos(), x.sin(), bias).transpose(1, 2).flatten(2)
+        return joined, attend(x, x, x[..., :2], bias > 0)
 
     generator = torch.Generator().manual_seed(0)
     x, bias = torch.randn(2, 3, 5, 4, generator=generator), torch.randn(shape, generator=generator)
@@ -53,7 +54,7 @@ def test_a_mask_of_any_shape_may_hide_a_row_and_a_nan_stays(shape):
     bias[(0,) * (len(shape) - 1)] = -torch.inf
     assert_matches(run(x, bias), function(x, bias))
     x[1, 1, 2, 0] = torch.nan
-    assert run(x, bias)[0][1, 1].isnan().any()
+    assert run(x, bias)[0][1].isnan().any()
 
 
 class Encoder(torch.nn.Linear):

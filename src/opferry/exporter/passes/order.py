@@ -8,6 +8,7 @@ from opferry.exporter.passes.double_constants import HideFloat64Nodes
 from opferry.exporter.passes.empty_results import FoldEmptyResults
 from opferry.exporter.passes.fourier import MendFourierTransforms
 from opferry.exporter.passes.guards import DropGuards, PlaceGuards
+from opferry.exporter.passes.joined_heads import ScaleJoinedHeads
 from opferry.exporter.passes.missing_types import WidenMissingTypes
 from opferry.exporter.passes.negative_groups import RefuseNegativeGroups
 from opferry.exporter.passes.old_opsets import LowerOpset
@@ -32,6 +33,7 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         Optimize() if request.options["optimize"] else inference,
         FoldEmptyResults(),
         DropScalarAxes(),
+        ScaleJoinedHeads(),
         SeparateRandomStreams(),
         RefuseNegativeGroups(is_wanted=request.exact),
         SerialiseScatterND(),

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from opferry.exporter.registry import decomposition, primitive
 from opferry.graph.builder import FLOAT, Traced, constant, op, widened
-from opferry.graph.sums import dims
 
 aten = torch.ops.aten
 
@@ -36,23 +35,6 @@ def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
     if is_flag:
         return op.Where(mask, 0, floor), sees
     return op.Max(wide := widened(mask), floor.to(wide.dtype)), sees
-
-
-@primitive("(Tensor heads, Tensor factor) -> Tensor", lambda heads, _: torch.empty_like(heads))
-def _scale_rows(heads: Traced, factor: Traced) -> Traced:
-    """``heads * factor`` with the heads side by side, which is where a fused attention ends.
-
-    The optimiser cancels the way back against the model's own joining of the heads.
-    """
-    sizes = dims(heads)
-    count, width = (sizes[i] if isinstance(sizes[i], int) else heads.size(i) for i in (1, 3))
-    swap, joined = [0, 2, 1, 3], [0, 0, count * width]
-    if dims(factor)[1] == 1:
-        factor = op.Squeeze(factor, [1])
-    else:
-        factor = op.Reshape(op.Expand(op.Transpose(factor, perm=swap), [count, width]), joined)
-    scaled = op.Reshape(op.Transpose(heads, perm=swap), joined) * factor
-    return op.Transpose(op.Reshape(scaled, [0, 0, count, width]), perm=swap)
 
 
 @decomposition(aten.scaled_dot_product_attention.default)
@@ -88,4 +70,4 @@ def attention(
         )
     finally:
         _MASK_IS_SAFE.reset(token)
-    return _scale_rows(heads, sees[(None,) * (4 - sees.dim())].to(query.dtype))
+    return heads * sees[(None,) * (4 - sees.dim())].to(query.dtype)
