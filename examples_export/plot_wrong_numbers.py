@@ -110,5 +110,7 @@ assert not report.ok
 # ----------
 # - :doc:`/checking` explains the tolerances, how ties and random operators are handled, and what
 #   the check cannot see.
+# - For a file that lost accuracy when it was quantised, read
+#   :ref:`sphx_glr_auto_export_plot_quantised_embeddings.py`.
 # - For a fault that appears only on large inputs, read
 #   :ref:`sphx_glr_auto_export_plot_index_add_race.py`.

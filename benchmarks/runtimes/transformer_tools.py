@@ -21,7 +21,12 @@ import onnxruntime
 import onnxslim
 import torch
 import transformers
-from onnxruntime import quantization
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    quant_pre_process,
+    quantize_dynamic,
+    quantize_static,
+)
 from onnxruntime.transformers import optimizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
@@ -47,6 +52,7 @@ EXPORTERS = {"stock": torch.onnx.export, "ours": opferry.export}
 EXACT, HALF, INT8 = 1e-3, 2e-2, 0.2
 # Ours also gives zeros for a query that sees no key, which takes a few nodes.
 SPARE_NODES = 10
+UNCOUNTED = ("Constant", "QuantizeLinear", "DequantizeLinear")
 
 
 def inputs_of(name, batch, length):
@@ -56,7 +62,7 @@ def inputs_of(name, batch, length):
     return {"input_ids": torch.randint(3, 100, (batch, length)), "attention_mask": mask.long()}
 
 
-class Batches(quantization.CalibrationDataReader):
+class Batches(CalibrationDataReader):
     def __init__(self, feeds):
         self.batches = iter([feeds])
 
@@ -83,18 +89,14 @@ def tools_for(name, feeds):
     def halved(path):
         return convert_float_to_float16(onnx.load(path), keep_io_types=True)
 
-    linear = {"op_types_to_quantize": ["MatMul"], "reduce_range": True}
     return {
         "No tool": (onnx.load, EXACT),
         "onnxruntime.transformers": (by_runtime, EXACT),
         "optimize_for_ort": (by_onnxscript, EXACT),
         "onnxslim": (onnxslim.slim, EXACT),
-        "quant_pre_process": (through_file(quantization.quant_pre_process), EXACT),
-        "quantize_dynamic": (through_file(quantization.quantize_dynamic, reduce_range=True), INT8),
-        "quantize_static": (
-            through_file(quantization.quantize_static, Batches(feeds), **linear),
-            INT8,
-        ),
+        "quant_pre_process": (through_file(quant_pre_process), EXACT),
+        "quantize_dynamic": (through_file(quantize_dynamic, reduce_range=True), INT8),
+        "quantize_static": (through_file(quantize_static, Batches(feeds), reduce_range=True), INT8),
         "To float16": (halved, HALF),
     }
 
@@ -110,7 +112,7 @@ def outcome(tool, path, feeds, expected, tolerance):
         return "fails"
     if not np.abs(got - expected).max() <= tolerance * np.abs(expected).max():
         return "wrong"
-    nodes = [node for node in model.graph.node if node.op_type != "Constant"]
+    nodes = [node for node in model.graph.node if node.op_type not in UNCOUNTED]
     fused = sum(bool(node.domain) or "Simplified" in node.op_type for node in nodes)
     return fused, len(nodes)
 

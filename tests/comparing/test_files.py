@@ -180,6 +180,20 @@ def test_a_fused_file_is_judged_where_its_values_meet_the_references(tmp_path):
     assert [step.module for step in steps if step.own_error > 1e-5] == ["fc1"]
 
 
+def test_a_gemm_stays_in_float_under_the_name_that_the_advice_gives(tmp_path):
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["rows"], axis=2),
+        helper.make_node("Gemm", ["rows", "fc2.weight", "fc2.bias"], ["y"], "Gemm"),
+    ]
+    source, target = tmp_path / "a.onnx", tmp_path / "b.onnx"
+    onnx.save(model_of(nodes, weights_with()), source)
+    QUANTISERS["dynamic"](source, target)
+    report = opferry.verify(source, target, X)
+    assert "add _MatMul to the name of a Gemm" in report.findings[0].advice
+    QUANTISERS["dynamic"](source, target, nodes_to_exclude=[worst_of(report).node + "_MatMul"])
+    assert opferry.verify(source, target, X).ok
+
+
 def test_a_name_that_means_another_value_does_not_mislead():
     weights = weights_with()
     other, swap = network(shifted(weights, "fc3.bias")), {"sum0": "sum1", "sum1": "sum0"}

@@ -127,7 +127,7 @@ def _as_array(result: Any) -> np.ndarray:
     """A sequence or a map becomes one vector."""
     if isinstance(result, dict | list):
         items = result.values() if isinstance(result, dict) else result
-        return np.concatenate([_as_array(item).ravel() for item in items] or [[]])
+        return np.concatenate([_as_array(item).ravel() for item in items] or [np.empty(0)])
     return np.asarray(result)
 
 

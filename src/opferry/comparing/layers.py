@@ -3,12 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from os.path import commonprefix
 
 import numpy as np
 import onnx_ir as ir
 
 from opferry.comparing.report import Step
 from opferry.comparing.stepping import Held, leading_to, run_in_steps
+from opferry.ort.native.matching import constant, inputs_of
+
+Floats = Iterator[tuple[ir.Value, np.ndarray]]
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 _QUANTISED = re.compile("_(quantized|QuantizeLinear_Output)$")
@@ -31,34 +35,38 @@ def place_of(node: ir.Node | None) -> tuple[str, str]:
     return path.replace("/", ".") or next(weights, "").rpartition(".")[0], name
 
 
+@np.errstate(all="ignore")
 def compare_layers(
     reference: ir.Model, inputs: Held, other: ir.Model, feeds: Held, outputs: Mapping[str, str]
 ) -> dict[ir.Value, Step]:
     """A step for each value of the reference that the other file has too.
 
     The reference runs twice: as it is, and on the other file's values, which gives the own errors.
+    A step of several nodes is named after its first product, and the module that holds them all.
     ``outputs`` gives the other file's name for each output.
     """
     renamed = {new: old for old, new in outputs.items()}
     pairs = _pairs(_floats(reference, inputs), _floats(other, feeds, True), renamed)
     theirs, plain = _floats(other, feeds, True), _floats(reference, inputs)
-    held, early, steps, wanted = dict(inputs), {}, {}, set(pairs.values())
+    held, steps, wanted = dict(inputs), {}, set(pairs.values())
+    early: Held = {}  # The files may order their nodes differently.
     for value in run_in_steps(reference, held, ()):
         if value not in pairs:
             continue
-        while pairs[value] not in early:  # The files may order their nodes differently.
-            early.update(pair for pair in [next(theirs)] if pair[0] in wanted)
+        while pairs[value] not in early:
+            early.update([next(pair for pair in theirs if pair[0] in wanted)])
         got, expected = early.pop(pairs[value]), next(x for v, x in plain if v is value)
         if got.shape == held[value].shape and (last := value.producer()) is not None:
             got = np.where((expected <= _MASK) & (got < -1e3), expected, got)
-            node = next((n for n in leading_to(last, pairs) if n.op_type in _PRODUCTS), last)
+            nodes = [n for n in leading_to(last, pairs) if n.op_type in _PRODUCTS] or [last]
+            modules, names = zip(*map(place_of, nodes), strict=True)
+            module = ".".join(commonprefix([each.split(".") for each in modules])) or modules[0]
             errors = _error(got, expected), _error(got, held[value])
-            steps[value] = Step(node.op_type, "", *errors, *place_of(node))
+            steps[value] = Step(nodes[0].op_type, "", *errors, module, names[0])
             held[value] = got.astype(expected.dtype)
     return steps
 
 
-@np.errstate(all="ignore")
 def _error(got: np.ndarray, expected: np.ndarray) -> float:
     """The mean error over the mean magnitude, or infinity for a new NaN or infinity.
 
@@ -71,9 +79,6 @@ def _error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(error / (size or max(counts.sum(), 1)))
 
 
-Floats = Iterator[tuple[ir.Value, np.ndarray]]
-
-
 def _floats(model: ir.Model, feeds: Held, fuses: bool = False) -> Floats:
     """Each value that holds real numbers. If it ``fuses``, quantised ones count too."""
     held, joined = dict(feeds), {node for node in model.graph if fuses and _is_in_a_unit(node)}
@@ -81,14 +86,18 @@ def _floats(model: ir.Model, feeds: Held, fuses: bool = False) -> Floats:
         array = held[value]
         if array.dtype.kind in "fV" and array.size:
             yield value, array
-        elif fuses and array.dtype.kind in "iu" and array.size:
-            for node, index in value.uses():
-                after = [x and ir.convenience.get_const_tensor(x) for x in node.inputs[index + 1 :]]
-                if re.match("Q|Dequantize", node.op_type) and after and after[0] is not None:
-                    scale, zero, *_ = (*(x.numpy() for x in after[:2] if x is not None), 0)
-                    if scale.size == 1 and scale.dtype.kind == "f":
-                        yield value, (array.astype(np.float32) - zero) * scale
-                        break
+        elif fuses and array.dtype.kind in "iu" and array.size and (found := _scaling(value)):
+            yield value, (array.astype(np.float32) - found[1]) * found[0]
+
+
+def _scaling(value: ir.Value) -> tuple[float, float] | None:
+    """A quantised operator takes the scale and the zero point right after the value."""
+    for node, index in value.uses():
+        scale, zero = map(constant, inputs_of(node, index + 3)[-2:])
+        is_quantised = node.op_type.startswith(("QLinear", "QGemm", "Dequantize"))
+        if is_quantised and scale is not None and scale.size == 1 and scale.dtype.kind == "f":
+            return scale.item(), 0 if zero is None else zero.item()
+    return None
 
 
 def _is_in_a_unit(node: ir.Node) -> bool:

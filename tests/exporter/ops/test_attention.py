@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,6 +71,8 @@ def test_attention_fuses_and_has_shapes_and_hidden_rows_stay_zero():
     sizes = {0: "batch", 1: "length"}
     program = opferry.export(model, inputs, dynamic_shapes=(sizes, sizes), check=False)
     SymbolicShapeInference.infer_shapes(program.model_proto)
+    weights = program.model.graph.initializers.values()
+    assert all(np.isfinite(x.const_value.numpy()).all() for x in weights)  # For quantize_static.
     assert optimize_for_ort(program.model)[1]["sdpa_via_mha"] == 0
     assert "MultiHeadAttention" in {node.op_type for node in program.model.graph}
     assert_matches(program(*inputs), model(*inputs))

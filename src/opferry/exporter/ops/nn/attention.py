@@ -26,12 +26,13 @@ _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
 def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
     """The mask as a bias, with zeros in each row that hides every key; and which rows show one.
 
-    It counts the keys, since ONNX Runtime's tools infer no shape past a ``ReduceMax``.
+    ONNX Runtime's tools infer no shape past a ``ReduceMax``, so it counts the keys. Their
+    quantiser makes NaN of an infinity, so flags become the least float32.
     """
     is_flag = mask.dtype == ir.DataType.BOOL
     shown = mask if is_flag else widened(mask) > -np.inf
     sees = op.ReduceSum(shown.to(FLOAT), [mask.rank - 1]) > 0
-    floor = op.Where(sees, constant(-np.inf, FLOAT), 0)
+    floor = op.Where(sees, constant(np.finfo(np.float32).min if is_flag else -np.inf, FLOAT), 0)
     if is_flag:
         return op.Where(mask, 0, floor), sees
     return op.Max(wide := widened(mask), floor.to(wide.dtype)), sees
