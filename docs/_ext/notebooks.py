@@ -13,7 +13,7 @@ from sphinx_gallery.notebook import jupyter_notebook
 INSTALL = f"""\
 **Install opferry first.** It is not on PyPI. Download `{downloads.SDIST}` from the Installation
 page of the site that this notebook came from, put it in this notebook's folder, and run this in a
-cell. It also installs PyTorch, SciPy and matplotlib, and needs Python 3.11 or later.
+cell. It also installs PyTorch and what the tutorials use, and needs Python 3.11 or later.
 
 ```
 %{downloads.install_command("tutorials")}
