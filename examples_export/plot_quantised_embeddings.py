@@ -8,9 +8,6 @@ than the rest. This tutorial exports all-MiniLM-L6-v2, quantises it with ONNX Ru
 (91 MB, Apache 2.0 licence) from Hugging Face the first time that it runs.
 """
 
-# sphinx_gallery_parallel = False
-# sphinx_gallery_thumbnail_number = 2
-
 # %%
 # Export the model
 # ----------------
@@ -22,6 +19,8 @@ import logging
 import tempfile
 from pathlib import Path
 
+# sphinx_gallery_parallel = False
+# sphinx_gallery_thumbnail_number = 2
 import matplotlib.pyplot as plt
 import numpy as np
 import onnx
@@ -171,7 +170,7 @@ print(f"A short phrase: cosine {worst_cosine(session, tokenise('Thank you!')):.4
 # Weigh accuracy against speed
 # ----------------------------
 
-seconds = gallery.time_calls(calls, seconds=2)
+seconds = gallery.time_calls(calls, seconds=3)
 figure, axes = plt.subplots(figsize=(7, 4.9), layout="constrained")
 for label, marker in zip(calls, "os^D", strict=True):
     speed = seconds["float32"] / seconds[label]
