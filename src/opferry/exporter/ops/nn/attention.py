@@ -4,11 +4,12 @@ import contextvars
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.registry import decomposition, primitive
-from opferry.graph.builder import FLOAT, Traced, constant, op
+from opferry.graph.builder import FLOAT, Traced, constant, op, widened
 
 aten = torch.ops.aten
 
@@ -16,14 +17,25 @@ _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
 
 
 @primitive(
-    "(Tensor bias) -> (Tensor, Tensor)",
-    lambda bias: (torch.empty_like(bias), bias.new_empty(*bias.shape[:-1], 1)),
+    "(Tensor mask) -> (Tensor, Tensor)",
+    lambda mask: (
+        torch.empty_like(mask, dtype=torch.promote_types(mask.dtype, torch.float32)),
+        mask.new_empty(*mask.shape[:-1], 1, dtype=torch.bool),
+    ),
 )
-def _open_empty_rows(bias: Traced) -> tuple[Traced, Traced]:
-    """The bias with zeros in each row that hides every key, and a factor of 0 for such rows."""
-    is_empty = op.Equal(op.ReduceMax(bias, [-1]), -np.inf)
-    floor = op.Where(is_empty, 0, constant(-np.inf, FLOAT)).to(bias.dtype)
-    return op.Max(bias, floor), (~is_empty).to(bias.dtype)
+def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
+    """The mask as a bias, with zeros in each row that hides every key; and which rows show one.
+
+    ONNX Runtime's tools infer no shape past a ``ReduceMax``, so it counts the keys. Their
+    quantiser makes NaN of an infinity, so flags become the least float32.
+    """
+    is_flag = mask.dtype == ir.DataType.BOOL
+    shown = mask if is_flag else widened(mask) > -np.inf
+    sees = op.ReduceSum(shown.to(FLOAT), [mask.rank - 1]) > 0
+    floor = op.Where(sees, constant(np.finfo(np.float32).min if is_flag else -np.inf, FLOAT), 0)
+    if is_flag:
+        return op.Where(mask, 0, floor), sees
+    return op.Max(wide := widened(mask), floor.to(wide.dtype)), sees
 
 
 @decomposition(aten.scaled_dot_product_attention.default)
@@ -45,17 +57,18 @@ def attention(
     is_usual = is_usual and (options["scale"] or 0) >= 0
     if is_usual and (mask is None or _MASK_IS_SAFE.get()):
         return NotImplemented
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     arguments = (query, key, value)
     if not is_usual or mask is None:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), -torch.inf)
         math = aten._scaled_dot_product_attention_math
         return math(*arguments, mask, dropout, is_causal, **options)[0]
-    bias, factor = _open_empty_rows(mask.to(query.dtype))
+    bias, sees = _open_empty_rows(mask)
     token = _MASK_IS_SAFE.set(True)
     try:
-        return (
-            aten.scaled_dot_product_attention(*arguments, bias, 0.0, is_causal, **options) * factor
+        heads = aten.scaled_dot_product_attention(
+            *arguments, bias.to(query.dtype), 0.0, is_causal, **options
         )
     finally:
         _MASK_IS_SAFE.reset(token)
+    return heads * sees[(None,) * (4 - sees.dim())].to(query.dtype)
