@@ -12,7 +12,7 @@ from onnxscript import opset18 as op
 import opferry
 from opferry.exporter import registry
 from opferry.exporter.ops.shape import splitting
-from opferry.exporter.passes import empty_results
+from opferry.exporter.passes import degenerate_shapes
 
 aten = torch.ops.aten
 X = torch.rand(4, 3, generator=torch.Generator().manual_seed(0))
@@ -56,7 +56,7 @@ def test_an_exception_in_a_capture_patch_is_reported_as_our_bug(monkeypatch):
 
 
 def test_an_exception_in_a_graph_pass_is_reported_as_our_bug(monkeypatch):
-    monkeypatch.setattr(empty_results, "constant", None)
+    monkeypatch.setattr(degenerate_shapes, "constant", None)
     finding = only(opferry.diagnose(Function(lambda x: x[:0].sin()), (X,)))
     assert "graph pass raised TypeError" in finding.message and "bug in opferry" in finding.advice
 

@@ -1,11 +1,16 @@
 import io
+import itertools
 import os
 import stat
+import sys
+import tempfile
+from pathlib import Path
 
 import onnx
 import onnxruntime
 import pytest
 import torch
+from exporting import mostly_slow
 
 import opferry
 
@@ -72,3 +77,81 @@ def test_a_stream_keeps_initializers_as_inputs(model):
         value.name for value in onnx.load_from_string(stream.getvalue()).graph.input
     ]
     assert_runs(stream.getvalue(), model)
+
+
+def versions():
+    torch.manual_seed(0)
+    models = [torch.nn.Linear(32, size).eval() for size in (16, 24, 32)]
+    return [(each, opferry.export(each, X, check=False)) for each in models]
+
+
+def held_by(path, models):
+    """Which of the models the path holds, for both of the usual readers."""
+    onnx.checker.check_model(onnx.load(path))
+    (got,) = onnxruntime.InferenceSession(path).run(None, {"input": X.numpy()})
+    (model,) = (each for each in models if each.out_features == got.shape[-1])
+    torch.testing.assert_close(torch.from_numpy(got), model(X))
+    return model
+
+
+def saved_until(step, program, path, ending):
+    """Save in a child that ends at its n-th access to a file. Return whether it got through."""
+    if not (child := os.fork()):
+        steps = itertools.count()
+
+        def hook(event, arguments):
+            is_access = event == "open" or event.startswith(("os.", "shutil."))
+            if is_access and next(steps) == step:
+                ending()
+
+        sys.addaudithook(hook)
+        try:
+            program.save(path, external_data=True)
+            os._exit(0 if next(steps) <= step else 1)
+        finally:
+            os._exit(1)
+    return not os.waitpid(child, 0)[1]
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("how", mostly_slow(["killed", "interrupted"], "killed"))
+def test_a_save_that_dies_at_any_point_leaves_the_old_model_or_the_new(tmp_path, how):
+    (old, first), (new, second), (newest, third) = versions()
+    path, seen = tmp_path / "model.onnx", set()
+    ending = interrupt if how == "interrupted" else lambda: os._exit(9)
+    for step in itertools.count():
+        first.save(path, external_data=True)
+        assert {each.name for each in tmp_path.iterdir()} == {"model.onnx", "model.onnx.data"}
+        is_through = saved_until(step, second, path, ending)
+        seen.add(present := held_by(path, [old, new]))
+        if is_through:
+            break
+        if (
+            present is new and how == "interrupted"
+        ):  # A second death, on top of what the first left.
+            saved_until(step - 1, third, path, lambda: os._exit(9))
+            held_by(path, [new, newest])
+    assert seen == {old, new} and b"saving" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_a_write_protected_file_is_not_replaced(model, name):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        path = Path(folder, "model.onnx")
+        program = opferry.export(model, X, path, check=False)
+        for file in path.parent.iterdir():
+            file.chmod(0o444 if file.name == name else 0o666)
+        before = {file: file.stat().st_ino for file in path.parent.iterdir()}
+        is_root = os.geteuid() == 0  # Who may write to any file.
+        os.seteuid(65534 if is_root else os.geteuid())
+        try:
+            with pytest.raises(PermissionError, match=f"{name}'"):
+                program.save(path, external_data=True)
+        finally:
+            os.seteuid(0 if is_root else os.geteuid())
+        assert before == {file: file.stat().st_ino for file in path.parent.iterdir()}

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from exporting import assert_exports
+from exporting import assert_exports, assert_matches, export, plain_runner
 
 pytestmark = [pytest.mark.zoo, pytest.mark.filterwarnings("error::UserWarning")]
 SIZES = (0, 1, 60)
@@ -38,3 +38,10 @@ def test_suppression(ops):
         return ops.nms(boxes, scores, 0.1), ops.batched_nms(boxes, scores, labels, 0.1)
 
     assert_exports(function, scene, (*SIZES, 1500))
+
+
+def test_an_old_script_settles_for_the_opset_of_a_deformable_convolution(ops):
+    layer, inputs = ops.DeformConv2d(2, 2, 3), (torch.randn(1, 2, 6, 6), torch.randn(1, 18, 4, 4))
+    with pytest.warns(UserWarning, match="no DeformConv.*at opset 19 instead"):
+        program = export(layer, inputs, opset_version=17, dynamo=False)
+    assert_matches(plain_runner(program)(*inputs), layer(*inputs))

@@ -1,8 +1,5 @@
 """onnxscript's optimiser and opset converter."""
 
-from types import SimpleNamespace
-from typing import Any
-
 import onnx_ir as ir
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter import onnx_fusions
@@ -13,6 +10,7 @@ from onnxscript.rewriter.rules.common import (
     _no_op,
     _redundant_scatter_nd,
 )
+from onnxscript.version_converter._version_converter import SUPPORTED_MAX_ONNX_OPSET
 
 from opferry.compat.logs import hide_constant_outputs
 from opferry.compat.patching import patched
@@ -37,10 +35,7 @@ def optimize_soundly(model: ir.Model) -> None:
     onnx_fusions.fuse(model)
 
 
-def convert_opset(model: ir.Model, opset: int) -> str:
-    """Return why it failed, if it did: the converter only logs that, and leaves the model alone."""
-    errors: list[Any] = []
-    log = SimpleNamespace(warning=lambda *_, exc_info=None: errors.append(exc_info))
-    with patched(version_converter, "logger", log):
-        version_converter.convert_version(model, opset, fallback=True)
-    return str(next(filter(None, errors), "")).rpartition("failed: ")[2]
+def convert_opset(model: ir.Model, opset: int) -> None:
+    """The opsets beyond the converter's last only add types, and attributes with a default."""
+    version_converter.convert_version(model, min(opset, SUPPORTED_MAX_ONNX_OPSET))
+    model.opset_imports[""] = opset

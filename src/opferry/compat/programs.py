@@ -5,10 +5,9 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 import torch
-from torch.onnx._internal.exporter import _ir_passes, _onnx_program
+from torch.onnx._internal.exporter import _onnx_program
 
 to_ort_value = _onnx_program._to_ort_value
-rename_inputs, rename_outputs = _ir_passes.rename_inputs, _ir_passes.rename_outputs
 
 
 def from_ort_value(value: onnxruntime.OrtValue) -> torch.Tensor:

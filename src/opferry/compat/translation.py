@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnxscript
 import torch
+import torch.ao.quantization.fx._decomposed  # The stock registry looks for its operators once.
 from torch.onnx._constants import ONNX_DEFAULT_OPSET
 from torch.onnx._internal.exporter import _constants, _core, _registration
 from torch.onnx._internal.exporter._building import OpRecorder
@@ -18,6 +19,7 @@ from opferry.compat.logs import hide_missing_torchvision
 from opferry.compat.patching import patched
 
 DEFAULT_OPSET = ONNX_DEFAULT_OPSET
+QUANTIZE_PER_TENSOR = torch.ops.quantized_decomposed.quantize_per_tensor.default
 onnx_dtype = _core.torch_dtype_to_onnx_dtype
 
 

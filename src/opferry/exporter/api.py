@@ -16,7 +16,8 @@ from opferry.exporter.pipeline import LOCK, run_pipeline
 from opferry.exporter.request.old_exporter import by_name, in_mode
 from opferry.exporter.request.options import Inputs, Model, as_inputs, as_model, read_request
 from opferry.exporter.request.structures import register_dataclasses
-from opferry.exporter.saving import require_writable, save
+from opferry.exporter.saving import save
+from opferry.graph.writing import require_writable
 
 
 def export(

@@ -20,6 +20,8 @@ FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 #: In the metadata of an ``If`` that ``exact=False`` drops.
 GUARD_KEY = "opferry.guard"
+#: The name of the branch of such an ``If`` that only rare inputs take.
+CAREFUL_WAY = "careful"
 
 _END = np.iinfo(np.int64).max
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
@@ -172,13 +174,16 @@ def untyped_copy(value: ir.Value) -> Traced:
     return emit("Identity", [value], {}, [None])[0]
 
 
+def listed(results: Any) -> list[Traced]:
+    """One value or several, as a list."""
+    return [results] if isinstance(results, ir.Value) else list(results)  # type: ignore[list-item]
+
+
 def _subgraph(name: str, build: Callable[..., Any], inputs: Sequence[Traced]) -> ir.Graph:
     with recording() as nodes:
         results = build(*inputs)
         # A subgraph may not return a value of the graph around it.
-        outputs = [
-            op.Identity(r) for r in ([results] if isinstance(results, ir.Value) else results)
-        ]
+        outputs = [op.Identity(result) for result in listed(results)]
     return ir.Graph(inputs, outputs, nodes=nodes, name=name)
 
 
@@ -196,8 +201,7 @@ def loop(
 
     def body(index: Traced, going: Traced, *carried: Traced) -> list[Traced]:
         index.shape = going.shape = ir.Shape([])
-        result = step(index, *carried)
-        result = [result] if isinstance(result, ir.Value) else list(result)
+        result = listed(step(index, *carried))
         return [proceed(*result) if proceed else going, *result]
 
     dtypes = [value.dtype for value in state]
@@ -237,9 +241,24 @@ def while_loop(start: Any, step: Callable[..., Sequence[Traced]], *state: Traced
 def failing_unless(condition: Any, zero: Traced, message: str) -> Traced:
     """``zero`` has one element. A runtime's error for an index out of range names the node."""
     index = op.Cast(op.Not(condition), to=INT64)
-    result = op.Gather(zero, op.Reshape(index, [1]))
+    result = op.Gather(zero, op.Reshape(index, [1]), axis=-1)  # Folding axis 0 crashes onnxscript.
     result.producer().name = message
     return result
+
+
+def after(token: ir.Value, value: ir.Value) -> Traced:
+    """A copy of the value that cannot be had before the token, which is a zero.
+
+    Optimisers drop a node whose result they can tell from its shape, and keep this look-up.
+    """
+    result = op.Gather(op.Unsqueeze(value, [0]), op.Squeeze(token, [0]))
+    result.shape = value.shape
+    return result
+
+
+def checked(value: Traced, condition: Traced, message: str) -> Traced:
+    """The value, or an error with the message if the condition does not hold."""
+    return after(failing_unless(condition, constant([0]), f"opferry: {message}"), value)
 
 
 def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -256,5 +275,6 @@ def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], A
 def guarded(condition: Traced, careful: Callable[[], Any], plain: Callable[[], Any]) -> Any:
     """A ``branch`` to a slow way for rare inputs. ``exact=False`` keeps only the plain way."""
     outputs = branch(condition, careful, plain)
-    _RECORDED.get()[-1].metadata_props[GUARD_KEY] = "1"
+    node = _RECORDED.get()[-1]
+    node.metadata_props[GUARD_KEY], node.attributes["then_branch"].value.name = "1", CAREFUL_WAY
     return outputs

@@ -1,12 +1,17 @@
 """Replace a node with several, and the base classes of passes that do so."""
 
 import abc
+import itertools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import recording
+from opferry.graph.builder import listed, recording
+
+_TYPICAL_LENGTH = 100
 
 
 class ModelPass(ir.passes.InPlacePass):
@@ -33,12 +38,64 @@ class NodePass(ModelPass):
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None: ...
 
 
+class NameSubgraphsApart(ModelPass):
+    """ONNX lets a subgraph use the name of a later outer value; ORT, which reorders, does not."""
+
+    def rewrite(self, model: ir.Model) -> None:
+        values = [value for graph in model.graphs() for value in values_of(graph) if value.name]
+        taken, seen = {value.name for value in values}, set()
+        for value in values:
+            if value.name in seen:
+                give_free_name(value, taken)
+            seen.add(value.name)
+
+
 def standard_nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
     return [n for n in model.graph.all_nodes() if n.op_type in op_types and n.domain == ""]
 
 
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The standard node of one of these types that computes a value."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.domain == "" and node.op_type in op_types else None
+
+
+def copied_from(value: ir.Value | None, *op_types: str) -> Any:
+    """The value before any ``Identity`` nodes, and any of these types, by their first inputs."""
+    while node := made_by(value, "Identity", *op_types):
+        value = node.inputs[0]
+    return value
+
+
+def fixed_array(value: ir.Value | None) -> np.ndarray | None:
+    """The content of a constant. An initializer that is also an input is none: it may be fed."""
+    node = made_by(value, "Constant")
+    if value is None or value.is_graph_input() or (node and "sparse_value" in node.attributes):
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """Those that the graph itself defines, each once."""
+    computed = (value for node in graph for value in node.outputs)
+    return list(dict.fromkeys((*graph.inputs, *graph.initializers.values(), *computed)))
+
+
+def give_free_name(value: ir.Value, taken: set[str | None]) -> None:
+    """Rename the value to something that is not taken, and add that name."""
+    value.name = next(n for i in itertools.count(1) if (n := f"{value.name}_{i}") not in taken)
+    taken.add(value.name)
+
+
+def typical_size(value: ir.Value) -> float:
+    """A rough count of the value's elements, by which to compare costs."""
+    sizes = [math.inf] if value.shape is None else value.shape
+    return math.prod(n if isinstance(n, int | float) else _TYPICAL_LENGTH for n in sizes)
 
 
 def replace(
@@ -48,7 +105,7 @@ def replace(
 ) -> list[ir.Node]:
     """Put the nodes that ``build`` records in the place of ``node``, and return them."""
     with recording() as nodes:
-        results = build()
+        results = listed(build())
     for index, new in enumerate(nodes):
         new.metadata_props.update(node.metadata_props)
         for position, value in enumerate(new.outputs):
@@ -59,7 +116,6 @@ def replace(
         return []
     graph = node.graph
     assert graph is not None
-    results = [results] if isinstance(results, ir.Value) else results
     ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, results)
     for new in nodes:
         source = new.inputs[0] if new.op_type == "Identity" else None

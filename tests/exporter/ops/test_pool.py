@@ -93,5 +93,5 @@ def test_what_stock_does_well_is_left_alone():
     def model(x):
         return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)
 
-    graph = export(model, [torch.randn(1, 3, 8, 8)], [[0]]).model.graph
+    graph = export(model, [torch.randn(1, 3, 8, 8)], [[0]], exact=False).model.graph
     assert {node.op_type for node in graph} == {"MaxPool", "AveragePool", "ReduceMean"}

@@ -48,15 +48,15 @@ class Subject:
         self.session = self.session or self._new_session()
         return self.session
 
-    def _new_session(self) -> onnxruntime.InferenceSession:
+    def _new_session(self, is_unfused: bool = False) -> onnxruntime.InferenceSession:
         assert self.model is not None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Packing copies every weight, to speed up runs that never come.
         options.add_session_config_entry("session.disable_prepacking", "1")
-        # Between QuantizeLinear nodes it would compute in integers, and round each bias.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # By default it computes between QuantizeLinear nodes in integers, and rounds each bias.
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(is_unfused)))
         options.enable_cpu_mem_arena = False
         model = self.model.clone()
         fed = as_inputs(model.graph)
@@ -120,13 +120,13 @@ class Subject:
 
     def showing(self, extra: Sequence[ir.Value]) -> Any:
         """A session that returns the outputs, followed by the ``extra`` values of the graph."""
-        if self.model is None or not extra:
+        if self.model is None:
             return self.load()
         self.session = None  # Two sessions would hold the weights twice.
         outputs = self.model.graph.outputs
         outputs.extend(extra)
         try:
-            return self._new_session()
+            return self._new_session(is_unfused=True)  # So that each operator is judged alone.
         finally:
             del outputs[self.output_count :]
 
@@ -139,6 +139,8 @@ class Subject:
         node = self._node_named_in(str(error))
         called = origin_of_onnx(node) if node else Origin()
         fix = advice.UNKNOWN_NODE if "is not a registered function" in text else advice.BAD_NODE
+        if node and node.name and node.name.startswith("opferry: "):  # It enforces a condition.
+            text = node.name.removeprefix("opferry: ")
         where = f" at a {node.op_type} node" if node else ""
         message = f"ONNX Runtime cannot {stage} the model{where}: {one_line(RuntimeError(text))}"
         return [Finding(stage, *called, message, fix, error)]
@@ -146,6 +148,7 @@ class Subject:
     def _node_named_in(self, text: str) -> ir.Node | None:
         words = set(re.findall(r"[^\s'\"(),]+", text))
         nodes = list(self.model.graph.all_nodes()) if self.model else []
+        words |= set(re.findall(r"Name:'(.*?)' Status", text))
         by_name = (node for node in nodes if node.name in words or f"Name:{node.name}" in words)
         by_type = (node for node in nodes if f"{node.domain}:{node.op_type}" in words)
         by_value = (node for node in nodes if any(f"({v.name})" in text for v in node.outputs))

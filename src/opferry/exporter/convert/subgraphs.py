@@ -18,13 +18,9 @@ def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
     return builder.emit(function.name, inputs, {}, dtypes, function.domain)
 
 
-def _listed(results: Any) -> list[Traced]:
-    return list(results) if isinstance(results, Sequence) else [results]
-
-
 def _branch(condition: Any, then: ir.Function, otherwise: ir.Function, operands: Any) -> Any:
     sides = (lambda: _call(then, operands), lambda: _call(otherwise, operands))
-    return _listed(builder.branch(condition, *sides))
+    return builder.listed(builder.branch(condition, *sides))
 
 
 def _loop(start: Any, body: ir.Function, firsts: Any, operands: Any) -> Any:

@@ -26,7 +26,7 @@ _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TRACE_LINE = re.compile(r'File "(.+)", line (\d+)')
-_OPERATOR, _SOURCE = "opferry.operator", "opferry.source"
+OPERATOR_KEY, SOURCE_KEY = "opferry.operator", "opferry.source"
 
 
 class Origin(NamedTuple):
@@ -114,14 +114,16 @@ def tag(node: torch.fx.Node, origin: Origin) -> None:
     # PyTorch hands "custom" on to every node that this one is decomposed into.
     node.meta["custom"] = {
         **node.meta.get("custom", {}),
-        _OPERATOR: origin.operator,
-        _SOURCE: origin.source,
+        OPERATOR_KEY: origin.operator,
+        SOURCE_KEY: origin.source,
     }
 
 
 def tagged(meta: dict[str, Any]) -> Origin | None:
     custom = meta.get("custom", {})
-    return Origin(custom[_OPERATOR], custom.get(_SOURCE, "")) if _OPERATOR in custom else None
+    return (
+        Origin(custom[OPERATOR_KEY], custom.get(SOURCE_KEY, "")) if OPERATOR_KEY in custom else None
+    )
 
 
 def origin_of(node: torch.fx.Node) -> Origin:
@@ -130,13 +132,15 @@ def origin_of(node: torch.fx.Node) -> Origin:
 
 
 def stamp(node: ir.Node, origin: Origin) -> None:
-    node.metadata_props.update({_OPERATOR: origin.operator, _SOURCE: origin.source})
+    node.metadata_props.update({OPERATOR_KEY: origin.operator, SOURCE_KEY: origin.source})
 
 
 def origin_of_onnx(node: ir.Node) -> Origin:
-    """From our own stamp, or else from what plain ``torch.onnx.export`` leaves on a node."""
+    """From memory, from our own stamp, or else from what ``torch.onnx.export`` leaves on a node."""
+    if SOURCE_KEY in node.meta:
+        return node.meta[SOURCE_KEY]
     props = node.metadata_props
-    if _OPERATOR in props:
-        return Origin(props[_OPERATOR], props.get(_SOURCE, ""))
+    if OPERATOR_KEY in props:
+        return Origin(props[OPERATOR_KEY], props.get(SOURCE_KEY, ""))
     operator = props.get("namespace", "").rpartition(": ")[2] or node.op_type
     return Origin(operator, source_of_trace(props.get("pkg.torch.onnx.stack_trace")))

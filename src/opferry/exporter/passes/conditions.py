@@ -5,43 +5,70 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+from opferry.exporter.passes.old_opsets import lower_nodes
 from opferry.exporter.program.onnx_program import TOKEN
-from opferry.graph.builder import DOUBLE, INT64, Traced, constant, failing_unless, op, recording
-from opferry.graph.editing import ModelPass
+from opferry.graph.builder import (
+    DOUBLE,
+    INT64,
+    Traced,
+    after,
+    constant,
+    failing_unless,
+    op,
+    recording,
+    trace,
+)
+from opferry.graph.editing import ModelPass, NodePass, replace, typical_size
 
 
-def _after(token: ir.Value, value: ir.Value) -> Traced:
-    """The value, which cannot be had before the token: that is a zero."""
-    result = op.Reshape(value, op.Shape(value) + token)
-    result.type, result.shape = value.type, value.shape
-    return result
+def wait_for(token: ir.Value, checks: list[ir.Node], graph: ir.Graph) -> list[ir.Node]:
+    """Append the checks to the graph, and tie its smallest output to their token.
 
-
-def _fit(nodes: list[ir.Node], model: ir.Model) -> None:
-    """To a model of any opset, whose names are settled."""
-    for node in nodes:
-        node.outputs[0].name = f"opferry.condition_{len(model.graph)}_{nodes.index(node)}"
-        known = onnx.defs.get_schema(node.op_type, model.opset_imports[""]).attributes
-        for name in node.attributes.keys() - known.keys():
-            del node.attributes[name]
+    A runtime computes all outputs in a run, so one copy of one output is the whole cost, and the
+    patterns that other tools look for stay whole. Returns the nodes that were added.
+    """
+    results = (value for value in graph.outputs if value.name != TOKEN)
+    old = min(results, key=lambda value: (value.is_graph_input(), typical_size(value)))
+    with recording() as tie:
+        new = after(token, old)
+    # Of the inputs of a node, ONNX Runtime computes the later one first. So the checks come before
+    # the model, and a failed one gives its message before another node can fail.
+    nodes = [*tie[:2], *checks, *tie[2:]]
+    for place, node in enumerate(nodes, len(graph)):
+        node.outputs[0].name = f"opferry.after_{old.name}_{place}"
+    graph.extend(nodes)
+    graph.outputs[graph.outputs.index(old)] = new
+    if not old.is_graph_input():
+        old.name, new.name = new.name, old.name
+    return nodes
 
 
 class EnforceRequirements(ModelPass):
-    """The first output waits for the token that the model's own checks hand on."""
+    """An output waits for the token that the model's own checks hand on."""
 
     def rewrite(self, model: ir.Model) -> None:
         outputs = model.graph.outputs
         if outputs and outputs[-1].name == TOKEN:
-            token, first = outputs.pop(), outputs[0]
-            with recording() as nodes:
-                outputs[0] = _after(token, first)
-            _fit(nodes, model)
-            model.graph.extend(nodes)
-            if not first.is_graph_input() and not first.is_initializer():
-                outputs[0].name, first.name = first.name, outputs[0].name
+            wait_for(outputs.pop(), [], model.graph)
+
+
+def _differ(a: Traced, b: Traced) -> Traced:
+    return (a < b) | (a > b)
+
+
+class CompareSizesByOrder(NodePass):
+    """Write ``==`` on two integers with ``<`` and ``>``.
+
+    onnxslim replaces an ``Equal`` of sizes with a constant, by whether their names are the same.
+    """
+
+    op_types = ("Equal",)
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        if all(x and x.dtype == INT64 and typical_size(x) == 1 for x in node.inputs):
+            replace(node, lambda: ~_differ(*trace(node.inputs)))
 
 
 def _floor_division(a: Traced, b: Traced) -> Traced:
@@ -65,8 +92,8 @@ _FORMULAS: dict[str, Callable[..., Traced]] = {
     "And": _folded(operator.and_),
     "Or": _folded(operator.or_),
     "Not": operator.invert,
-    "Equality": op.Equal,
-    "Unequality": lambda a, b: ~op.Equal(a, b),
+    "Equality": lambda a, b: ~_differ(a, b),
+    "Unequality": _differ,
     "StrictLessThan": operator.lt,
     "StrictGreaterThan": operator.gt,
     "LessThan": lambda a, b: ~(a > b),
@@ -92,10 +119,8 @@ def can_enforce(condition: Any) -> bool:
 
 
 def enforce(model: ir.Model, conditions: dict[str, Any], axes: dict[Any, tuple[int, int]]) -> None:
-    """The inputs wait for the conditions, by their messages. ``axes`` finds each symbol."""
+    """Make a run fail unless the conditions, by their messages, hold. ``axes`` finds a symbol."""
     inputs = list(model.graph.inputs)
-    places = {axes[symbol][0] for each in conditions.values() for symbol in each.free_symbols}
-    uses = {inputs[place]: list(inputs[place].uses()) for place in sorted(places)}
 
     @functools.cache
     def computed(formula: Any) -> Traced:
@@ -113,13 +138,4 @@ def enforce(model: ir.Model, conditions: dict[str, Any], axes: dict[Any, tuple[i
         token = constant([0])
         for message, condition in conditions.items():
             token = failing_unless(computed(condition), token, message)
-        checked = {value: _after(token, value) for value in uses}
-    _fit(nodes, model)
-    model.graph.insert_before(model.graph[0], nodes)
-    for value, users in uses.items():
-        for node, place in users:
-            node.replace_input_with(place, checked[value])
-    if not any(uses.values()):  # Nothing reads those inputs, as when only their sizes mattered.
-        token.name = TOKEN
-        model.graph.outputs.append(token)
-        EnforceRequirements()(model)
+    lower_nodes(wait_for(token, nodes, model.graph), model.opset_imports[""])

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.passes.retype import retyped, types_of
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, op, trace
-from opferry.graph.editing import NodePass, replace
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, emit, op, trace
+from opferry.graph.editing import NodePass, fixed_array, replace
 
 _LARGEST_MATRIX = 960  # It takes 4 MB once the runtime has built it.
 
@@ -27,7 +27,11 @@ class MendFourierTransforms(NodePass):
         opset = model.opset_imports[""]
         size, axis = _size(node, opset), _axis(node, opset)
         is_narrow = types_of(node, model).get("T1", ir.DataType.DOUBLE) != ir.DataType.DOUBLE
-        if not is_narrow or (size is not None and size.bit_count() <= 1):
+        if size is not None and size.bit_count() <= 1:
+            return
+        if not is_narrow:
+            if node.attributes.get_int("inverse") and not node.attributes.get_int("onesided"):
+                replace(node, lambda: _as_forward(node, axis))
             return
         length = size if node.op_type == "STFT" else _length(node.inputs[0], axis)
         if size and size <= _LARGEST_MATRIX and length and axis is not None and _parts(node):
@@ -74,6 +78,15 @@ def _as_product(node: ir.Node, size: int, length: int, axis: int) -> Traced:
     ).to(x.dtype)
 
 
+def _as_forward(node: ir.Node, axis: int | None) -> Traced:
+    """An inverse transform by conjugates, since ONNX Runtime holds its ``1 / size`` in float32."""
+    x, *others = trace(list(node.inputs))
+    attributes = {**node.attributes, "inverse": 0}
+    signal = x if _parts(node) == 1 else x * [1, -1]
+    (result,) = emit("DFT", [signal, *others], attributes, [x.dtype])
+    return result * [1, -1] / result.size(axis if axis is not None else others[1]).to(x.dtype)
+
+
 def _frames(signal: Traced, size: int, hop: Any, window: Any = None, _: Any = None) -> Traced:
     starts = op.Range(0, signal.size(1) - (size - 1), hop)
     frames = op.Gather(signal, op.Unsqueeze(starts, [1]) + op.Range(0, size, 1), axis=1)
@@ -101,8 +114,7 @@ def _size(node: ir.Node, opset: int) -> int | None:
 
 
 def _number(value: ir.Value) -> int | None:
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy().item()
+    return None if (array := fixed_array(value)) is None else array.item()
 
 
 def _length(value: ir.Value | None, axis: int | None) -> int | None:

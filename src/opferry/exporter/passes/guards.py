@@ -1,17 +1,14 @@
 """Which guards stay an ``If``."""
 
-import math
-
 import onnx_ir as ir
 
 from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
 from opferry.graph.builder import GUARD_KEY
-from opferry.graph.editing import ModelPass, NodePass, subgraphs
+from opferry.graph.editing import ModelPass, NodePass, subgraphs, typical_size
 
 # ONNX Runtime's converter to float16 breaks a subgraph in which one of these works on floats.
 _KEPT_IN_FLOAT32 = ("CumSum", "TopK", "Min", "Max", "Range")
 _SLOW = ("ArgMax", "ArgMin", "TopK")
-_TYPICAL_LENGTH = 100
 
 
 class PlaceGuards(ModelPass):
@@ -79,8 +76,7 @@ def _is_beyond_tract(model: ir.Model) -> bool:
 def _saving(node: ir.Node) -> float:
     """A rough measure of the work that the careful way adds."""
     nodes = [node, *_inside(node)]
-    shapes = [x.shape for each in nodes for x in each.inputs if x is not None and x.shape]
-    sizes = (math.prod(n if isinstance(n, int) else _TYPICAL_LENGTH for n in s) for s in shapes)
+    sizes = (typical_size(x) for each in nodes for x in each.inputs if x is not None and x.shape)
     return max(sizes, default=0) * (5 if any(each.op_type in _SLOW for each in nodes) else 1)
 
 
@@ -93,9 +89,9 @@ def _inline(guard: ir.Node, side: str) -> None:
             node.resize_inputs(0)
     kept.outputs.clear()
     kept.remove(nodes)
+    described = {key: text for key, text in guard.metadata_props.items() if key != GUARD_KEY}
     for node in nodes:
-        node.metadata_props.update(guard.metadata_props)
-        node.metadata_props.pop(GUARD_KEY)
+        node.metadata_props.update(described)
         for value in node.outputs:  # Other branches may have used the same names.
             value.name = f"{guard.outputs[0].name}_{value.name}"
     for name, value in list(kept.initializers.items()):

@@ -24,7 +24,7 @@ from opferry.graph.builder import (
     trace,
     widened,
 )
-from opferry.graph.editing import replace
+from opferry.graph.editing import fixed_array, replace
 from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, dims, running_sum
 
 _NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -81,9 +81,8 @@ def _only_sign_matters(value: ir.Value) -> bool:
     def takes_sign(user: ir.Node) -> bool:
         if user.op_type in ("Squeeze", "Reshape"):
             return _only_sign_matters(user.outputs[0])
-        other = user.inputs[1] if user.op_type in ("Greater", "Less") else None
-        bound = None if other is None else ir.convenience.get_const_tensor(other)
-        return bound is not None and not bound.numpy().any()
+        bound = fixed_array(user.inputs[1]) if user.op_type in ("Greater", "Less") else None
+        return bound is not None and not bound.any()
 
     return not value.is_graph_output() and all(map(takes_sign, value.consumers()))
 
@@ -127,10 +126,9 @@ def _axes(node: ir.Node, shape: ir.Shape | None) -> list[int] | None:
         return list(range(first % rank, rank))
     axes: list[int] = []
     if len(node.inputs) > 1 and node.inputs[1] is not None:
-        given = ir.convenience.get_const_tensor(node.inputs[1])
-        if given is None:
+        if (given := fixed_array(node.inputs[1])) is None:
             return None
-        axes = sorted({axis % rank for axis in given.numpy().ravel().tolist()}) if rank else []
+        axes = sorted({axis % rank for axis in given.ravel().tolist()}) if rank else []
     return axes or ([] if attributes.get_int("noop_with_empty_axes") else list(range(rank)))
 
 

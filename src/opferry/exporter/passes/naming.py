@@ -1,5 +1,6 @@
-"""Give the inputs, the outputs and the dynamic axes the names that the reader chose."""
+"""The names in a file: the reader's for its values and axes, and those of the model's modules."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -7,15 +8,21 @@ import onnx_ir as ir
 import torch
 from torch.export import Dim
 
-from opferry.compat import programs
+from opferry.exporter.diagnostics.origin import OPERATOR_KEY, SOURCE_KEY, origin_of_onnx
 from opferry.exporter.request.declared_sizes import declared_sizes, is_frozen, traced_inputs
 from opferry.exporter.request.options import Request
+from opferry.graph.editing import ModelPass, give_free_name, subgraphs, values_of
+
+_MODULES = "pkg.torch.onnx.name_scopes"
+_PRIVATE = ("pkg.torch.", "pkg.onnxscript.", "namespace", OPERATOR_KEY, SOURCE_KEY)
 
 
 def give_names(program: torch.onnx.ONNXProgram, request: Request) -> None:
     model, options = program.model, request.options
-    programs.rename_inputs(model, options["input_names"] or ())
-    programs.rename_outputs(model, options["output_names"] or ())
+    graph, stored, weights = model.graph, model.graph.initializers, options["weight_names"]
+    wanted = dict(zip(graph.inputs, options["input_names"] or (), strict=False))
+    wanted |= {stored[key]: name for key, name in weights.items() if key in stored}
+    _rename(model, wanted | dict(zip(graph.outputs, options["output_names"] or (), strict=False)))
     if names := _axis_names(program.exported_program, request):
         program.rename_axes(names)
     if not options["dynamo"]:
@@ -25,7 +32,21 @@ def give_names(program: torch.onnx.ONNXProgram, request: Request) -> None:
             model.opset_imports[domain] = version
 
 
+def _rename(model: ir.Model, wanted: dict[ir.Value, str]) -> None:
+    """Any other value that has one of the names gives it up."""
+    names = set(wanted.values())
+    values = [value for graph in model.graphs() for value in values_of(graph)]
+    taken = {*names, *(value.name for value in values)}
+    for value in values:
+        if value.name in names:
+            give_free_name(value, taken)
+    for value, name in wanted.items():
+        value.name = name
+
+
 def _axis_names(program: Any, request: Request) -> dict[Any, str]:
+    if isinstance(request.model, torch.export.ExportedProgram) and request.dynamic_shapes:
+        request = dataclasses.replace(request, model=request.model.module())
     named = [each for each in declared_sizes(request) if isinstance(each.dim, str | Dim)]
     traced = {id(leaf): value for leaf, value in traced_inputs(program, request)} if named else {}
     names: dict[Any, str] = {}
@@ -48,3 +69,24 @@ def _name_output_axes(graph: ir.Graph, axes: dict[str, Any]) -> None:
                 if name not in taken and axis in range(len(shape)) and shape.is_dynamic(axis):
                     shape[axis] = name
                     taken.add(name)
+
+
+class KeepOnlyModuleNames(ModelPass):
+    """Take paths, source lines and class names out of the model. A node keeps its modules' names.
+
+    Findings still name the reader's line, which each node holds in memory alone.
+    """
+
+    def rewrite(self, model: ir.Model) -> None:
+        for node in model.graph.all_nodes():
+            node.meta[SOURCE_KEY] = origin_of_onnx(node)
+            known = node.metadata_props.keys() & {_MODULES, OPERATOR_KEY, SOURCE_KEY}
+            for inner in (each for graph in subgraphs(node) for each in graph):
+                for key in known:  # For the nodes that a rule or a pass put there.
+                    inner.metadata_props.setdefault(key, node.metadata_props[key])
+        for graph in model.graphs():
+            for part in (graph, *graph, *values_of(graph)):
+                part.doc_string = None
+                for key in part.metadata_props.keys() - {_MODULES}:
+                    if key.startswith(_PRIVATE):
+                        del part.metadata_props[key]

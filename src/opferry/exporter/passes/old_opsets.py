@@ -1,6 +1,6 @@
 """Bring a model from opset 18 down to an older one, which onnx's own converter seldom can."""
 
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from opferry.exporter.passes.old_spellings import SPELLINGS
-from opferry.exporter.passes.optimize import OpsetError
+from opferry.exporter.passes.optimize import OpsetError, oldest_format
 from opferry.graph import builder
 from opferry.graph.editing import ModelPass, replace
 
@@ -25,6 +25,8 @@ class LowerOpset(ModelPass):
         self.opset, self.or_later = opset, or_later
 
     def rewrite(self, model: ir.Model) -> None:
+        if model.opset_imports[""] > builder.OPSET:
+            return  # ConvertOpset had to settle for a later one.
         common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
         opset, reason = self.opset, None
         while self.or_later and opset < builder.OPSET:
@@ -34,29 +36,31 @@ class LowerOpset(ModelPass):
             except OpsetError as error:
                 opset, reason = opset + 1, error
         if reason:
-            warnings.warn(f"{reason} It is exported at opset {opset} instead.", stacklevel=2)
+            reason.settle_for(opset)
         if opset < builder.OPSET:
             _lower(model, opset)
 
 
-def _lower(model: ir.Model, opset: int) -> None:
-    refusal = f"The model cannot be converted to opset {opset}"
-    if opset < _OLDEST:
-        raise OpsetError(f"{refusal}: ONNX Runtime needs {_OLDEST} or later.")
-    pending = list(model.graph.all_nodes())
+def lower_nodes(nodes: Iterable[ir.Node], opset: int) -> None:
+    """Rewrite nodes of the builder's opset for another, if that is older."""
+    pending = list(nodes) if opset < builder.OPSET else []
     while pending:
         node = pending.pop()
         if not node.domain and (new := _respelled(node, opset)):
             pending += new
         elif not node.domain and (missing := _fit(node, opset)):
-            raise OpsetError(f"{refusal}, which has no {node.op_type}{missing}")
+            raise OpsetError(opset, f"which has no {node.op_type}{missing}")
+
+
+def _lower(model: ir.Model, opset: int) -> None:
+    if opset < _OLDEST:
+        raise OpsetError(opset, f"as ONNX Runtime needs {_OLDEST} or later.")
+    lower_nodes(model.graph.all_nodes(), opset)
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
     model.opset_imports[""] = opset
     # A runtime of that age refuses a newer file format. Version 4 lets weights be no inputs.
-    model.ir_version = max(
-        4, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    )
+    model.ir_version = max(4, oldest_format(opset))
 
 
 def _respelled(node: ir.Node, opset: int) -> list[ir.Node]:
@@ -101,7 +105,7 @@ def _fit(node: ir.Node, opset: int) -> str:
 def _leave_out_defaults(node: ir.Node, old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> None:
     for name in new.attributes.keys() - old.attributes.keys():
         default = new.attributes[name].default_value
-        # Without allowzero, only the shape of an empty tensor is read differently.
+        # A Reshape for which allowzero matters has been respelled.
         is_harmless = name == "allowzero" or (name == "noop_with_empty_axes" and _has_axes(node))
         if name in node.attributes and (
             is_harmless

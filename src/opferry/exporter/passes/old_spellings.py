@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph.builder import DOUBLE, INT32, Traced, constant, emit, op, widened
+from opferry.graph.editing import fixed_array
 
 Test = Callable[[ir.Node], Any]
 #: By operator: the opset from which it is not needed, the nodes that it is for, and the spelling.
@@ -30,9 +31,7 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
 
 def _fixed(node: ir.Node, place: int) -> Any:
     """The array of a constant input."""
-    value = node.inputs[place] if place < len(node.inputs) else None
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+    return fixed_array(node.inputs[place]) if place < len(node.inputs) else None
 
 
 def _on_integers(node: ir.Node) -> bool:
@@ -74,6 +73,28 @@ def _layer_norm(node: ir.Node, x: Traced, scale: Traced, bias: Traced | None = N
 def _part_of_shape(node: ir.Node, x: Traced) -> Traced:
     start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", 2**31)
     return op.Shape(x).slice(0, start, end)
+
+
+def _may_copy_an_axis(node: ir.Node) -> bool:
+    """Whether a 0 can stand in the shape, at an axis that is not empty in the input."""
+    old, new, target = (
+        node.inputs[0] and node.inputs[0].shape,
+        node.outputs[0].shape,
+        _fixed(node, 1),
+    )
+    if not node.attributes.get_int("allowzero") or (target is not None and target.all()):
+        return False
+    shared = {axis for axis, (a, b) in enumerate(zip(old or (), new or (), strict=False)) if a == b}
+    return new is None or any(
+        new.is_unknown_dim(axis) or (axis not in shared and (size == 0 or new.is_dynamic(axis)))
+        for axis, size in enumerate(new)
+    )
+
+
+@_before(14, "Reshape", only=_may_copy_an_axis)
+def _reshape(node: ir.Node, x: Traced, shape: Traced) -> Traced:
+    """A 0 meant "keep this axis". As -1, one 0 comes out right, and two make the run fail."""
+    return op.Reshape(x, op.Where(op.Equal(shape, 0), -1, shape))
 
 
 @_before(14, "Trilu")

@@ -3,35 +3,44 @@
 from onnx_ir import passes
 from onnx_ir.passes import common
 
-from opferry.exporter.passes.conditions import EnforceRequirements
-from opferry.exporter.passes.double_constants import HideFloat64Nodes
-from opferry.exporter.passes.empty_results import FoldEmptyResults
+from opferry.exporter.passes.conditions import CompareSizesByOrder, EnforceRequirements
+from opferry.exporter.passes.degenerate_shapes import DropScalarAxes, FoldEmptyResults
 from opferry.exporter.passes.fourier import MendFourierTransforms
 from opferry.exporter.passes.guards import DropGuards, PlaceGuards
 from opferry.exporter.passes.missing_types import WidenMissingTypes
+from opferry.exporter.passes.naming import KeepOnlyModuleNames
 from opferry.exporter.passes.negative_groups import RefuseNegativeGroups
 from opferry.exporter.passes.old_opsets import LowerOpset
-from opferry.exporter.passes.optimize import ConvertOpset, NameSubgraphsApart, Optimize, UseNative
+from opferry.exporter.passes.optimize import ConvertOpset, CountEveryLoop, Optimize, UseNative
 from opferry.exporter.passes.random_streams import SeparateRandomStreams
-from opferry.exporter.passes.scalar_axes import DropScalarAxes
+from opferry.exporter.passes.runtime_optimisers import (
+    CastBeforeTranspose,
+    HideFloat64Nodes,
+    MakeWeightsUnsigned,
+)
 from opferry.exporter.passes.scatter_elements import MendScatterElements
 from opferry.exporter.passes.scatter_nd import SerialiseScatterND
 from opferry.exporter.passes.scatter_room import MakeRoomForUpdates
 from opferry.exporter.passes.small_sigmoid import SpellOutSmallSigmoids
+from opferry.exporter.passes.special_values import GuardMaxPools, KeepNegativeZeros
 from opferry.exporter.request.options import Request
 from opferry.graph.builder import OPSET
+from opferry.graph.editing import NameSubgraphsApart
 
 
 def passes_for(request: Request) -> list[passes.PassBase]:
     inference = common.ShapeInferencePass(strict_mode=False, data_prop=False)
-    lower = LowerOpset(request.opset, or_later=not request.options["dynamo"])
+    or_later = not request.options["dynamo"]
     return [
         common.InlinePass(),
         common.NameFixPass(),
-        ConvertOpset(max(request.opset, OPSET)),
+        ConvertOpset(request.opset, or_later),
         Optimize() if request.options["optimize"] else inference,
+        common.OutputFixPass(),  # Each output needs a value of its own, to carry its name.
         FoldEmptyResults(),
         DropScalarAxes(),
+        CountEveryLoop(),
+        CompareSizesByOrder(),
         SeparateRandomStreams(),
         RefuseNegativeGroups(is_wanted=request.exact),
         SerialiseScatterND(),
@@ -39,7 +48,9 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         SpellOutSmallSigmoids(),  # Before the casts of the next passes lengthen its search.
         MendFourierTransforms(),
         PlaceGuards() if request.exact else DropGuards(),
+        *([KeepNegativeZeros(), GuardMaxPools(), MakeWeightsUnsigned()] if request.exact else []),
         WidenMissingTypes(),  # Late, so that the other passes may use any type.
+        CastBeforeTranspose(),  # The pass before it makes such nodes.
         HideFloat64Nodes(),  # After every pass that makes float64 nodes.
         EnforceRequirements(),  # After the optimiser, which would see that it changes nothing.
         common.RemoveUnusedNodesPass(),
@@ -48,5 +59,6 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         common.RemoveUnusedNodesPass(),
         common.NameFixPass(),
         NameSubgraphsApart(),
-        *([lower] if request.opset < OPSET else []),
+        *([LowerOpset(request.opset, or_later)] if request.opset < OPSET else []),
+        KeepOnlyModuleNames(),  # After every pass that makes nodes or asks where one comes from.
     ]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import Traced, op, trace, widened
-from opferry.graph.editing import ModelPass, replace, subgraphs
+from opferry.graph.builder import CAREFUL_WAY, Traced, op, trace, widened
+from opferry.graph.editing import ModelPass, fixed_array, replace, subgraphs
 
 _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
 _NORMS = {"LpNormalization", "ReduceL2"}
@@ -75,6 +75,8 @@ def _is_magnified(
         if value.is_graph_output() and value.graph in owners:
             pending += ((each, gated) for each in _results(owners[value.graph]))
         for node, position in value.uses():
+            if node.graph is not None and node.graph.name == CAREFUL_WAY:
+                continue  # A guard's plain way shows what the result is for.
             if _magnifies(node, position, gated):
                 return True
             pending += _onward(node, position, gated)
@@ -89,9 +91,8 @@ def _results(node: ir.Node) -> list[ir.Value]:
 
 def _other_operand(node: ir.Node, position: int) -> np.ndarray | None:
     """The magnitudes of a binary node's other input, if that is a constant."""
-    other = node.inputs[1 - position]
-    tensor = None if other is None else ir.convenience.get_const_tensor(other)
-    return None if tensor is None else np.abs(tensor.numpy().astype(np.float64))
+    other = fixed_array(node.inputs[1 - position])
+    return None if other is None else np.abs(other.astype(np.float64))
 
 
 def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:

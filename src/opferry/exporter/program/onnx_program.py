@@ -10,6 +10,7 @@ from torch.export.graph_signature import ConstantArgument
 from opferry.compat.programs import OpenProgram
 from opferry.exporter.request.options import Inputs, flat_inputs
 from opferry.exporter.request.structures import register_dataclasses
+from opferry.graph.writing import Destination, write_model
 from opferry.ort.session import InferenceSession
 from opferry.ort.torch_fallback import node_format
 
@@ -58,6 +59,23 @@ class Program(OpenProgram):
         if len(leaves) > count and self.exported_program is not None:
             leaves = carried(leaves, self.exported_program.graph_signature.input_specs, count)
         return super().__call__(*leaves)
+
+    def save(
+        self,
+        destination: Destination,
+        *,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+        external_data: bool | None = None,
+    ) -> None:
+        """As ``ONNXProgram.save``, but a failure leaves the old model or the new one."""
+        model = self.model.clone()
+        weights = list(model.graph.initializers.values())
+        if keep_initializers_as_inputs:
+            model.graph.inputs.extend(value for value in weights if not value.is_graph_input())
+        if not include_initializers:
+            model.graph.initializers.clear()
+        write_model(model, destination, bool(external_data))
 
     def optimize(self) -> None:
         """Do nothing: ``export`` optimises, and without the stock rules that change results."""

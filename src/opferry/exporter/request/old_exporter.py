@@ -73,7 +73,15 @@ def named_numbers_as_inputs(inputs: Any, names: Sequence[str]) -> tuple[Any, lis
             dtype = torch.int64 if isinstance(leaves[place], int) else torch.float64
             leaves[place] = torch.tensor(leaves[place], dtype=dtype)
     kept = [name for place, name in named.items() if torch.is_tensor(leaves[place])]
-    return pytree.tree_unflatten(leaves, structure), kept
+    return pytree.tree_unflatten(leaves, structure), [*kept, *names[len(named) :]]
+
+
+def weight_names(model: torch.nn.Module, inputs: Any, names: Sequence[str]) -> dict[str, str]:
+    """The ``input_names`` that the inputs leave over name the weights, by ``state_dict()``."""
+    names = names[sum(map(torch.is_tensor, pytree.tree_leaves(inputs))) :]
+    state = model.state_dict(keep_vars=True) if names else {}
+    given = dict(zip(dict.fromkeys(map(id, state.values())), names, strict=False))  # Tied: one.
+    return {key: given[id(tensor)] for key, tensor in state.items() if id(tensor) in given}
 
 
 def shapes_from_axes(model: torch.nn.Module, inputs: Any, options: dict[str, Any]) -> Any:

@@ -64,7 +64,7 @@ class Request:
     dynamic_shapes: Any
     translations: dict[Any, Any]
     opset: int
-    options: dict[str, Any]  # All of torch.onnx.export's, defaults filled in.
+    options: dict[str, Any]  # All of torch.onnx.export's, defaults filled in; and weight_names.
 
     def translation_of(self, target: Any) -> Any:
         """The reader's own. By name, as a redefined operator is a new object."""
@@ -91,7 +91,8 @@ def read_request(
             given[name] = getattr(model, name)() if given.get(name) is None else given[name]
     options = _stock_options(model, given)
 
-    inputs = as_inputs(args, options["kwargs"])
+    is_one_argument = isinstance(args, list) and args and not options["dynamo"]
+    inputs = as_inputs((args,) if is_one_argument else args, options["kwargs"])
     more = _read_examples(examples, inputs)
     dynamic_shapes = options["dynamic_shapes"]
     if isinstance(model, torch.export.ExportedProgram):
@@ -106,7 +107,9 @@ def read_request(
         if not options["dynamo"]:
             names = options["input_names"] or ()
             more = [old_exporter.named_numbers_as_inputs(each, names)[0] for each in more]
-            inputs, options["input_names"] = old_exporter.named_numbers_as_inputs(inputs, names)
+            inputs, names = old_exporter.named_numbers_as_inputs(inputs, names)
+            options["input_names"] = names
+            options["weight_names"] = old_exporter.weight_names(model, inputs, names)
         inputs = _all_distinct(inputs, model)
         # Arguments that do not fit the model are for capture to report.
         with contextlib.suppress(TypeError):
@@ -144,9 +147,12 @@ def _is_empty(args: Any, kwargs: Any) -> bool:
 def _stock_options(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     bound = _STOCK.bind(model, **given)
     bound.apply_defaults()
-    options = bound.arguments
+    options = {**bound.arguments, "weight_names": {}}
     if not isinstance(options["training"], TrainingMode):
         raise TypeError(f"training must be a torch.onnx.TrainingMode, not {options['training']!r}.")
+    names = [*(options["input_names"] or ()), *(options["output_names"] or ())]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"input_names and output_names hold {twice[0]!r} twice.")
     for name in _STOCK_DIAGNOSTICS:
         if options[name]:
             warnings.warn(f"{name}=True has no effect here: see opferry.diagnose.", stacklevel=4)

@@ -5,16 +5,15 @@ that has a native scatter, and all give identical results.
 
 import onnx_ir as ir
 
+from opferry.graph.editing import fixed_array, made_by
 from opferry.ort.native.matching import (
     DOMAIN,
     TYPES,
     Input,
     as_int64,
     attribute,
-    constant,
     inputs_of,
     insert,
-    made_by,
     only_user,
     rank,
     replace,
@@ -55,7 +54,7 @@ def _gather_rows(node: ir.Node) -> bool:
 
 def _is_lookup(table: Input, indices: Input) -> bool:
     # A constant index most often picks from a shape, which ORT can fold.
-    return table.dtype in TYPES and constant(indices) is None
+    return table.dtype in TYPES and fixed_array(indices) is None
 
 
 def _swaps_two_axes(transpose: ir.Node) -> bool:
@@ -84,7 +83,7 @@ def _divide(node: ir.Node) -> bool:
 
 def _is_shape_of(shape: Input, scatter: ir.Node) -> bool:
     data, result = inputs_of(scatter, 1)[0], scatter.outputs[0]
-    if (lengths := constant(shape)) is not None:
+    if (lengths := fixed_array(shape)) is not None:
         return data.shape == ir.Shape(lengths.tolist())
     if (reader := made_by(shape, "Shape")) and reader.inputs[0] in (data, result):
         return attribute(reader, "end") is None

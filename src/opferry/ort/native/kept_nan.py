@@ -12,13 +12,12 @@ This is the standard form that :func:`opferry.export` writes::
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph.editing import copied_from, fixed_array, made_by
 from opferry.ort.native.matching import (
     FLOATS,
     Input,
     attribute,
-    constant,
     inputs_of,
-    made_by,
     replace,
 )
 from opferry.ort.native.scatter import insert_scatter
@@ -43,15 +42,12 @@ def rewrite(choice: ir.Node) -> bool:
 
 
 def _result(choice: ir.Node, branch: str) -> Input:
-    value = attribute(choice, branch).outputs[0]
-    while copy := made_by(value, "Identity"):
-        value = copy.inputs[0]
-    return value
+    return copied_from(attribute(choice, branch).outputs[0])
 
 
 def _puts_nan_back(where: ir.Node, scatter: ir.Node) -> bool:
     hit, fill, result = inputs_of(where, 3)
-    marks, nan = made_by(_uncast(hit), "ScatterElements"), constant(fill)
+    marks, nan = made_by(_uncast(hit), "ScatterElements"), fixed_array(fill)
     if marks is None or nan is None or nan.ndim or not np.isnan(nan):
         return False
     data, indices, updates = inputs_of(marks, 3)

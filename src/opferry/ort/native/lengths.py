@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opferry.ort.native.matching import FLOATS, Input, attribute, constant, inputs_of, made_by, rank
+from opferry.graph.editing import fixed_array, made_by
+from opferry.ort.native.matching import FLOATS, Input, attribute, inputs_of, rank
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _length(tensor: Input, axis: int) -> Product:
 
 
 def _elements(value: Input) -> list[Product] | None:
-    if (array := constant(value)) is not None:
+    if (array := fixed_array(value)) is not None:
         return (
             [Product(each, Counter()) for each in array.ravel().tolist()]
             if array.size <= 64
@@ -65,7 +66,7 @@ def _elements(value: Input) -> list[Product] | None:
         is_count = first.dtype == ir.DataType.INT64 and attribute(node, "to") in FLOATS
         return elements if is_count else None
     if node.op_type == "Gather":
-        picks = constant(second)
+        picks = fixed_array(second)
         if picks is None or not all(-len(elements) <= i < len(elements) for i in picks.flat):
             return None
         return [elements[i] for i in picks.flat]

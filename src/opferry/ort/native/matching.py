@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph import builder
-from opferry.graph.editing import subgraphs
+from opferry.graph.editing import fixed_array, made_by, subgraphs
 
 DOMAIN = "opferry"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -19,12 +19,6 @@ Input = Any
 
 def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
-
-
-def made_by(value: Input, *op_types: str) -> ir.Node | None:
-    """The standard node of one of these types that computes a value."""
-    node = value.producer() if value is not None else None
-    return node if node is not None and is_standard(node, *op_types) else None
 
 
 def only_user(value: ir.Value, op_type: str) -> ir.Node | None:
@@ -48,17 +42,6 @@ def rank(value: Input) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
-def constant(value: Input) -> np.ndarray | None:
-    """An initializer that is also an input is no constant: the caller may override it."""
-    if value is None or value.is_graph_input():
-        return None
-    node = made_by(value, "Constant")
-    if node is not None and "sparse_value" in node.attributes:
-        return None
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
 def uniform_value(value: Input) -> np.ndarray | None:
     """The scalar that fills a tensor, if the graph shows that there is one."""
     if node := made_by(value, "Expand"):
@@ -66,7 +49,7 @@ def uniform_value(value: Input) -> np.ndarray | None:
     if node := made_by(value, "ConstantOfShape"):
         fill = attribute(node, "value")
         return np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
-    array = constant(value)
+    array = fixed_array(value)
     if array is None or array.size == 0:
         return None
     first = np.asarray(array.flat[0])

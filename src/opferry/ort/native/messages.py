@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph.editing import made_by
 from opferry.ort.native.matching import (
     Input,
     as_int64,
@@ -17,7 +18,6 @@ from opferry.ort.native.matching import (
     inputs_of,
     insert,
     is_standard,
-    made_by,
     rank,
     replace,
     row_numbers,

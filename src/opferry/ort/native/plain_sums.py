@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from opferry.graph import editing
 from opferry.graph.builder import Traced, recording, trace
+from opferry.graph.editing import copied_from, fixed_array, made_by
 from opferry.graph.sums import PLAIN_KEY, Reduction
-from opferry.ort.native.matching import Input, attribute, constant, made_by, replace
+from opferry.ort.native.matching import Input, attribute, replace
 
 _STEPS = ("If", "Identity", "Reshape", "Concat", "Mul", "Div", "ReduceSum", "ReduceMean")
 
@@ -69,10 +70,10 @@ def _sources(value: Input) -> Iterator[ir.Value]:
 
 
 def _same(a: Input, b: Input, proved: set[tuple[Input, Input]]) -> bool:
-    a, b = _original(a), _original(b)
+    a, b = copied_from(a), copied_from(b)
     if a is b or (a, b) in proved:
         return True
-    first, second = constant(a), constant(b)
+    first, second = fixed_array(a), fixed_array(b)
     if first is not None and second is not None:
         return first.dtype == second.dtype and first.tolist() == second.tolist()
     one, other = (value and value.producer() for value in (a, b))
@@ -89,9 +90,3 @@ def _same(a: Input, b: Input, proved: set[tuple[Input, Input]]) -> bool:
             return False
     proved.add((a, b))
     return all(_same(*pair, proved) for pair in pairs)
-
-
-def _original(value: Input) -> Input:
-    while copy := made_by(value, "Identity"):
-        value = copy.inputs[0]
-    return value

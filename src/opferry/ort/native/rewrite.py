@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.graph.editing import subgraphs
+from opferry.graph.editing import NameSubgraphsApart, subgraphs
 from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, kept_nan, log, messages, scatter, variance
 from opferry.ort.native.matching import DOMAIN, is_standard
@@ -71,6 +71,7 @@ def _rewrite(model: ir.Model) -> bool:
         changed |= messages.fuse(scatters)
         changed |= _apply(edges.RULES, model)
     passes.NameFixPass()(model)
+    NameSubgraphsApart()(model)
     return changed
 
 

@@ -6,6 +6,7 @@ The result is that of ONNX Runtime on one thread, bit for bit, in its treatment 
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph.editing import fixed_array, made_by
 from opferry.ort.native.lengths import count_along, product_in
 from opferry.ort.native.matching import (
     DOMAIN,
@@ -13,10 +14,8 @@ from opferry.ort.native.matching import (
     Input,
     as_int64,
     attribute,
-    constant,
     inputs_of,
     insert,
-    made_by,
     rank,
     replace,
     row_numbers,
@@ -70,7 +69,7 @@ def drop_room(cut: ir.Node) -> bool:
     numbers = made_by(look_up.inputs[0], "Range") if look_up else None
     if not (look_up and numbers and rank(data)) or attribute(padding, "axis") != axis:
         return False
-    given = [constant(each) for each in (starts, axes, numbers.inputs[0], numbers.inputs[2])]
+    given = [fixed_array(each) for each in (starts, axes, numbers.inputs[0], numbers.inputs[2])]
     if [None if each is None else each.tolist() for each in given] != [[0], [axis], 0, 1]:
         return False
     if not product_in(ends) == product_in(numbers.inputs[1]) == count_along(data, [axis]):
@@ -116,7 +115,7 @@ def _uncropped(updates: Input, indices: Input) -> Input:
     if node is None:
         return None
     source, starts, ends, axes, steps = inputs_of(node, 5)
-    shape, zeros = made_by(ends, "Shape"), constant(starts)
+    shape, zeros = made_by(ends, "Shape"), fixed_array(starts)
     if shape is None or zeros is None or zeros.any() or axes is not None or steps is not None:
         return None
     is_whole_shape = attribute(shape, "start", 0) == 0 and attribute(shape, "end") is None

@@ -7,6 +7,7 @@ leaves a normalisation alone, which uses the distances again, and which ORT fuse
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph.editing import copied_from, fixed_array, made_by
 from opferry.graph.sums import PLAIN_KEY
 from opferry.ort.native.lengths import Product, count_along, product_in
 from opferry.ort.native.matching import (
@@ -14,10 +15,8 @@ from opferry.ort.native.matching import (
     FLOATS,
     Input,
     attribute,
-    constant,
     inputs_of,
     insert,
-    made_by,
     only_user,
     rank,
     replace,
@@ -92,7 +91,7 @@ def _insert(
     is_nan = reduction.op_type == "ReduceMean" and PLAIN_KEY in reduction.metadata_props
     empty = np.nan if is_nan else _result_when_empty(last, correction)
     root = only_user(last.outputs[0], "Sqrt")
-    last = root or last
+    x, last = _without_unit(x, root or last, axes, 1 if root else 2)
     widen, narrow = made_by(x, "Cast"), only_user(last.outputs[0], "Cast")
     if widen and narrow:
         (source,) = inputs_of(widen, 1)
@@ -105,6 +104,23 @@ def _insert(
     attributes |= {} if np.isnan(empty) else {"empty": empty}
     last.metadata_props.pop(PLAIN_KEY, None)
     replace(last, insert(last, "Variance", x, domain=DOMAIN, **attributes))
+
+
+def _without_unit(x: Input, last: ir.Node, axes: list[int], power: int) -> tuple[Input, ir.Node]:
+    """The kernel squares in float64, and needs no power of two taken out and put back."""
+    quotient, end = made_by(x, "Div"), last
+    if quotient is None:
+        return x, last
+    source, unit = inputs_of(quotient, 2)
+    is_unit = made_by(unit, "Pow") and rank(unit) == rank(source) == rank(x)
+    if not (is_unit and all(unit.shape[axis] == 1 for axis in axes)):
+        return x, last
+    for _ in range(power):
+        product = only_user(end.outputs[0], "Mul")
+        if not product or copied_from(product.inputs[1], "Squeeze") is not unit:
+            return x, last
+        end = product
+    return source, end
 
 
 def _squared_difference(reduction: ir.Node) -> ir.Node | None:
@@ -121,13 +137,13 @@ def _squared_difference(reduction: ir.Node) -> ir.Node | None:
 
 
 def _scalar(value: Input) -> float | None:
-    array = constant(value)
+    array = fixed_array(value)
     return float(array) if array is not None and array.ndim == 0 else None
 
 
 def _axes(reduction: ir.Node, x: Input) -> list[int] | None:
     dimensions, listed = rank(x), inputs_of(reduction, 2)[1]
-    axes = attribute(reduction, "axes", []) if listed is None else constant(listed)
+    axes = attribute(reduction, "axes", []) if listed is None else fixed_array(listed)
     if not dimensions or axes is None:
         return None
     if len(axes) == 0:

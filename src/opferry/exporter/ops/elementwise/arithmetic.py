@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
+from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.registry import decomposition, prefer_pytorchs, translation
-from opferry.graph.builder import Traced
+from opferry.graph.builder import INT64, Traced, checked, constant, op
 
 aten = torch.ops.aten
 
@@ -62,6 +63,29 @@ for _function, *_overloads in (
     (torch.bitwise_right_shift, aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
 ):
     decomposition(*_overloads)(functools.partial(_with_size_as_tensor, _function))
+
+
+@translation(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def integer_power(x: Any, exponent: Any) -> Any:
+    """By squaring, since ONNX Runtime raises an integer to a power as float64."""
+    dtypes = [each.dtype for each in (x, exponent) if isinstance(each, Traced)]
+    if float in (type(x), type(exponent)) or not all(d and d.is_integer() for d in dtypes):
+        return NotImplemented
+    if exponent in (2, 3):  # For these it multiplies.
+        return NotImplemented
+    base = x.to(INT64) if isinstance(x, Traced) else constant(int(x))
+    if not isinstance(exponent, Traced):
+        result = base if exponent else base * 0 + 1
+        for digit in f"{exponent:b}"[1:]:
+            result = result * result * base if digit == "1" else result * result
+        return result.to(dtypes[0])
+    # Beyond six bits, a power overflows unless the base is 0, 1 or -1, where only parity counts.
+    count, is_unit, result = exponent.to(INT64), (base < 2) & (base > -2), constant(1)
+    fits, kept = ~any_of((count > 63) & ~is_unit), ((count >= 0) | is_unit).to(INT64)
+    count = op.Where((count > 63) | (count < 0), op.Mod(count, 2) + 2, count)
+    for bit in range(6):
+        result, base = result * op.Where(op.Mod(count / 2**bit, 2) > 0, base, 1), base * base
+    return checked(result * kept, fits, "an integer power overflows").to(dtypes[0])
 
 
 pytorchs_for_float64(aten.addcmul.default, aten.addcdiv.default)

@@ -45,4 +45,9 @@ def sign(x: Traced) -> Any:
     return op.Where(op.IsNaN(x), 0, op.Sign(x)) if is_floating(x) else NotImplemented
 
 
+@translation(aten.trunc.default)
+def trunc(x: Traced) -> Traced:
+    return op.Where(x > 0, op.Floor(x), op.Ceil(x)) if is_floating(x) else x
+
+
 prefer_pytorchs(aten.heaviside.default)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from opferry.exporter.ops.linalg.solve import holds_vectors
+from opferry.exporter.ops.requirements import only_if
 from opferry.exporter.registry import capture_patch, decomposition
 
 aten = torch.ops.aten
@@ -108,7 +109,19 @@ def lstsq(
     else:
         x, rank, values = _solve_by_svd(a, target, rcond)
         singular = values.to(a.dtype).expand(*x.shape[:-2], -1)
-    if driver != "gelsy" and optimization_hint(a.shape[-2]) > optimization_hint(a.shape[-1]):
-        residuals = (a.double() @ x - target.double()).square().sum(-2).to(a.dtype)
+    if driver != "gelsy":
+        rows, columns = a.shape[-2:]
+        is_tall = torch.full((), rows) > columns
+        if optimization_hint(rows) > optimization_hint(columns):
+            squares = (a.double() @ x - target.double()).square().sum(-2).to(a.dtype)
+            is_full = is_tall & (rank == columns).all()
+            residuals = only_if(
+                squares, is_full, "lstsq's residuals need a tall matrix of full rank"
+            )
+        else:
+            nothing = a.new_zeros(torch.sym_max(rows - columns, 0))
+            residuals = only_if(
+                nothing, ~is_tall, "lstsq's residuals need a matrix that is not tall"
+            )
     solution = (x.squeeze(-1) if vectors else x).to(a.dtype)
     return torch.return_types.linalg_lstsq((solution, residuals, rank, singular))  # type: ignore[attr-defined]

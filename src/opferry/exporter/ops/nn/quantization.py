@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.ao.quantization import (
@@ -14,6 +15,7 @@ from torch.ao.quantization import (
 
 from opferry.compat.modules import LearnableFakeQuantize
 from opferry.compat.patching import patched
+from opferry.compat.translation import QUANTIZE_PER_TENSOR
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import (
     WHOLE_CAPTURE,
@@ -21,8 +23,9 @@ from opferry.exporter.registry import (
     capture_patch,
     decomposition,
     primitive,
+    translation,
 )
-from opferry.graph.builder import Traced, op
+from opferry.graph.builder import FLOAT, Traced, constant, op
 
 aten = torch.ops.aten
 
@@ -81,6 +84,17 @@ def per_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, hig
         return _rounded(x, step, origin, low, high)
     inside = x.clamp((low - origin) * step, (high - origin) * step).to(x.dtype)
     return torch.fake_quantize_per_channel_affine(inside, scale, zero, axis, *_BYTES[byte])
+
+
+@translation(QUANTIZE_PER_TENSOR)
+def quantize(x: Traced, scale: float, zero: int, low: int, high: int, dtype: int) -> Any:
+    """The stock translation saturates at the ends of the type, however narrow the range."""
+    if (low, high) in _BYTES.values():
+        return NotImplemented
+    steps = op.QuantizeLinear(
+        x.to(FLOAT), constant(scale, FLOAT), constant(zero, ir.DataType(dtype))
+    )
+    return op.Clip(steps, low, high)
 
 
 def _frozen_forward(module: Any) -> Any:

@@ -13,20 +13,21 @@ from opferry.exporter.ops.elementwise.logarithms import logaddexp
 from opferry.exporter.ops.order.axes import comparable, is_floating
 from opferry.exporter.registry import translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, loop, op, widened
+from opferry.graph.editing import copied_from
 
 aten = torch.ops.aten
 Combine = Callable[[Traced, Traced], Traced]
 
 
-def _scan(x: Traced, axis: int, combine: Combine) -> Traced:
+def _scan(x: Traced, axis: int, combine: Combine, shape: ir.Shape | None = None) -> Traced:
     """After each pass, an element has combined twice as many of those before it."""
-    length = x.size(axis)
+    length, shape = x.size(axis), shape or x.shape
 
     def double(_: Any, partial: Traced, reach: Any) -> list[Traced]:
         combined = combine(partial.slice(axis, 0, -reach), partial.slice(axis, reach))
         return [op.Concat(partial.slice(axis, 0, reach), combined, axis=axis), reach * 2]
 
-    if x.shape is not None and isinstance(fixed := x.shape[axis], int):  # tract has no Loop.
+    if shape is not None and isinstance(fixed := shape[axis], int):  # tract has no Loop.
         for power in range(max(fixed - 1, 0).bit_length()):
             x = double(None, x, 2**power)[0]
         return x
@@ -76,6 +77,20 @@ def cumprod(x: Traced, dim: int, *, dtype: int | None) -> Traced:
     if is_floating(factors):
         return _running_product(factors.to(DOUBLE), dim).to(factors.dtype)
     return _scan(factors.to(INT64), dim, op.Mul).to(factors.dtype)
+
+
+@translation(aten.prod.default, aten.prod.dim_int)
+def prod(x: Traced, dim: int | None = None, keepdim: bool = False, *, dtype: int | None) -> Any:
+    """ONNX Runtime multiplies integers as float64. That is exact for truth values alone."""
+    factors = as_factors(x, dtype)
+    if is_floating(factors) or not x.rank or copied_from(x, "Cast").dtype == ir.DataType.BOOL:
+        return NotImplemented
+    product = factors.to(INT64)
+    for axis in reversed(range(x.rank)) if dim is None else [dim % x.rank]:
+        ones = op.ReduceProd(product * 0 + 1, [axis])  # For an empty axis.
+        running = op.Concat(ones, _scan(product, axis, op.Mul, x.shape), axis=axis)
+        product = op.Gather(running, [-1] if keepdim else -1, axis=axis)
+    return product.to(factors.dtype)
 
 
 @translation(aten.logcumsumexp.default)

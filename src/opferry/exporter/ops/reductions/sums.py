@@ -10,6 +10,7 @@ from torch import Tensor
 from opferry.exporter.ops.elementwise.formulas import floating_type
 from opferry.exporter.registry import decomposition, translation
 from opferry.graph.builder import FLOAT, INT64, Traced, guarded, op, widened
+from opferry.graph.editing import copied_from
 
 aten = torch.ops.aten
 
@@ -36,8 +37,7 @@ def sum_of_longs(x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: in
 
 def _was_narrower(x: ir.Value) -> bool:
     """Whether it holds truth values or small integers, as a mask does that is counted."""
-    while (node := x.producer()) and node.op_type in ("Identity", "Cast") and node.inputs[0]:
-        x = node.inputs[0]
+    x = copied_from(x, "Cast")
     return x.dtype is not None and x.dtype.bitwidth <= 16
 
 

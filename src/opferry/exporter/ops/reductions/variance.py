@@ -2,6 +2,8 @@
 
 Far from zero, a float32 mean is rounded by more than such data may spread. The mean of the
 distances is that error, and taking its square from the result cancels it.
+
+PyTorch squares in float64, so data whose squares would leave float32's range is scaled first.
 """
 
 import functools
@@ -9,13 +11,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
+from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.registry import translation
-from opferry.graph.builder import DOUBLE, Traced, constant, guarded, op, widened
+from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, guarded, listed, op, widened
 from opferry.graph.sums import Reduction, count
 
 aten = torch.ops.aten
+Mean = Callable[[Reduction, Traced], Traced]
 
 
 def _moments(
@@ -30,29 +35,46 @@ def _moments(
     wide = widened(x) if x.rank else op.Reshape(widened(x), [1])
     axes = sorted(axis % x.rank for axis in dim or range(x.rank)) if x.rank else [0]
     keep = int(keepdim and x.rank > 0)
+    factor = _unbiasing(x, axes, 1 if correction is None else correction, wide)
 
-    def moments(mean: Callable[[Reduction, Traced], Traced]) -> list[Traced]:
-        centre = mean(Reduction("ReduceMean", axes, 1), wide)
-        distances, last = wide - centre, Reduction("ReduceMean", axes, keep)
+    def moments(mean: Mean, unit: Traced | None = None) -> list[Traced]:
+        def restored(y: Traced) -> Traced:
+            return y if unit is None else y * (unit if keep else op.Squeeze(unit, axes))
+
+        scaled = wide if unit is None else wide / unit
+        centre = mean(Reduction("ReduceMean", axes, 1), scaled)
+        distances, last = scaled - centre, Reduction("ReduceMean", axes, keep)
         drift = mean(last, distances)
         variance = abs(mean(last, distances * distances) - drift * drift)
+        variance = variance if correction == 0 else variance * factor
+        spread = restored(op.Sqrt(variance) if root else restored(variance))
         if not with_mean:
-            return [variance]
-        return [variance, (centre if keep else op.Squeeze(centre, axes)) + drift]
+            return [spread]
+        return [spread, restored((centre if keep else op.Squeeze(centre, axes)) + drift)]
+
+    def in_range(mean: Mean) -> list[Traced]:
+        results = moments(mean)
+        if x.dtype not in (FLOAT, ir.DataType.BFLOAT16):
+            return results
+        is_usual = (results[0] > (1e-15 if root else 1e-30)) & (results[0] < math.inf)
+        return listed(guarded(any_of(~is_usual), lambda: rescaled(mean), lambda: results))
+
+    def rescaled(mean: Mean = Reduction.plain) -> list[Traced]:
+        return moments(mean, _unit(wide, axes))
 
     terms = count(x, axes) if x.rank else 1
     if isinstance(terms, int) or wide.dtype == DOUBLE:
-        variance, *mean = moments(Reduction.plain)
+        results = in_range(Reduction.plain)
     else:  # One guard for all three means, which a later pass adds in blocks on its careful side.
         is_rare = (terms > Reduction("ReduceMean", axes, 1).limit(x)) | (terms < 1)
-        results = guarded(
-            is_rare, lambda: moments(Reduction.plain), lambda: moments(Reduction.short)
-        )
-        variance, *mean = results if with_mean else [results]
-    if correction != 0:
-        variance = variance * _unbiasing(x, axes, 1 if correction is None else correction, wide)
-    spread = (op.Sqrt(variance) if root else variance).to(x.dtype)
-    return (spread, mean[0].to(x.dtype)) if with_mean else spread
+        results = listed(guarded(is_rare, rescaled, lambda: in_range(Reduction.short)))
+    return [each.to(x.dtype) for each in results] if with_mean else results[0].to(x.dtype)
+
+
+def _unit(x: Traced, axes: list[int]) -> Traced:
+    """A power of two near the mean magnitude. It lies nearer to 1, so that float16 holds it too."""
+    size = op.Clip(Reduction("ReduceMean", axes, 1).short(abs(x)), 1e-37, 1e37)
+    return op.Pow(constant(2, FLOAT), op.Round(op.Log(size) * (0.9 / math.log(2))))
 
 
 def _unbiasing(x: Traced, axes: list[int], correction: Any, like: Traced) -> Traced:

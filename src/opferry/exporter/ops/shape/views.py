@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opferry.compat.operators import assume
 from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.ops.nn.windows import dims
+from opferry.exporter.ops.requirements import only_if
 from opferry.exporter.registry import capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, op
 
@@ -39,10 +40,14 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
     if x.is_contiguous() and (offset is None or statically_known_true(start == 0)):
         return NotImplemented
     extent = start + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    # What lies between the elements of a view is not known: NaN, where the type has it.
-    storage = x.new_full((extent,), torch.nan if x.is_floating_point() else 0)
-    storage = storage.scatter(0, _cells(x.shape, x.stride(), start).flatten(), x.flatten())
-    return storage[_cells(size, stride, start if offset is None else offset)]
+    # What lies between the elements of a view is not known.
+    sources = torch.full((extent,), -1)
+    sources = sources.scatter(
+        0, _cells(x.shape, x.stride(), start).flatten(), torch.arange(x.numel())
+    )
+    sources = sources[_cells(size, stride, start if offset is None else offset)]
+    sources = only_if(sources, ~(sources < 0).any(), "as_strided reads outside of its input's view")
+    return x.flatten()[sources]
 
 
 @decomposition(aten.as_strided_scatter.default)

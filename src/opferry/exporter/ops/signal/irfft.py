@@ -1,4 +1,4 @@
-"""The inverse of a real Fourier transform, with a dynamic length."""
+"""The inverse of a real Fourier transform, with a dynamic length or in float64."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,13 @@ import torch
 
 from opferry.exporter.ops.nn.windows import scalar
 from opferry.exporter.registry import translation
-from opferry.graph.builder import Traced, op
+from opferry.graph.builder import DOUBLE, Traced, op
 
 
 @translation(torch.ops.aten._fft_c2r.default, takes_complex=True)
 def irfft(z: Traced, dims: Sequence[int], normalization: int, length: Any) -> Any:
     """ONNX infers the wrong shape for a one-sided inverse, so mirror the upper frequencies in."""
-    if not isinstance(length, Traced):
+    if not isinstance(length, Traced) and z.dtype != DOUBLE:
         return NotImplemented
     x, count = op.Unsqueeze(z, [0]), scalar(length)  # DFT wants a batch axis.
     for axis in dims[:-1]:

@@ -1,4 +1,4 @@
-"""Results with no elements."""
+"""Results with no elements, and reductions of a scalar."""
 
 import numpy as np
 import onnx_ir as ir
@@ -31,3 +31,15 @@ def _replace(value: ir.Value, node: ir.Node, graph: ir.Graph) -> None:
     empty.name, empty.shape, value.name = value.name, value.shape, f"{value.name}_unused"
     graph.insert_after(node, nodes)
     value.replace_all_uses_with(empty, replace_graph_outputs=True)
+
+
+class DropScalarAxes(ModelPass):
+    """PyTorch lets a reduction name axis 0 or -1 of a scalar. In ONNX it must name none."""
+
+    def rewrite(self, model: ir.Model) -> None:
+        for node in model.graph.all_nodes():
+            if node.domain == "" and node.op_type.startswith("Reduce") and len(node.inputs) > 1:
+                x = node.inputs[0]
+                is_noop = node.attributes.get_int("noop_with_empty_axes")
+                if x is not None and x.shape is not None and not x.shape and not is_noop:
+                    node.resize_inputs(1)

@@ -1,0 +1,83 @@
+"""Nodes that ONNX Runtime's optimisers would round, crash on, or make saturate."""
+
+import numpy as np
+import onnx_ir as ir
+
+from opferry.graph.builder import INT32, Traced, constant, op, trace
+from opferry.graph.editing import NodePass, copied_from, fixed_array, made_by, replace
+
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast")
+
+
+class HideFloat64Nodes(NodePass):
+    """Hide float64 nodes from three of ONNX Runtime's optimisers, which take them for float32.
+
+    One drops ``x + 1e-300`` and ``x * (1 + 1e-9)``. One fails on a ``Clip`` after a ``Relu``. In
+    older versions, one fuses ``Transpose`` and ``MatMul`` into a node that has no float64 kernel.
+    """
+
+    op_types = (*_NEUTRAL, "Relu", "Transpose")
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        if node.outputs[0].dtype != ir.DataType.DOUBLE:
+            return
+        if node.op_type in _NEUTRAL and any(_looks_neutral(node, x) for x in node.inputs):
+            replace(node, lambda: _disguised(node))
+        elif node.op_type == "Relu" and any(n.op_type == "Clip" for n in node.successors()):
+            replace(node, lambda: op.Max(trace(node.inputs[0]), 0.0))
+        elif node.op_type == "Transpose" and any(n.op_type == "MatMul" for n in node.successors()):
+            order = node.attributes.get_ints("perm")
+            replace(node, lambda: op.Sum(op.Transpose(trace(node.inputs[0]), perm=order)))
+
+
+class CastBeforeTranspose(NodePass):
+    """Swap a ``Transpose`` and a ``Cast`` before a ``MatMul``, as bfloat16 attention has them.
+
+    ONNX Runtime tries that swap itself, and kills the process if a batch axis is transposed.
+    """
+
+    op_types = ("Cast",)
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        source = made_by(copied_from(node.inputs[0]), "Transpose")
+        if source and any(user.op_type in ("MatMul", "Identity") for user in node.successors()):
+            x, order = source.inputs[0], source.attributes.get_ints("perm")
+            dtype = ir.DataType(node.attributes["to"].as_int())
+            replace(node, lambda: op.Transpose(op.Cast(x, to=dtype), perm=order))
+
+
+def _looks_neutral(node: ir.Node, value: ir.Value | None) -> bool:
+    if (array := fixed_array(value)) is None or array.size != 1:
+        return False
+    number, neutral = array.item(), _NEUTRAL[node.op_type]
+    return 0 < abs(number - neutral) < 1 and np.float32(number) == neutral
+
+
+def _disguised(node: ir.Node) -> Traced:
+    a, b = trace(list(node.inputs))
+    if node.op_type in ("Add", "Sub"):
+        return op.Sum(a, b if node.op_type == "Add" else -b)
+    return getattr(op, node.op_type)(-a, -b)
+
+
+class MakeWeightsUnsigned(NodePass):
+    """Shift an int8 weight and its zero point by 128 into uint8, which stands for the same numbers.
+
+    ONNX Runtime computes a layer between ``QuantizeLinear`` nodes in integers. Without VNNI, it
+    adds pairs of products of uint8 and int8 in 16 bits, which saturate. Two uint8 do not. The
+    runtime folds the shift when it loads the file.
+    """
+
+    op_types = ("Conv", "Gemm", "MatMul")
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        source = made_by(copied_from(node.inputs[1], *_VIEWS), "DequantizeLinear")
+        if source and source.inputs[0] and source.inputs[0].dtype == ir.DataType.INT8:
+            replace(source, lambda: _from_unsigned(source, *trace(source.inputs)))
+
+
+def _from_unsigned(node: ir.Node, x: Traced, scale: Traced, zero: Traced | None = None) -> Traced:
+    zero = op.Expand(constant(0), op.Shape(scale)) if zero is None else zero
+    x, zero = ((each.to(INT32) + 128).to(ir.DataType.UINT8) for each in (x, zero))
+    return op.DequantizeLinear(x, scale, zero, **node.attributes)
