@@ -36,7 +36,7 @@ from opferry.exporter.passes.order import passes_for
 from opferry.exporter.program.onnx_program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
 from opferry.exporter.request.options import Request
-from opferry.exporter.saving import weights_kept_apart
+from opferry.exporter.saving import unpassable_types, weights_kept_apart
 from opferry.ort.missing_kernels import nodes_without_kernel
 
 #: Held while anything of PyTorch's, onnxscript's or the model's is patched.
@@ -198,6 +198,7 @@ def _finish(program: Program, request: Request, report: Report) -> None:
         # The check runs fallback nodes in our session, which would hide these.
         report.findings += map(no_kernel, nodes_without_kernel(model))
     give_names(program, request)
+    report.notes += unpassable_types(model)
 
 
 def _unexpected(error: Exception) -> Finding:
