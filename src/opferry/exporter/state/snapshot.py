@@ -125,6 +125,7 @@ def is_same(a: Any, b: Any) -> bool:
 def has_values(tensor: Any) -> bool:
     is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
     is_real = is_dense and not (isinstance(tensor, FakeTensor) or tensor.is_meta)
+    is_real = is_real and not hasattr(tensor, "__tensor_flatten__")  # Such as torchao's weights.
     return is_real and not (is_lazy(tensor) or tensor.is_nested or tensor.is_quantized)
 
 
