@@ -155,8 +155,8 @@ def test_every_private_name_is_still_there(module):
     ("module", "name"),
     [
         ("compat.tracing", "torch.export.dynamic_shapes._combine_args"),  # It is imported,
-        ("compat.programs", "torch.onnx._internal.exporter._ir_passes.rename_inputs"),  # read,
-        ("compat.optimizer", "onnxscript.version_converter.logger"),  # or only patched.
+        ("compat.programs", "torch.onnx._internal.exporter._onnx_program._to_ort_value"),  # read,
+        ("compat.optimizer", "onnxscript.rewriter._DEFAULT_REWRITE_RULES"),  # or only patched.
     ],
 )
 def test_a_name_that_has_gone_is_named(monkeypatch, module, name):
