@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_exports, export
+from exporting import assert_exports, export, plain_runner
 from opinfo import assert_opinfo
 
 slow = pytest.mark.slow
@@ -93,3 +93,19 @@ def test_ordinary_resizing_stays_one_node():
 
     graph = export(model, [torch.randn(1, 3, 8, 8)], [[0, 2, 3]]).model.graph
     assert [node.op_type for node in graph] == ["Resize", "Resize"]
+
+
+@slow
+def test_nearest_to_a_dynamic_size_is_one_resize_where_that_picks_pytorchs_pixels():
+    def function(x, like):
+        return F.interpolate(x, size=like.shape[2:])
+
+    inputs = torch.ones(1, 2, 3, 4), torch.ones(1, 1, 6, 9)
+    program = export(function, inputs, [[2, 3], [2, 3]])
+    (guard,) = (node for node in program.model.graph if node.op_type == "If")
+    assert "Resize" in [node.op_type for node in guard.attributes["else_branch"].value]
+    run = plain_runner(program)
+    for length in range(1, 50):
+        x = torch.arange(4.0 * length).reshape(1, 2, 2, length)
+        for like in (torch.ones(1, 1, 4, size) for size in range(1, 100)):
+            assert torch.equal(run(x, like)[0], function(x, like))

@@ -13,9 +13,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
 from opferry.exporter.registry import translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, op
 
 aten = torch.ops.aten
 UINT8 = ir.DataType.UINT8
@@ -33,6 +34,10 @@ class _Axis(NamedTuple):
         if align_corners:
             return op.Where(size > 1, (length - 1) / op.Max(size - 1, 1), 0)
         return constant(1 / self.factor, dtype) if self.factor else length / size
+
+    def picks_of_resize(self) -> Traced:
+        ratio = scalar(self.size).to(FLOAT) / scalar(self.length).to(FLOAT)
+        return (op.Range(0, scalar(self.size), 1).to(FLOAT) / ratio).to(INT64)
 
     def is_times(self, multiple: int) -> Traced:
         return op.Equal(scalar(self.length) * multiple, scalar(self.size))
@@ -78,6 +83,7 @@ def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: Any) ->
     is_small = constant(False)
     if len(axes) == 2:
         is_small = scalar(axes[0].size) + scalar(axes[1].size) <= 128
+    sources = {}
     for axis in reversed(axes):
         results = op.Range(0, scalar(axis.size), 1)
         single, wide = (
@@ -87,8 +93,22 @@ def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: Any) ->
         source = op.Where(is_small, single, wide) if x.dtype == DOUBLE else single
         for multiple in (1, 2) if axis.factor and not exact else ():
             source = op.Where(is_small & axis.is_times(multiple), results / multiple, source)
-        x = op.Gather(x, op.Min(source, scalar(axis.length) - 1), axis=axis.number)
-    return x
+        sources[axis.number] = op.Min(source, scalar(axis.length) - 1)
+
+    def gathered() -> Traced:
+        return functools.reduce(lambda y, n: op.Gather(y, sources[n], axis=n), sources, x)
+
+    def resized() -> Traced:
+        shape = [op.Shape(x, end=2), *(axis.size for axis in axes)]
+        modes = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+        return op.Resize(x, None, None, shape, **modes)
+
+    is_fixed = all(isinstance(n, int) for axis in axes for n in (axis.length, axis.size))
+    if not (is_plain and sizes and x.dtype == FLOAT) or is_fixed:
+        return gathered()
+    # One Resize is much faster, for the sizes at which it picks the same neighbours.
+    unlike = (~op.Equal(axis.picks_of_resize(), sources[axis.number]) for axis in axes)
+    return guarded(any_of(op.Concat(*unlike, axis=0)), gathered, resized)
 
 
 def _triangle(distance: Traced) -> Traced:
