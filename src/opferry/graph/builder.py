@@ -239,9 +239,9 @@ def while_loop(start: Any, step: Callable[..., Sequence[Traced]], *state: Traced
 
 
 def failing_unless(condition: Any, zero: Traced, message: str) -> Traced:
-    """``zero`` has one element. A runtime's error for an index out of range names the node."""
-    index = op.Cast(op.Not(condition), to=INT64)
-    result = op.Gather(zero, op.Reshape(index, [1]), axis=-1)  # Folding axis 0 crashes onnxscript.
+    """``zero`` has length one. A runtime's error for an index out of range names the node."""
+    # With its axis spelled out, onnxscript's optimiser raises if the condition is always false.
+    result = op.Gather(zero, op.Where(condition, [0], [1]), axis=None)
     result.producer().name = message
     return result
 

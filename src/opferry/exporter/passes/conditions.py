@@ -126,7 +126,7 @@ def enforce(model: ir.Model, conditions: dict[str, Any], axes: dict[Any, tuple[i
     def computed(formula: Any) -> Traced:
         if formula.is_Symbol:
             place, axis = axes[formula]
-            return op.Gather(op.Shape(inputs[place]), axis)
+            return op.Shape(inputs[place], start=axis, end=axis + 1)
         if formula.is_Atom:
             return constant(int(formula) if formula.is_Integer else float(formula))
         values = [computed(each) for each in formula.args]
