@@ -23,7 +23,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from opferry.compat.patching import patched
 
-__all__ = ["ShapeEnv"]
+__all__ = ["Mod", "ShapeEnv"]
 
 #: An expression or a condition in sympy.
 Formula: TypeAlias = sympy.Basic

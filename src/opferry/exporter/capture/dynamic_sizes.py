@@ -3,22 +3,23 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch.export import Dim
 from torch.fx import traceback as fx_traceback
 
 from opferry.compat import shapes
-from opferry.compat.operators import assume, pytree
+from opferry.compat.operators import pytree
 from opferry.compat.tracing import watching_ranges
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.report import Finding
+from opferry.exporter.program.solving import holds
 from opferry.exporter.request.declared_sizes import (
-    Declared,
     declared_sizes,
     is_frozen,
     is_hint,
@@ -28,41 +29,29 @@ from opferry.exporter.request.options import Request
 
 
 def declare(recording: Recording, request: Request, traced: object) -> None:
-    """Give axes of one name one symbol, and note each declared range."""
+    """Note each declared range, and how the axes of one name are related."""
     leaves = zip(*map(pytree.tree_leaves, (tuple(request.inputs), traced)), strict=True)
-    stand_ins, assumptions = {id(leaf): fake for leaf, fake in leaves}, recording.assumptions
-    firsts: dict[str, tuple[torch.SymInt, int]] = {}
-
-    def refuse(each: Declared, how: str) -> NoReturn:
-        message = (
-            f"Axis {each.axis} of {each.name} has the size {each.tensor.shape[each.axis]}, {how}."
-        )
-        raise Refusal(message, advice.BAD_CALL)
-
+    stand_ins = {id(leaf): fake for leaf, fake in leaves}
+    firsts: dict[str | None, tuple[shapes.Formula, int]] = {}
     for each in sorted(declared_sizes(request), key=lambda each: hasattr(each.dim, "root")):
-        size, root = (
-            stand_ins[id(each.tensor)].shape[each.axis],
-            getattr(each.dim, "root", each.dim),
-        )
-        from_root = getattr(each.dim, "fn", int)
-        scale, scaled = from_root(1) - from_root(0), size - from_root(0)
-        lowest, highest = getattr(each.dim, "min", None), getattr(each.dim, "max", None)
-        facts = [scaled % scale == 0, size >= (lowest or 0)]
-        facts += [size <= highest] if isinstance(highest, int) else []
-        if not all(map(recording.holds_for_example, facts)):
-            refuse(each, "which its declaration rules out")
-        assumptions.declared += [shapes.expression(x) for x in facts if not recording.known(x)]
+        size = shapes.expression(stand_ins[id(each.tensor)].shape[each.axis])
+        root, from_root = getattr(each.dim, "root", each.dim), getattr(each.dim, "fn", int)
+        scale, offset = from_root(1) - from_root(0), from_root(0)
         name = root if isinstance(root, str) else getattr(root, "__name__", None)
-        first, unit = firsts.setdefault(name, (scaled, scale)) if name else (scaled, scale)
-        is_related = scaled * unit == first * scale
-        if not recording.holds_for_example(is_related):
-            if not isinstance(root, str):
-                refuse(each, f"which does not fit the other axes that are declared with {name}")
-        elif not recording.known(is_related):
-            assumptions.assume(
-                recording.env, shapes.expression(is_related), "broadcast", "declared"
-            )
-            assume(is_related)
+        first, unit = firsts.setdefault(name, (size - offset, scale)) if name else (size, 1)
+        highest = getattr(each.dim, "max", None)
+        facts = [
+            sympy.Eq(size * unit, first * scale + offset * unit),
+            sympy.Eq(shapes.Mod(size - offset, scale), 0),
+            size >= (getattr(each.dim, "min", None) or 0),
+            size <= highest if isinstance(highest, int) else sympy.true,
+        ]
+        if all(holds(fact, shapes.example_sizes(recording.env)) for fact in facts):
+            recording.assumptions.declared += [fact for fact in facts if fact.free_symbols]
+        elif not isinstance(root, str):
+            length = each.tensor.shape[each.axis]
+            reason = f"Axis {each.axis} of {each.name} is {length}, which dynamic_shapes rules out."
+            raise Refusal(reason, advice.BAD_CALL)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Assumptions:
     on_sizes: dict[tuple[Formula, ...], Assumption] = field(default_factory=dict)
     #: The guards of the reader's own program, with a symbol for each axis of each input.
     on_axes: list[Formula] = field(default_factory=list)
-    #: The ranges that the reader declared. One is enforced only where it settles a question.
+    #: What the reader declared about the sizes. It is enforced where it settles a question.
     declared: list[Formula] = field(default_factory=list)
     #: Answers to operators about sizes that depend on data, which still need a node.
     unenforced: list[tuple[torch.SymBool, bool]] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Assumptions:
             self.on_sizes[condition, *path] = Assumption(condition, kind, source, path)
 
     def by_declaration(self, env: ShapeEnv, condition: Formula) -> bool | None:
-        """The truth of a condition within the declared ranges, which the file then enforces."""
+        """The truth of a condition by the reader's declarations, which the file then enforces."""
         facts = [*self.region.all_facts(), *self.declared]
         answer = shapes.certain_value(env, condition, facts) if self.declared else None
         if answer is None:

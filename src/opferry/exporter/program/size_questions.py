@@ -83,15 +83,16 @@ class OperatorAnswers:
         if (known := self.known(env, condition)) is not None:
             return bool(known)
         if condition.free_symbols <= shapes.example_sizes(env).keys():
-            self.assumptions.assume(env, condition, self.kind_of_need(), self.source())
+            kind = self.kind_of_need(condition)
+            self.assumptions.assume(env, condition, kind, self.source())
         if self.trusts_example() or self.is_local(condition):
             return ask()
         self.assumptions.region.learn(condition)
         return True
 
-    def kind_of_need(self) -> Kind:
+    def kind_of_need(self, condition: Formula) -> Kind:
         """Whether PyTorch itself needs the condition, or only tracing does."""
-        return "broadcast" if askers.is_broadcasting() else "need"
+        return "broadcast" if condition.is_Equality and askers.is_broadcasting() else "need"
 
     def is_local(self, formula: Formula) -> bool:
         """Whether no other region knows any symbol of the formula."""
@@ -126,7 +127,7 @@ class OperatorAnswers:
         frame = askers.asker()
         if only_checks(Site(frame.f_code.co_filename, frame.f_lineno)):
             return (
-                self.decide(env, question, ask, self.kind_of_need())
+                self.decide(env, question, ask, self.kind_of_need(question))
                 if is_of_sizes
                 else sympy.sympify(is_true)
             )

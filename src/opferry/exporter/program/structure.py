@@ -222,19 +222,28 @@ class _Cutter:
     def _branch(self, joins: list[Any]) -> None:
         block, condition = joins[0].args[:2]
         sides = [(self._nodes_in(block + k), [join.args[2 + k] for join in joins]) for k in (0, 1)]
-        if _outline(*sides[0]) == _outline(*sides[1]):
-            return self._fold(joins, *(nodes for nodes, _ in sides))
+        both = sorted(sides[0][0] + sides[1][0])
+        is_same = _outline(*sides[0]) == _outline(*sides[1])
+        if is_same or all(map(_is_trivial, both)):
+            return self._fold(joins, both, sides[1][0] * is_same)
         operands = list(dict.fromkeys(n for side in sides for n in self._operands(*side)))
         graphs = [self._subgraph(nodes, operands, results, joins[0]) for nodes, results in sides]
-        old = sorted(sides[0][0] + sides[1][0])
-        self._call("branch", run_branch, (condition, *graphs, operands), joins, old)
+        self._call("branch", run_branch, (condition, *graphs, operands), joins, both)
 
-    def _fold(self, joins: list[Node], then: list[Node], otherwise: list[Node]) -> None:
-        """The sides have turned out the same, so the first one stands for both."""
-        self.region |= dict.fromkeys(then, self.region[joins[0]])
+    def _fold(self, joins: list[Any], nodes: list[Node], repeated: list[Node]) -> None:
+        """Do without an ``If``: the second side repeats the first, or both only pick numbers."""
+        region = self.region[joins[0]]
+        self.region |= dict.fromkeys(nodes, region)
         for join in joins:
-            join.target, join.args = _aten.clone.default, (join.args[2],)
-        for node in reversed(otherwise):
+            _, condition, then, otherwise = join.args
+            join.target, join.args = _aten.clone.default, (then,)
+            if not repeated:
+                flag = self._add(
+                    _aten.scalar_tensor.default, (condition,), {"dtype": torch.bool}, region, join
+                )
+                flag.meta["val"] = join.meta["val"].new_empty((), dtype=torch.bool)
+                join.target, join.args = _aten.where.self, (flag, then, otherwise)
+        for node in reversed(repeated):
             self.graph.erase_node(node)
 
     def _loop(self, lasts: list[Any]) -> None:
@@ -255,6 +264,14 @@ class _Cutter:
 
 def _is_size(node: Node) -> bool:
     return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
+
+
+def _is_trivial(node: Node) -> bool:
+    """Whether the node only hands on one number, which cannot fail."""
+    return (
+        node.target in (_aten.clone.default, _aten.scalar_tensor.default)
+        and not node.meta["val"].dim()
+    )
 
 
 def _outline(nodes: list[Node], results: list[Node]) -> list[object]:

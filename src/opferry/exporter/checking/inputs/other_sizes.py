@@ -52,7 +52,7 @@ class OtherSizes:
         """For each side of a branch on sizes, what leads there."""
         for region in self.regions[1:]:
             if not any(each.is_discarded for each in region.outwards()):
-                path = self.resizer.in_free_symbols(region.all_facts())
+                path = self.resizer.changeable(region.all_facts())
                 if not any(all(holds(each, sizes) for each in path) for sizes in self.tried):
                     yield path
 

@@ -34,9 +34,16 @@ class Resizer:
         self.axes: dict[tuple[int, int], Formula] = {}
         self.example: Sizes = {}
         hints = shapes.example_sizes(self.env) if self.env else {}
+        #: Tracing gives each axis a symbol of its own, even if the reader gave several one name.
+        self.tied: dict[Formula, Formula] = {}
+        for fact in assumptions.declared:
+            fact = self._in_free_symbols(fact)
+            if fact.is_Equality and fact.lhs.is_Symbol:
+                self.tied = {s: x.xreplace({fact.lhs: fact.rhs}) for s, x in self.tied.items()}
+                self.tied[fact.lhs] = fact.rhs
         for leaf, traced in traced_inputs(program, request):
             for axis, size in enumerate(getattr(traced, "shape", ())):
-                formula = shapes.expression(size)
+                formula = shapes.expression(size).xreplace(self.tied)
                 if (
                     leaf.shape[axis]
                     and not is_frozen(size)
@@ -45,16 +52,19 @@ class Resizer:
                     self.axes[id(leaf), axis] = formula
                     self.example.update({s: int(hints[s]) for s in formula.free_symbols})
         assumed = [each.formula for each in assumptions.on_sizes.values()]
-        self.assumed = self.in_free_symbols([*assumptions.declared, *assumed])
+        self.assumed = self.changeable([*assumptions.declared, *assumed])
         # These packages do not check an index against a size, and would crash on a smaller one.
         self.may_shrink = not any(
             origin_of(node).operator.startswith(("torch_scatter::", "torch_cluster::", "pyg::"))
             for node in call_nodes(program)
         )
 
-    def in_free_symbols(self, conditions: Sequence[Formula]) -> list[Formula]:
+    def _in_free_symbols(self, formula: Formula) -> Formula:
+        return self.env.replace(formula).xreplace(self.tied) if self.env else formula
+
+    def changeable(self, conditions: Sequence[Formula]) -> list[Formula]:
         """Those of the conditions that are about the sizes which can be changed."""
-        replaced = map(self.env.replace, conditions) if self.env else ()
+        replaced = map(self._in_free_symbols, conditions)
         return [each for each in replaced if set() < each.free_symbols <= self.example.keys()]
 
     def _affordable(self, symbol: Formula) -> tuple[int, int]:

@@ -15,8 +15,8 @@ from typing import Any
 import sympy
 import torch
 
-from opferry.compat import patching, proxies, shapes
-from opferry.compat.operators import assume, short_name
+from opferry.compat import patching, shapes
+from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
@@ -68,6 +68,9 @@ def _of_empty_axis(relation: Operation, a: Number, b: Number) -> Condition:
     usual, answer = relation(a, b), at_run_time(relation, a, b)
     if recording.plan.may_branch_at(site):
         recording.plan.size_branches.add(site)
+        if isinstance(b, int):
+            is_empty = negation(answer) if usual else answer
+            recording.empty_sizes[shapes.expression(is_empty)] = a
         return answer
     recording.require(
         answer if usual else negation(answer), f"{site} {EXPORTED_FOR} no axis is empty"
@@ -95,15 +98,6 @@ def _is_inexact(number: Number) -> bool:
     """Whether it is a float from the data, which may be NaN, and whose sums round."""
     symbols = shapes.expression(number).free_symbols if isinstance(number, torch.SymFloat) else ()
     return any(not symbol.is_integer for symbol in symbols)
-
-
-def _is_from_data(number: Number) -> bool:
-    """Whether the integer may be any, and is no size."""
-    symbols = shapes.expression(number).free_symbols
-    nodes = (proxies.node_of_symbol(CURRENT.get().tracer, symbol) for symbol in symbols)
-    return any(
-        node and short_name(node.target) in ("item", "_local_scalar_dense") for node in nodes
-    )
 
 
 def _doubles(*numbers: Number) -> list[torch.Tensor]:
@@ -142,10 +136,13 @@ def require_int64(number: torch.Tensor) -> None:
 def _may_overflow(operation: Operation, a: Number, b: Number) -> bool:
     is_small = [isinstance(x, int) and abs(x) < _SMALL for x in (a, b)]
     if operation in (operator.pow, operator.lshift):
-        return not is_small[1] or b > 3 or _is_from_data(a)
+        return not is_small[1] or b > 3 or CURRENT.get().is_from_data(a)
     if operation is not operator.mul and any(is_small):
         return False
-    return any(_is_from_data(x) or (isinstance(x, int) and abs(x) >= _SMALL**2) for x in (a, b))
+    return any(
+        CURRENT.get().is_from_data(x) or (isinstance(x, int) and abs(x) >= _SMALL**2)
+        for x in (a, b)
+    )
 
 
 def _compute(operation: Operation, a: Number, b: Number) -> Number:
@@ -164,7 +161,9 @@ def _compute(operation: Operation, a: Number, b: Number) -> Number:
         else:
             require_no_error(on_tensors(operator.ne, b, 0) if _is_inexact(b) else b != 0)
     are_integers = number_type(a) is int and number_type(b) is int
-    if operation is operator.pow and (is_inexact or not are_integers and _is_from_data(a)):
+    if operation is operator.pow and (
+        is_inexact or not are_integers and CURRENT.get().is_from_data(a)
+    ):
         return partial_function(operation, a, b)
     if is_inexact:
         return on_tensors(operation, a, b)

@@ -223,6 +223,7 @@ def for_each(
         step = position["step"]
         if isinstance(step, int):
             first.step = step
+        recording.small |= shapes.symbols_in([step])
         recording.region.learn(shapes.expression(step) >= sympy.Integer(first.step))
         if steps.count is not None:
             recording.region.learn(shapes.expression(step < steps.count))

@@ -68,7 +68,7 @@ class Exit:
                     for size, other, (_, region) in zip(
                         sizes, sizes[::-1], given[::-1], strict=True
                     )
-                    if recording.is_visible(size) and recording.known(size == other, region)
+                    if recording.is_visible(size) and recording.are_equal(size, other, region)
                 ]
             self.size.append(next(filter(recording.is_visible, fits), markers.UNKNOWN))
 

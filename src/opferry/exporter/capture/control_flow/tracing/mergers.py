@@ -1,8 +1,10 @@
 """Where merging the sides of a branch differs from merging the passes of a loop."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opferry.compat import shapes
@@ -11,10 +13,12 @@ from opferry.exporter.capture.control_flow.tracing.merging import PLAIN, Build, 
 from opferry.exporter.capture.control_flow.values import (
     Choice,
     Lost,
+    Number,
     Value,
     negation,
     number_type,
 )
+from opferry.exporter.program.assumptions import EXPORTED_FOR
 from opferry.exporter.state.holders import UNBOUND, holders_of
 from opferry.exporter.state.snapshot import Key
 
@@ -38,6 +42,31 @@ class BranchMerger(Merger):
 
     def _is_treated(self, treatment: Treatment) -> bool:
         return self.recording.plan.has(self.site, treatment)
+
+    def _one_formula(self, a: Number, b: Number) -> Build | None:
+        recording = self.recording
+        for side, (own, other) in enumerate(((a, b), (b, a))):
+            region, formula = self.regions[side], shapes.expression(other)
+            if not all(
+                recording.is_visible(x) and not shapes.expression(x).has(*shapes.DIVISIONS)
+                for x in (a, b)
+            ):
+                return None
+            if recording.are_equal(own, other, region):
+                return lambda other=other: other  # type: ignore[misc]
+            if shapes.expression(own) == 0 and formula in recording.may_be_zero(region):
+                return functools.partial(self._length_of_cache, other, side)
+        return None
+
+    def _length_of_cache(self, length: Number, empty_side: int) -> Number:
+        """``0 if x.numel() == 0 else x.shape[k]`` stays a size, unless another axis is empty."""
+        is_empty = negation(self.condition) if empty_side else self.condition
+        is_zero = (torch.scalar_tensor(length, dtype=torch.int64) == 0).item()
+        message = (
+            f"{self.site} {EXPORTED_FOR} a tensor is empty only along the axis that it measures"
+        )
+        self.recording.require(negation(is_empty) | is_zero, message)  # type: ignore[operator]
+        return length
 
     def _logic(self, a: Value, b: Value) -> Build | None:
         for x in (a, b):

@@ -291,11 +291,16 @@ class Merger:
         if len(formulas) == 1 and self.recording.is_visible(first) and (is_plain or given[1:]):
             self.outline += formulas
             return lambda: first
+        if kind is int and given[1:] and (build := self._one_formula(*numbers)):
+            return build
         if kind is not bool and self._keeps_apart and len(given) == 2:
             raise Conflict(*map(kind_of, numbers))
         if kind is bool and (build := self._logic(*numbers)):
             return build
         is_count = kind is int and all(self.recording.known(x >= 0, r) for x, r in given)
+        is_small = not self.regions[1].is_loop and not any(
+            self.recording.is_from_data(x) for x, _ in given
+        )
         self.outline += [kind, is_count]
         make = functools.partial(functools.partial, torch.scalar_tensor, dtype=DTYPES[kind])
         tensor = self._pair(*(None if x is UNBOUND else make(x) for x in numbers))
@@ -304,11 +309,16 @@ class Merger:
             value = tensor().item()
             for symbol in shapes.expression(value).free_symbols if kind is not bool else ():
                 self.recording.merged[symbol] = self.site, False
+                self.recording.small |= {symbol} if is_small else set()
             if is_count:
                 assume(value >= 0)
             return value
 
         return number
+
+    def _one_formula(self, a: Number, b: Number) -> Build | None:
+        """One of two integers, if it can stand for the other too."""
+        return None
 
     def _logic(self, a: Value, b: Value) -> Build | None:
         """Two conditions as one formula, if that can be done."""

@@ -47,8 +47,8 @@ class ModelAnswers(OperatorAnswers):
     def operator(self) -> str:
         return self.recording.operator
 
-    def kind_of_need(self) -> Kind:
-        return "check" if sources.may_be_caught() else super().kind_of_need()
+    def kind_of_need(self, condition: Formula) -> Kind:
+        return "check" if sources.may_be_caught() else super().kind_of_need(condition)
 
     def expect(self, env: ShapeEnv, condition: Formula, ask: Callable[[], bool]) -> bool:
         recording = self.recording

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opferry.compat import proxies, shapes
-from opferry.compat.operators import OpOverload, assume
+from opferry.compat.operators import OpOverload, assume, short_name
 from opferry.compat.shapes import Formula, ShapeEnv
 from opferry.exporter.capture.control_flow.plan import Plan, Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
@@ -72,6 +72,10 @@ class Recording:
         self.twins: dict[int, list[Twin]] = {}
         #: For each symbol of a merged size or number, its line, and whether it may be a size of 1.
         self.merged: dict[Formula, tuple[Site, bool]] = {}
+        #: The merged integers that are made of sizes alone, and so cannot overflow.
+        self.small: set[Formula] = set()
+        #: By the condition that says so: a size that is 0, though tracing takes it for positive.
+        self.empty_sizes: dict[Formula, Number] = {}
         #: Carried through every block like a variable of the model.
         self.hidden: dict[str, Tensor] = {}
         #: Nodes that no result may depend on, each with the refusal that says why.
@@ -162,6 +166,26 @@ class Recording:
     def is_of_sizes(self, value: Number) -> bool:
         """Whether the sizes of the inputs decide it, and their values do not."""
         return shapes.expression(value).free_symbols <= shapes.example_sizes(self.env).keys()
+
+    def is_from_data(self, number: Number) -> bool:
+        """Whether the integer may be any, and is no size."""
+        symbols = shapes.expression(number).free_symbols - self.small
+        nodes = filter(None, (proxies.node_of_symbol(self.tracer, symbol) for symbol in symbols))
+        return any(short_name(node.target) in ("item", "_local_scalar_dense") for node in nodes)
+
+    def may_be_zero(self, region: Region) -> set[Formula]:
+        """The input sizes of which at least one is 0 in a side that a test for that leads to."""
+        return shapes.symbols_in([self.empty_sizes.get(fact) for fact in region.facts])
+
+    def are_equal(self, a: Number, b: Number, region: Region) -> bool:
+        """Whether two sizes are the same wherever the region runs."""
+        gap, symbols = shapes.expression(a) - shapes.expression(b), self.may_be_zero(region)
+        are_equal_if_empty = (
+            symbols
+            and not gap.has(*shapes.DIVISIONS)
+            and all(gap.xreplace({s: 0}) == 0 for s in symbols)
+        )
+        return bool(are_equal_if_empty or self.known(a == b, region))
 
     def token(self) -> Tensor:
         """A zero that comes after every check so far."""
