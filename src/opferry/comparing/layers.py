@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from opferry.comparing.report import Step
 from opferry.comparing.stepping import Held, leading_to, run_in_steps
-from opferry.ort.native.matching import constant, inputs_of
+from opferry.ort.native.matching import inputs_of
+from opferry.graph.editing import fixed_array
 
 Floats = Iterator[tuple[ir.Value, np.ndarray]]
 
@@ -93,7 +94,7 @@ def _floats(model: ir.Model, feeds: Held, fuses: bool = False) -> Floats:
 def _scaling(value: ir.Value) -> tuple[float, float] | None:
     """A quantised operator takes the scale and the zero point right after the value."""
     for node, index in value.uses():
-        scale, zero = map(constant, inputs_of(node, index + 3)[-2:])
+        scale, zero = map(fixed_array, inputs_of(node, index + 3)[-2:])
         is_quantised = node.op_type.startswith(("QLinear", "QGemm", "Dequantize"))
         if is_quantised and scale is not None and scale.size == 1 and scale.dtype.kind == "f":
             return scale.item(), 0 if zero is None else zero.item()

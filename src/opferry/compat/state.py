@@ -13,7 +13,8 @@ from opferry.compat.patching import patched
 
 #: Attributes that PyTorch keeps for itself. No model changes what they mean.
 MODULE_BOOKKEEPING = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "__wrapped__"}
-MODULE_BOOKKEEPING -= {"_parameters", "_buffers", "_modules", "training"}
+MODULE_BOOKKEEPING -= {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
+MODULE_BOOKKEEPING -= {"training", "_forward_hooks", "_forward_pre_hooks"}
 _WITH_HOOKS = torch.nn.Module._call_impl
 TENSOR_BOOKKEEPING = {
     *vars(FakeTensorMode().from_tensor(torch.empty(0))),
