@@ -62,6 +62,7 @@ class CountEveryLoop(NodePass):
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         if node.inputs[0] is None:
             count = ir.node("Constant", [], {"value": ir.tensor(2**63 - 1, ir.DataType.INT64)})
+            count.outputs[0].name = f"{node.outputs[0].name}_trips"
             node.prepend(count)
             node.replace_input_with(0, count.outputs[0])
 

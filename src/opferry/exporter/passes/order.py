@@ -49,6 +49,7 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         MendFourierTransforms(),
         PlaceGuards() if request.exact else DropGuards(),
         *([KeepNegativeZeros(), GuardMaxPools(), MakeWeightsUnsigned()] if request.exact else []),
+        NameSubgraphsApart(),  # The next pass infers shapes, which goes by the values' names.
         WidenMissingTypes(),  # Late, so that the other passes may use any type.
         CastBeforeTranspose(),  # The pass before it makes such nodes.
         HideFloat64Nodes(),  # After every pass that makes float64 nodes.
