@@ -51,8 +51,9 @@ def test_our_bug_is_reported_though_the_stock_translation_takes_over(monkeypatch
 def test_an_exception_in_a_capture_patch_is_reported_as_our_bug(monkeypatch):
     monkeypatch.setattr(splitting, "_pieces", None)
     model, sizes = Function(lambda x: x.tensor_split(2)), (({0: torch.export.Dim.DYNAMIC},),)
-    with pytest.warns(UserWarning, match="(?s)capture patch raised TypeError.*bug in opferry"):
-        opferry.diagnose(model, (X,), dynamic_shapes=sizes, check=False)
+    finding = only(opferry.diagnose(model, (X,), dynamic_shapes=sizes, check=False))
+    assert "capture patch raised TypeError" in finding.message
+    assert "bug in opferry" in finding.advice
 
 
 def test_an_exception_in_a_graph_pass_is_reported_as_our_bug(monkeypatch):

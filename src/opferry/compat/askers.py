@@ -1,6 +1,7 @@
 """Which part of PyTorch asks a question about a size, as the stack shows."""
 
 import itertools
+import linecache
 import os
 import sys
 import traceback
@@ -14,7 +15,7 @@ _ON_THE_WAY = ("sym_node.py", "symbolic_shapes.py", "recording.py", "askers.py",
 _ON_THE_WAY += ("_questions.py", "python_numbers.py", os.path.join("compat", "shapes.py"))
 _ON_THE_WAY += (os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py")
 _BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "_broadcast_in_dim_meta"}
-_ABOUT_LAYOUT = ("contiguous", "stride", "memory_format", "overlapping", "channels_last")
+_ABOUT_LAYOUT = ("contiguous", "_stride", "strides", ".stride(", "memory_format", "overlapping", "channels_last")
 #: The sizes and values of these follow one formula. What they ask only picks a layout or a kernel.
 _ONE_FORMULA = {
     *("convolution", "convolution_backward", "linear", "matmul", "scaled_dot_product_attention"),
@@ -68,5 +69,7 @@ def is_broadcasting() -> bool:
 
 def decides_layout_only(called: str) -> bool:
     """Whether no answer changes a size or a value. ``called`` names the call that the model is in."""
-    is_of_layout = any(word in asker().f_code.co_name for word in _ABOUT_LAYOUT)
+    frame = asker()
+    code = frame.f_code.co_name + linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    is_of_layout = any(word in code for word in _ABOUT_LAYOUT)
     return is_of_layout or (_operator() or called.rpartition(".")[2]) in _ONE_FORMULA

@@ -33,10 +33,10 @@ X = torch.rand(2, 6, generator=torch.Generator().manual_seed(0)) * 4 + 0.5
         (torch.relu, aten.relu.default, lambda x: op.Identity(x), "times -30"),
     ],
 )
-def test_a_translation_that_fails_on_other_values_gets_a_warning(
+def test_a_translation_that_fails_on_other_values_is_refused(
     function, overload, translation, said
 ):
-    with pytest.warns(UserWarning, match=f"(?s){overload.__name__.split('.')[0]}.*{said}"):
+    with pytest.raises(opferry.ExportError, match=f"(?s){overload.__name__.split('.')[0]}.*{said}"):
         opferry.export(Function(function), (X,), custom_translation_table={overload: translation})
 
 
@@ -51,7 +51,7 @@ def test_a_mask_of_ones_is_tried_with_padding(dtype):
         (X, torch.ones(2, 6, dtype=dtype)),
         {aten.cumprod.default: lambda x, dim: op.Identity(x)},
     )
-    with pytest.warns(UserWarning, match="(?s)cumprod.*padding"):
+    with pytest.raises(opferry.ExportError, match="(?s)cumprod.*padding"):
         opferry.export(Masked(), inputs, custom_translation_table=table)
 
 
@@ -73,15 +73,14 @@ def test_a_loop_that_never_ends_on_a_probe_is_stopped(monkeypatch):
     def halve_until_small(x):
         return torch.while_loop(lambda x: x.max() < 100, lambda x: (x.exp2() * x,), (x,))
 
-    monkeypatch.setattr(verification, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(verification, "_LEAST_SECONDS", 0.2)
     opferry.export(Function(magnitude), (X,))
-    monkeypatch.setattr(verification, "_PROBE_SECONDS", None)
     opferry.export(Function(halve_until_small), (X,))
 
 
-def test_an_ordinary_network_runs_once():
+def test_an_ordinary_network_runs_once(capsys):
     layers = nn.Conv1d(2, 2, 3), nn.BatchNorm1d(2), nn.ReLU(), nn.Linear(4, 3), nn.Softmax(-1)
-    model, calls = nn.Sequential(*layers).eval(), []
-    model.register_forward_hook(lambda *_: calls.append(torch.compiler.is_exporting()))
+    model = nn.Sequential(*layers).eval()
+    model.register_forward_hook(lambda *_: print(torch.compiler.is_exporting()))
     opferry.export(model, (X[None],))
-    assert calls.count(False) == 1
+    assert capsys.readouterr().out.count("False") == 1

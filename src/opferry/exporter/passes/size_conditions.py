@@ -70,6 +70,10 @@ def enforce_assumptions(program: ExportedProgram, model: ir.Model, report: Repor
     axes, inputs = _axes(model), list(model.graph.inputs)
     sizes = {s: inputs[place].shape[axis] for s, (place, axis) in axes.items()}  # type: ignore[index]
     fixed = {s: sympy.Integer(size) for s, size in sizes.items() if isinstance(size, int)}
+    # Tracing also gives symbols to a few constants.
+    given = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    free = axes.keys() | shapes.symbols_in(list(given))
+    fixed |= {s: size for s, size in shapes.example_sizes(env).items() if s not in free}
     names = {s: f"{inputs[place].name}.shape[{axis}]" for s, (place, axis) in axes.items()}
     conditions, narrowing = {}, []
     for each in _unproved(program, env):

@@ -125,7 +125,8 @@ class OperatorAnswers:
         # A size that depends on data is taken for a large one.
         is_true = holds(question, self.assumptions.region.witness(env, question))
         frame = askers.asker()
-        if only_checks(Site(frame.f_code.co_filename, frame.f_lineno)):
+        is_needed = is_true and askers.is_broadcasting()
+        if is_needed or only_checks(Site(frame.f_code.co_filename, frame.f_lineno)):
             return (
                 self.decide(env, question, ask, self.kind_of_need(question))
                 if is_of_sizes

@@ -33,7 +33,7 @@ def grows(formula: Formula) -> bool:
     """Whether the size never gets smaller when an input's size gets larger."""
     kind, parts = type(formula).__name__, formula.args
     if kind == "Mul":
-        return all(grows(each) and each.is_nonnegative for each in parts)
+        return all(grows(each) and (each.is_Symbol or each.is_nonnegative) for each in parts)
     if kind == "FloorDiv":
         return grows(parts[0]) and bool(parts[1].is_Integer and parts[1] > 0)
     return formula.is_Atom or (kind in ("Add", "Min", "Max") and all(map(grows, parts)))

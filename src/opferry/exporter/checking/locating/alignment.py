@@ -4,6 +4,7 @@
 remembers the captured call that it came from.
 """
 
+from opferry.exporter.diagnostics.origin import source_of_trace
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,7 @@ def _results_by_call(graph: torch.fx.Graph) -> dict[Any, list[list[Node]]]:
                 (first_node[calls[user]], position[user], user.all_input_nodes.index(node))
                 for user in users
             )
-            key = (node.meta.get("stack_trace"), call[1], value.dtype, value.dim())
+            key = (source_of_trace(node.meta.get("stack_trace")), call[1], value.dtype, value.dim())
             results[key].setdefault(call[0], []).append((use, node))
     return {
         key: [[node for _, node in sorted(handed_on)] for handed_on in by_call.values()]

@@ -91,7 +91,7 @@ def _blame(evidence: Evidence, node: Node) -> Finding:
     ]
     names = dict.fromkeys(origin_of(each) for each in merged)
     if len(names) > 1:
-        how += "; merged into one step: " + ", ".join(filter(None, (n.source for n in names)))
+        how += "; merged into one step: " + ", ".join(dict.fromkeys(n.source for n in names if n.source))
     operator = " + ".join(dict.fromkeys(name.operator for name in names))
     message = f"The first wrong result: {how}."
     return Finding("mismatch", operator, next(iter(names)).source, message, advice.WRONG_NUMBERS)

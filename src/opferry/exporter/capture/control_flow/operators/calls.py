@@ -19,12 +19,12 @@ from opferry.exporter.capture.control_flow.operators.builtins import replacement
 from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.syntax.converting import converted, provided, rebuilt
+from opferry.exporter.capture.control_flow.syntax.converting import as_written, converted, provided, rebuilt
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import note_failure
 from opferry.exporter.capture.control_flow.values import Value, has_run, is_traced
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.origin import is_model
+from opferry.exporter.diagnostics.origin import OURS, is_model
 from opferry.exporter.state.holders import CachedFunction, read
 from opferry.exporter.state.preserving import CALLED
 
@@ -37,6 +37,8 @@ _PLAIN = type(None) | int | float | str | bytes | type | torch.dtype | torch.dev
 # These call the functions that they are given, and keep none of them.
 _HIGHER_ORDER = ("_functools", "itertools", "torch.func", "torch._functorch", "torch.autograd")
 _HIGHER_ORDER += ("torch.utils.checkpoint", "torch.utils._pytree")
+# These compile the functions that they are given, from their bytecode.
+_COMPILING = ("torch._higher_order_ops", "torch.ops.higher_order", "torch.nn.attention")
 # These only move or show a value, so text or a list that depends on the input is safe with them.
 _HANDING_ON = {"append", "extend", "insert", "update", "setattr", "__setattr__", "__setitem__"}
 _HANDING_ON |= {"isinstance", "type", "id", "list", "tuple", "dict", "hasattr", "callable", "write"}
@@ -116,7 +118,7 @@ def _converted_function(function: FunctionType) -> Function | None:
     # A decorator of PyTorch's or Python's, such as no_grad, holds the function in its closure.
     wrapped = vars(function).get("__wrapped__")
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    for name, cell in cells if wrapped else ():
+    for name, cell in cells if wrapped and not function.__code__.co_filename.startswith(OURS) else ():
         if read(cell).get("") is wrapped:
             inner = callee(wrapped)
             return inner and rebuilt(function, function.__code__, **{name: CellType(inner)})
@@ -190,6 +192,8 @@ def _call_unconverted(
             [_as_callback(x) for x in args],
             {k: _as_callback(x) for k, x in kwargs.items()},
         )
+    if package.startswith(_COMPILING):
+        args, kwargs = pytree.tree_map(as_written, (args, kwargs))
     try:
         return sources.as_model(function, *args, **kwargs)
     except Exception as error:

@@ -2,11 +2,13 @@
 
 import __future__
 
+from opferry.exporter.state.holders import read
 import ast
 import dis
 import functools
 import pickle
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ Definition = ast.FunctionDef | ast.Lambda
 RUNTIME = ModuleType("opferry.runtime")
 # A function that looks at the stack would find other frames there.
 _SEE_THE_STACK = {"_getframe", "currentframe", "f_back", "f_locals"}
+_ORIGINALS: MutableMapping[CodeType, CodeType | None] = weakref.WeakKeyDictionary()
 
 
 def provided(value: Provided) -> Provided:
@@ -110,7 +113,12 @@ def _converted_code(code: CodeType, path: str) -> CodeType | None:
         new = _compiled(rewriting.rewritten(pickle.loads(copies)), code)
     except (NotImplementedError, SyntaxError):
         return None
-    return _linked(new, code.co_name) if {*new.co_freevars} <= {*code.co_freevars} else None
+    if not {*new.co_freevars} <= {*code.co_freevars}:
+        return None
+    new = _linked(new, code.co_name)
+    written = {(each.co_name, each.co_firstlineno): each for each in _within(code)}
+    _ORIGINALS.update((each, written.get((each.co_name, each.co_firstlineno))) for each in _within(new))
+    return new
 
 
 def is_converted(code: CodeType) -> bool:
@@ -118,7 +126,7 @@ def is_converted(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is CONVERTED
 
 
-def rebuilt(function: FunctionType, code: CodeType, **cells: CellType) -> FunctionType:
+def rebuilt(function: FunctionType, code: CodeType, /, **cells: CellType) -> FunctionType:
     """A function like this one, with other code or other cells."""
     cells = (
         dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)) | cells
@@ -135,3 +143,14 @@ def converted(function: FunctionType) -> FunctionType | None:
         return function
     code = _converted_code(function.__code__, function.__code__.co_filename)
     return code and rebuilt(function, code)
+
+
+def as_written(value: object) -> object:
+    """A function that converted code has defined, as the model's own code would have."""
+    code = isinstance(value, FunctionType) and _ORIGINALS.get(value.__code__)
+    if not code or not {*code.co_freevars} <= {*value.__code__.co_freevars}:  # type: ignore[attr-defined]
+        return value
+    assert isinstance(value, FunctionType)
+    held = zip(value.__code__.co_freevars, map(read, value.__closure__ or ()), strict=True)
+    inner = {name: each[""] for name, each in held if type(each.get("")) is FunctionType and each[""] is not value}
+    return rebuilt(value, code, **{name: CellType(as_written(x)) for name, x in inner.items()})
