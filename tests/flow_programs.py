@@ -40,14 +40,16 @@ RESULT = "return a + 2 * b + box['t'] + k + f + box['n'] + torch.stack(items).su
 SIZES = "len(x); x.shape[0]; a.size(0); y.shape[0]; x.numel(); len(x[1:]); x[::2].shape[0]"
 INTEGERS = """k; k + 1; SIZE; SIZE // 2; SIZE % 3; -SIZE // 4; len(items); box['n']; min(SIZE, 3)
     max(SIZE, 1); int(TENSOR.sum()); (TENSOR > 0).sum().item(); k * 3 % 7; round(k * 7, -1)
-    len(TENSOR[TENSOR > 0]); int(f > 1); abs(k - 4); math.ceil(SIZE / 3); len(str(3)); 2 ** (k % 4)"""
+    len(TENSOR[TENSOR > 0]); int(f > 1); abs(k - 4); math.ceil(SIZE / 3); len(str(3))
+    2 ** (k % 4)"""
 FLOATS = """f * 0.5; f + 0.25; TENSOR.sum().item(); float(y.sum()); SIZE / 4; max(f, 0.75); f % 2
     abs(f) ** 0.5; 1 / (INTEGER + 0.5); SETTINGS['gain']; math.floor(f) + 0.5; -f"""
 TENSORS = "a; a; b; b; x; box['t']"
 VALUES = """TENSOR; TENSOR; TENSOR + 1; -TENSOR; TENSOR * 0.5; TENSOR.clamp(-1, 1); TENSOR.flip(0)
     TENSOR + INTEGER; TENSOR * FLOAT; TENSOR + y.sum(0); helper(TENSOR, SIZE); TENSOR.clone()
     TENSOR + TENSOR[:2].sum(0); TENSOR[:]; TENSOR + (TENSOR * y).sum() / len(y)
-    TENSOR if TEST else TENSOR * 2; TENSOR + sum(r.sum() for r in y); TENSOR + torch.ones(SIZE).sum()"""
+    TENSOR if TEST else TENSOR * 2; TENSOR + sum(r.sum() for r in y)
+    TENSOR + torch.ones(SIZE).sum()"""
 TESTS = """TENSOR.sum() > 0; TENSOR.sum() < 4; (TENSOR > 2).any(); y.sum() > 0; SIZE > 4; SIZE == 1
     SIZE == 0; SIZE % 2; SIZE >= 16; SIZE * len(y) == 49; len(x) == len(y); k > 2; f > 0.5; f != f
     0 in x.shape; a is b; a is box['t']; isinstance(SIZE, int); SIZE in (3, 7); not items[1:]
@@ -61,8 +63,9 @@ STATEMENTS = """a = VALUE; a = VALUE; b = VALUE; b = VALUE; a, b = b, a; b = a; 
 STATE = """self.calls += 1; k += self.calls % 3; self.peak.add_(y.sum()); a = a + self.peak
     SETTINGS['gain'] = FLOAT; self.calls = max(self.calls, SIZE)
     f = f if self.last is None else self.last.sum().item()"""
-RISKS = """f = 1 / (INTEGER); k = 7 // (INTEGER); f = math.sqrt(FLOAT); a = a + TENSOR[TENSOR > 1].max()
-    b = b + y[2]; a = a + y; k = [1, 2][INTEGER]; a = a + x.view(2, -1).sum(); f = float(y.numpy().sum())"""
+RISKS = """f = 1 / (INTEGER); k = 7 // (INTEGER); f = math.sqrt(FLOAT); b = b + y[2]
+    a = a + TENSOR[TENSOR > 1].max(); a = a + y; k = [1, 2][INTEGER]
+    a = a + x.view(2, -1).sum(); f = float(y.numpy().sum())"""
 CHOICES = {
     name: [each.strip() for line in text.splitlines() for each in line.split(";")]
     for name, text in {

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from opferry.comparing.report import Step
 from opferry.comparing.stepping import Held, leading_to, run_in_steps
-from opferry.ort.native.matching import inputs_of
 from opferry.graph.editing import fixed_array
+from opferry.ort.native.matching import inputs_of
 
 Floats = Iterator[tuple[ir.Value, np.ndarray]]
 

@@ -15,30 +15,15 @@ _ON_THE_WAY = ("sym_node.py", "symbolic_shapes.py", "recording.py", "askers.py",
 _ON_THE_WAY += ("_questions.py", "python_numbers.py", os.path.join("compat", "shapes.py"))
 _ON_THE_WAY += (os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py")
 _BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "_broadcast_in_dim_meta"}
-_ABOUT_LAYOUT = ("contiguous", "_stride", "strides", ".stride(", "memory_format", "overlapping", "channels_last")
+_ABOUT_LAYOUT = ("contiguous", "_stride", "strides", ".stride(", "memory_format", "overlapping")
+_ABOUT_LAYOUT += ("channels_last",)
 #: The sizes and values of these follow one formula. What they ask only picks a layout or a kernel.
 _ONE_FORMULA = {
     *("convolution", "convolution_backward", "linear", "matmul", "scaled_dot_product_attention"),
-    *(
-        "view",
-        "_unsafe_view",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "contiguous",
-        "clone",
-    ),
-    *("copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat", "mean"),
-    *(
-        "batch_norm",
-        "instance_norm",
-        "group_norm",
-        "layer_norm",
-        "_fft_c2c",
-        "_fft_c2r",
-        "_fft_r2c",
-    ),
+    *("view", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "contiguous"),
+    *("clone", "copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat"),
+    *("mean", "batch_norm", "instance_norm", "group_norm", "layer_norm"),
+    *("_fft_c2c", "_fft_c2r", "_fft_r2c"),
     *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
 }
 
@@ -68,7 +53,7 @@ def is_broadcasting() -> bool:
 
 
 def decides_layout_only(called: str) -> bool:
-    """Whether no answer changes a size or a value. ``called`` names the call that the model is in."""
+    """Whether no answer changes a size or a value. ``called`` is the model's present call."""
     frame = asker()
     code = frame.f_code.co_name + linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     is_of_layout = any(word in code for word in _ABOUT_LAYOUT)

@@ -20,7 +20,7 @@ def _for_this_thread(ours: Any, theirs: Any) -> Any:
     def routed(*args: object, **kwargs: object) -> object:
         return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
-    return functools.update_wrapper(routed, ours) if hasattr(ours, "__wrapped__") else routed
+    return routed if isinstance(ours, type) else functools.update_wrapper(routed, ours)
 
 
 @contextlib.contextmanager

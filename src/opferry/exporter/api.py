@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from opferry.comparing.report import Caution, ExportError, Report
 from opferry.compat.operators import pytree
 from opferry.exporter.checking.steps import has_state, verify_steps
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.checking.verification import Checker
-from opferry.exporter.diagnostics.report import Caution, ExportError, Report
 from opferry.exporter.pipeline import LOCK, capture_again, note_unreached, run_pipeline
 from opferry.exporter.request.old_exporter import by_name, in_mode
 from opferry.exporter.request.options import Inputs, Model, as_inputs, as_model, read_request

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
+from opferry.comparing.report import Caution, Finding, Report, one_line, root_cause
 from opferry.compat.tracing import as_onnx_export
 from opferry.exporter.capture import dynamic_sizes
 from opferry.exporter.capture.control_flow.capturing import sides_taken
@@ -31,7 +32,6 @@ from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
-from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line, root_cause
 from opferry.exporter.passes.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for

@@ -33,9 +33,7 @@ X = torch.rand(2, 6, generator=torch.Generator().manual_seed(0)) * 4 + 0.5
         (torch.relu, aten.relu.default, lambda x: op.Identity(x), "times -30"),
     ],
 )
-def test_a_translation_that_fails_on_other_values_is_refused(
-    function, overload, translation, said
-):
+def test_a_translation_that_fails_on_other_values_is_refused(function, overload, translation, said):
     with pytest.raises(opferry.ExportError, match=f"(?s){overload.__name__.split('.')[0]}.*{said}"):
         opferry.export(Function(function), (X,), custom_translation_table={overload: translation})
 

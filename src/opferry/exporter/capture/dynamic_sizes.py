@@ -11,13 +11,13 @@ import torch
 from torch.export import Dim
 from torch.fx import traceback as fx_traceback
 
+from opferry.comparing.report import Finding
 from opferry.compat import shapes
 from opferry.compat.operators import pytree
 from opferry.compat.tracing import watching_ranges
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.diagnostics.report import Finding
 from opferry.exporter.program.solving import holds
 from opferry.exporter.request.declared_sizes import (
     declared_sizes,

@@ -2,11 +2,11 @@
 
 import torch
 
+from opferry.comparing.report import Finding, one_line, root_cause
 from opferry.compat import messages
 from opferry.compat.tracing import VALUE_NEEDED, UnsupportedOperatorException
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.diagnostics.report import Finding, one_line, root_cause
 from opferry.exporter.registry import Unsupported
 
 

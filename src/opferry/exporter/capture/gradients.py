@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from opferry.comparing.report import Finding, one_line
 from opferry.compat import gradients, messages
 from opferry.exporter.capture.control_flow.plan import Plan, Restart
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.diagnostics.report import Finding, one_line
 from opferry.exporter.program.onnx_program import call_nodes
 
 _DERIVATIVE_OF = "opferry.derivative_of"

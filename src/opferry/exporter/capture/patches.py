@@ -57,6 +57,8 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # As for the function that ``scan`` is given.
+            return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, origin.name_of(func)
         proxy_mode: Any = get_proxy_mode()
         nodes = proxy_mode.tracer.graph.nodes if proxy_mode else ()

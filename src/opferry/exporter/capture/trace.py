@@ -77,11 +77,9 @@ def capture(
     """Capture the request's model, and again as long as that teaches the plan something."""
     load_rules()
     plan, model = plan or Plan(), request.model
-    named = (
-        model.named_parameters(remove_duplicate=False),
-        model.named_buffers(remove_duplicate=False),
-    )  # type: ignore[call-arg]
-    weights = [tensor for each in named for _, tensor in each]
+    assert isinstance(model, torch.nn.Module)
+    named = (model.named_parameters, model.named_buffers)
+    weights = [tensor for each in named for _, tensor in each(remove_duplicate=False)]
     before_numpy: BaseException | None = None
     with as_onnx_export(), symbolic_sizes(request.dynamic_shapes), _deeper_stack():
         for _ in range(_MOST_CAPTURES):

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from opferry.comparing.report import Report
 from opferry.exporter.checking.eager import EagerRun
 from opferry.exporter.checking.subject import Subject, as_tensor
 from opferry.exporter.checking.tolerance import Tolerance
-from opferry.exporter.diagnostics.report import Report
 from opferry.exporter.request.options import Inputs
 
 

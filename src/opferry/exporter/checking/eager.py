@@ -12,13 +12,13 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
+from opferry.comparing.report import Finding, Stage, one_line
 from opferry.compat import messages
 from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
 from opferry.compat.tracing import FakeTensorMode
 from opferry.exporter.checking.inputs.deadline import deadline
 from opferry.exporter.checking.weights import BeforeWrites
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.diagnostics.report import Finding, Stage, one_line
 from opferry.exporter.request.options import Inputs, Model
 from opferry.exporter.request.structures import register_dataclasses
 from opferry.exporter.state.calling import call, copied, with_gradients_if_needed

@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
+from opferry.comparing.report import Report
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.verification import Checker
-from opferry.exporter.diagnostics.report import Report
 from opferry.exporter.request.options import Inputs
 from opferry.exporter.state import stepper
 from opferry.exporter.state.memory import Memory, recall

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.export.graph_signature import ConstantArgument
 
+from opferry.comparing.report import Finding, Stage, one_line
 from opferry.compat.programs import from_ort_value, to_ort_value
 from opferry.exporter.checking.inputs.deadline import after
 from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
-from opferry.exporter.diagnostics.report import Finding, Stage, one_line
+from opferry.exporter.program.assumptions import EXPORTED_FOR
 from opferry.exporter.program.onnx_program import carried, has_domain, needs_python
 from opferry.exporter.request.options import Inputs, flat_inputs
 from opferry.graph.loading import is_program, load_ir
@@ -150,6 +151,7 @@ class Subject:
         fix = advice.UNKNOWN_NODE if "is not a registered function" in text else advice.BAD_NODE
         if node and node.name and node.name.startswith("opferry: "):  # It enforces a condition.
             text = node.name.removeprefix("opferry: ")
+            fix = advice.RULED_OUT if EXPORTED_FOR in node.name else fix
         where = f" at a {node.op_type} node" if node else ""
         message = f"ONNX Runtime cannot {stage} the model{where}: {one_line(RuntimeError(text))}"
         return [Finding(stage, *called, message, fix, error)]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
+from opferry.comparing.report import Caution, Finding, Report, one_line
 from opferry.compat.logs import without_warnings
 from opferry.compat.operators import draws_at_random
 from opferry.exporter.checking.compare import Mismatch, compare
@@ -18,8 +19,6 @@ from opferry.exporter.checking.locating.locate import locate, unlocated
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.report import Caution, Finding, Report, one_line
-from opferry.exporter.program.assumptions import EXPORTED_FOR
 from opferry.exporter.program.onnx_program import FOREIGN_KEY, call_nodes
 from opferry.exporter.request.options import Inputs, Model, Request
 
@@ -61,7 +60,7 @@ class Checker:
     def check_made_up(
         self, inputs: Inputs, after: Sequence[Inputs] = (), must_be_finite: bool = False
     ) -> Report | None:
-        """``None`` if PyTorch rejects the inputs, the file rules them out, or a run does not end."""
+        """``None`` if PyTorch rejects the inputs, the file rules them out, or time runs out."""
         if self.has_timed_out:
             return None
         in_pytorch, in_runtime = (
@@ -78,8 +77,7 @@ class Checker:
             self.has_timed_out = True
             return None
         report = self._explained(outcome)
-        # ONNX Runtime's error names the node that enforces a condition.
-        return None if any(EXPORTED_FOR in str(x.exception) for x in report.findings) else report
+        return None if any(x.advice is advice.RULED_OUT for x in report.findings) else report
 
     def _explained(self, outcome: Report | Mismatch) -> Report:
         if not isinstance(outcome, Mismatch):
@@ -142,8 +140,8 @@ def _check_cache(checker: Checker, sizes: OtherSizes, report: Report) -> None:
         other = checker.check_made_up(second, after=[first])
         if other is not None and not other.ok:
             message = (
-                f"The model has state: after a call with input sizes {first.sizes()}, it gives other "
-                f"results for the sizes {second.sizes()} than a new model does."
+                f"The model has state: after a call with input sizes {first.sizes()}, it gives "
+                f"other results for the sizes {second.sizes()} than a new model does."
             )
             report.findings.append(Finding("capture", "", "", message, advice.STATE_OUT_OF_REACH))
             return

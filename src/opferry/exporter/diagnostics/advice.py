@@ -56,6 +56,7 @@ SIZE_IN_PYTHON = _see(
     "dynamic_shapes.",
     "examples_export/plot_control_flow",
 )
+RULED_OUT = "Export the model again, with an example that has these sizes."
 PYTHON_DRAW = (
     "Draw with torch.rand or torch.randn, which become random nodes, or pass the draw as an input. "
     "If it serves only training, call model.eval()."

@@ -22,5 +22,7 @@ def _windows_shrink_for_one_call(model: torch.nn.Module) -> Iterator[None]:
             is_theirs = type(layer).__module__.startswith("transformers.")
             if is_theirs and hasattr(layer, "set_shift_and_window_size"):
                 settings = {name: vars(layer)[name] for name in ("window_size", "shift_size")}
-                stack.enter_context(layer.register_forward_hook(functools.partial(put_back, settings)))
+                stack.enter_context(
+                    layer.register_forward_hook(functools.partial(put_back, settings))
+                )
         yield

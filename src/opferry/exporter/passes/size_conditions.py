@@ -7,11 +7,11 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from opferry.comparing.report import Caution, Finding, Report
 from opferry.compat import shapes
 from opferry.compat.guards import axis_symbol
 from opferry.compat.shapes import Formula, ShapeEnv
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.report import Caution, Finding, Report
 from opferry.exporter.passes.conditions import can_enforce, enforce
 from opferry.exporter.program.assumptions import Assumption, assumptions_of, env_of
 from opferry.exporter.program.onnx_program import call_nodes
@@ -21,7 +21,7 @@ _MOST_SIZES = 64
 
 
 def _never_broadcasts(condition: Formula) -> bool:
-    """Prove that two growing sizes are equal wherever one is 1, by each size until both are past."""
+    """Prove that two growing sizes are equal wherever one is 1, by counting up past that."""
     if not isinstance(condition, sympy.Eq) or len(condition.free_symbols) != 1:
         return False
     for size in range(1, _MOST_SIZES) if all(map(grows, condition.args)) else ():

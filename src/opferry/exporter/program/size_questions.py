@@ -39,21 +39,6 @@ def _is_general_path(question: Formula, answer: bool) -> bool:
     return holds(question, dict.fromkeys(question.free_symbols, _LARGE)) == answer
 
 
-def LOG(question, answers, frame):
-    import os
-
-    if os.environ.get("QLOG"):
-        with open(os.environ["QLOG"], "a") as file:
-            print(
-                type(answers).__name__,
-                askers._operator() or answers.operator(),
-                f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}:{frame.f_lineno}",
-                question,
-                sep="\t",
-                file=file,
-            )
-
-
 class OperatorAnswers:
     """An answer is proved, or decides only the layout in memory, or is enforced."""
 
@@ -134,7 +119,6 @@ class OperatorAnswers:
             )
         if is_of_layout or _is_general_path(question, is_true):
             return sympy.sympify(is_true)
-        LOG(question, self, frame)
         if is_of_sizes:
             return self.decide(env, question, ask, "decision")
         self.assumptions.unenforced.append((symbolic(), is_true))

@@ -61,7 +61,7 @@ class _Cutter:
                 node.target, node.args = _aten.clone.default, (node.args[1],)
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, size in sizes:
-            if isinstance(size, shapes.SYMBOLIC) and (axis is not None or not _is_size(node)):
+            if isinstance(size, shapes.SYMBOLIC) and (axis is not None or not is_size(node)):
                 self.holders.setdefault(shapes.expression(size), []).append((node, axis))
 
     def _outwards(self, region: int) -> Iterator[int]:
@@ -117,7 +117,7 @@ class _Cutter:
             is_float = isinstance(node.meta.get("val"), torch.SymFloat) and node.op != "placeholder"
             if self.region[node] in ([region] if is_float else self._outwards(region)):
                 return node
-            if _is_size(node) and self.region[node.args[0]] not in self._outwards(region):
+            if is_size(node) and self.region[node.args[0]] not in self._outwards(region):
                 return self._size(shapes.expression(node.meta["val"]), region, user)
             if node.target in (markers.join, markers.last, markers.carry):
                 raise RuntimeError(f"The value {node.name} is used outside of its branch or loop.")
@@ -262,7 +262,8 @@ class _Cutter:
         self._call("loop", run_loop, (start, body, firsts, operands), lasts, old)
 
 
-def _is_size(node: Node) -> bool:
+def is_size(node: Node) -> bool:
+    """Whether the node measures a tensor, and reads none of its values."""
     return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
 
 

@@ -156,7 +156,7 @@ def traced_call(
 
 
 def sides_taken(run: Callable[[], object]) -> set[tuple[Site, bool]]:
-    """Each line that branches while ``run`` calls the model in PyTorch, with the side that it took."""
+    """Each line that branches while ``run`` calls the model in PyTorch, with the side taken."""
     taken: set[tuple[Site, bool]] = set()
     token = branches.TAKEN.set(taken)
     try:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch.export import ExportedProgram
 
+from opferry.comparing.report import Finding, Report
 from opferry.compat.state import share_tensors
 from opferry.exporter.capture.control_flow.plan import Plan
 from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of, written_by
 from opferry.exporter.capture.stateful.influence import Verdict
 from opferry.exporter.capture.stateful.later_calls import find_state
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.diagnostics.report import Finding, Report
 from opferry.exporter.program.assumptions import assumptions_of
 from opferry.exporter.request.declared_sizes import declared_sizes
 from opferry.exporter.request.options import Request

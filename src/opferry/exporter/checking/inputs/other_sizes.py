@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch.export import ExportedProgram
 
+from opferry.comparing.report import Caution, Report
 from opferry.compat.shapes import Formula
 from opferry.exporter.checking.inputs.resize import Resizer
-from opferry.exporter.diagnostics.report import Caution, Report
 from opferry.exporter.program.assumptions import assumptions_of
 from opferry.exporter.program.solving import Sizes, holds
 from opferry.exporter.request.options import Inputs, Request

@@ -4,7 +4,6 @@
 remembers the captured call that it came from.
 """
 
-from opferry.exporter.diagnostics.origin import source_of_trace
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from opferry.compat.translation import onnx_dtype
+from opferry.exporter.diagnostics.origin import source_of_trace
 
 
 def _call_of(node: Node) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opferry.comparing.layers import place_of
+from opferry.comparing.report import Caution, Finding, Report, Step
 from opferry.exporter.checking.compare import Mismatch
 from opferry.exporter.checking.eager import SEED
 from opferry.exporter.checking.locating.evidence import Evidence
@@ -25,9 +26,8 @@ from opferry.exporter.checking.tolerance import (
 )
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import origin_of
-from opferry.exporter.diagnostics.report import Caution, Finding, Report, Step
 
-NOT_UNIQUE = "Random or not unique, so not compared value by value: {}."
+_NOT_UNIQUE = "Random or not unique, so not compared value by value: {}."
 
 
 def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report:
@@ -50,7 +50,7 @@ def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report
         report = Report([unlocated(got, expected, tolerance)])
     else:
         report = _capture_differs(evidence, mismatch)
-        if report.ok and not any(note.startswith(NOT_UNIQUE[:20]) for note in report.notes):
+        if report.ok and not report.notes:
             cause = _other_cause(evidence, mismatch, followed)
             (report.findings if isinstance(cause, Finding) else report.notes).append(cause)  # type: ignore[arg-type]
     if subject.program is not None:
@@ -91,7 +91,9 @@ def _blame(evidence: Evidence, node: Node) -> Finding:
     ]
     names = dict.fromkeys(origin_of(each) for each in merged)
     if len(names) > 1:
-        how += "; merged into one step: " + ", ".join(dict.fromkeys(n.source for n in names if n.source))
+        how += "; merged into one step: " + ", ".join(
+            dict.fromkeys(n.source for n in names if n.source)
+        )
     operator = " + ".join(dict.fromkeys(name.operator for name in names))
     message = f"The first wrong result: {how}."
     return Finding("mismatch", operator, next(iter(names)).source, message, advice.WRONG_NUMBERS)
@@ -114,7 +116,7 @@ def _capture_differs(evidence: Evidence, mismatch: Mismatch) -> Report:
     if not captured or tolerance.accepts_all(captured, expected):
         return Report()
     if fits_without_full_rank(evidence.replay):
-        return Report(notes=[NOT_UNIQUE.format("torch.linalg.lstsq")])
+        return Report(notes=[_NOT_UNIQUE.format("torch.linalg.lstsq")])
     difference = _first_difference(captured, expected, tolerance).replace(
         "ONNX Runtime", "captured"
     )
@@ -150,7 +152,7 @@ def _other_cause(evidence: Evidence, mismatch: Mismatch, followed: list[Tensor])
         return Finding("mismatch", *called, message, advice.TOO_STRICT)
     if choices:
         names = ", ".join(dict.fromkeys(origin_of(node).operator for node in choices))
-        return NOT_UNIQUE.format(names)
+        return _NOT_UNIQUE.format(names)
     if not unfused_is_right and not any(each.error for each in evidence.judged.values()):
         return unlocated(got, expected, tolerance)  # There is no rounding to amplify.
     note = "Every operator is right to rounding, but the model amplifies that rounding. "

@@ -17,9 +17,15 @@ from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import arrays, checks, draws, keys, lookups
 from opferry.exporter.capture.control_flow.operators.builtins import replacement_of
 from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
+from opferry.exporter.capture.control_flow.operators.plain_python import IN_PLACE_OF
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.syntax.converting import as_written, converted, provided, rebuilt
+from opferry.exporter.capture.control_flow.syntax.converting import (
+    as_written,
+    converted,
+    provided,
+    rebuilt,
+)
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import note_failure
 from opferry.exporter.capture.control_flow.values import Value, has_run, is_traced
@@ -44,17 +50,9 @@ _HANDING_ON = {"append", "extend", "insert", "update", "setattr", "__setattr__",
 _HANDING_ON |= {"isinstance", "type", "id", "list", "tuple", "dict", "hasattr", "callable", "write"}
 _SPELLING = {"format", "join", "str", "repr", "dedent", "strip", "rstrip", "lstrip", "add"}
 _LIBRARIES = ("builtins", "itertools", "collections", "_functools", "_operator", "numpy", "math")
-_LIBRARIES += (
-    "re",
-    "statistics",
-    "heapq",
-    "_heapq",
-    "bisect",
-    "_bisect",
-    "json",
-    "zlib",
-    "hashlib",
-)
+_LIBRARIES += ("re", "statistics", "heapq", "_heapq", "bisect", "_bisect", "json", "zlib")
+_LIBRARIES += ("hashlib",)
+_TAKING_FUNCTIONS = {"map", "filter", "sorted", "sort", "max", "min"}
 
 
 @provided
@@ -67,9 +65,9 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         one(value)
     if recording.plan.traces_numpy:
         function, args = arrays.with_tensors(function, args, kwargs)  # type: ignore[assignment]
-    if replacement := replacement_of(function, args) or checks.assertion(function):
-        if (result := once(lambda: replacement(*args, **kwargs))) is not NotImplemented:
-            return result
+    ours = replacement_of(function, args) or checks.assertion(function)
+    if ours and (result := once(lambda: ours(*args, **kwargs))) is not NotImplemented:
+        return result
     if type(function) is functools.partial and function not in (builtins.max, builtins.min):
         return call(function.func, *function.args, *args, **{**function.keywords, **kwargs})
     if draws.concerns_chance(function):
@@ -106,6 +104,8 @@ def _converted_function(function: FunctionType) -> Function | None:
     recording = CURRENT.get(None)
     if recording and (patch := recording.patches.get(function)):
         return patch
+    if function in IN_PLACE_OF:
+        return converted(IN_PLACE_OF[function])
     if original := vars(function).get(STANDS_FOR):
         return callee(original) or original
     is_layer = is_model(function.__code__.co_filename) and not has_torch_function_hook(function)
@@ -118,7 +118,9 @@ def _converted_function(function: FunctionType) -> Function | None:
     # A decorator of PyTorch's or Python's, such as no_grad, holds the function in its closure.
     wrapped = vars(function).get("__wrapped__")
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    for name, cell in cells if wrapped and not function.__code__.co_filename.startswith(OURS) else ():
+    for name, cell in (
+        cells if wrapped and not function.__code__.co_filename.startswith(OURS) else ()
+    ):
         if read(cell).get("") is wrapped:
             inner = callee(wrapped)
             return inner and rebuilt(function, function.__code__, **{name: CellType(inner)})
@@ -151,47 +153,25 @@ def _call_unconverted(
     owner = getattr(function, "__self__", None)
     given, name = (owner, *args, *kwargs.values()), getattr(function, "__name__", "")
     package = _package_of(function)
-    if (
-        type(function) is CachedFunction
-        or type(getattr(function, "__func__", None)) is CachedFunction
-    ):
+    if type(getattr(function, "__func__", function)) is CachedFunction:
         return _call_cached(recording, function, args, kwargs)
-    if (
-        isinstance(function, FunctionType)
-        and package != "functools"
-        and "dispatch" in vars(function)
-    ):
+    if type(function) is FunctionType and package != "functools" and "dispatch" in vars(function):
         kind = replacement_of(type, args[:1])  # As functools.singledispatch picks a function.
         return call(function.dispatch(kind(args[0]) if kind else type(args[0])), *args, **kwargs)  # type: ignore[attr-defined]
     if isinstance(function, type):
         recording.snapshots[0].add([("", function)])
-    if (
-        package.partition(".")[0] in _LIBRARIES
-        and name not in _HANDING_ON
-        and not _is_error(function)
-    ):
-        if (
-            any(map(keys.is_traced_text, given))
-            and name not in _SPELLING
-            and not lookups.is_lookup(function)
-        ):
+    is_library = package.partition(".")[0] in _LIBRARIES
+    if is_library and name not in _HANDING_ON and not _is_error(function):
+        takes_text = name in _SPELLING or lookups.is_lookup(function)
+        if not takes_text and any(map(keys.is_traced_text, given)):
             keys.refuse_text()
         if any(map(has_run, given)):
             site = sources.here()
             reason = f"Line {site} calls {name} on a list whose length depends on the input."
             raise Refusal(reason, advice.LIST_IN_LOOP, site)
-    if package.startswith(_HIGHER_ORDER) or name in (
-        "map",
-        "filter",
-        "sorted",
-        "sort",
-        "max",
-        "min",
-    ):
-        args, kwargs = (
-            [_as_callback(x) for x in args],
-            {k: _as_callback(x) for k, x in kwargs.items()},
-        )
+    if package.startswith(_HIGHER_ORDER) or name in _TAKING_FUNCTIONS:
+        args = [_as_callback(x) for x in args]
+        kwargs = {key: _as_callback(x) for key, x in kwargs.items()}
     if package.startswith(_COMPILING):
         args, kwargs = pytree.tree_map(as_written, (args, kwargs))
     try:
@@ -214,14 +194,14 @@ def _call_cached(recording: Recording, function: Value, args: Arguments, kwargs:
     """``functools.lru_cache`` must keep nothing that is traced."""
     if isinstance(function, MethodType):
         function, args = function.__func__, (function.__self__, *args)
-    if all(isinstance(leaf, _PLAIN) for leaf in pytree.tree_leaves((args, kwargs))):
-        if not keys.is_traced_key((*args, *kwargs.values())):
-            with contextlib.suppress(Exception), untraced():
-                result = function(*args, **kwargs)
-                if not any(map(is_traced, pytree.tree_leaves(result))):
-                    for snapshot in recording.snapshots:
-                        snapshot.add([(function.__name__, result)])
-                    return result
-                function.cache_clear()
+    are_plain = all(isinstance(leaf, _PLAIN) for leaf in pytree.tree_leaves((args, kwargs)))
+    if are_plain and not keys.is_traced_key((*args, *kwargs.values())):
+        with contextlib.suppress(Exception), untraced():
+            result = function(*args, **kwargs)
+            if not any(map(is_traced, pytree.tree_leaves(result))):
+                for snapshot in recording.snapshots:
+                    snapshot.add([(function.__name__, result)])
+                return result
+            function.cache_clear()
     inner = function.__wrapped__
     return sources.call_converted(callee(inner) or inner, *args, **kwargs)

@@ -68,8 +68,8 @@ def _unknown(
     kwargs: Mapping[str, Value],
 ) -> Value:
     reason = (
-        f"Line {site} draws from Python's or NumPy's generator, and the result depends on the draw. "
-        "A file would hold one draw for good."
+        f"Line {site} draws from Python's or NumPy's generator, and the result depends on the "
+        "draw. A file would hold one draw for good."
     )
     before = Snapshot([function])
     examples = [shapes.example_value(x) if isinstance(x, shapes.SYMBOLIC) else x for x in args]

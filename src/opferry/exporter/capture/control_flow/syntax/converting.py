@@ -2,7 +2,6 @@
 
 import __future__
 
-from opferry.exporter.state.holders import read
 import ast
 import dis
 import functools
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from opferry.compat.logs import without_warnings
 from opferry.exporter.capture.control_flow.syntax import rewriting, sources
 from opferry.exporter.diagnostics.source_code import tree_of
+from opferry.exporter.state.holders import read
 from opferry.exporter.state.snapshot import CONVERTED, names_in
 
 Provided = TypeVar("Provided")
@@ -117,7 +117,9 @@ def _converted_code(code: CodeType, path: str) -> CodeType | None:
         return None
     new = _linked(new, code.co_name)
     written = {(each.co_name, each.co_firstlineno): each for each in _within(code)}
-    _ORIGINALS.update((each, written.get((each.co_name, each.co_firstlineno))) for each in _within(new))
+    _ORIGINALS.update(
+        (each, written.get((each.co_name, each.co_firstlineno))) for each in _within(new)
+    )
     return new
 
 
@@ -152,5 +154,9 @@ def as_written(value: object) -> object:
         return value
     assert isinstance(value, FunctionType)
     held = zip(value.__code__.co_freevars, map(read, value.__closure__ or ()), strict=True)
-    inner = {name: each[""] for name, each in held if type(each.get("")) is FunctionType and each[""] is not value}
+    inner = {
+        name: each[""]
+        for name, each in held
+        if type(each.get("")) is FunctionType and each[""] is not value
+    }
     return rebuilt(value, code, **{name: CellType(as_written(x)) for name, x in inner.items()})

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opferry.comparing.report import one_line
 from opferry.compat import shapes
 from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
@@ -18,7 +19,6 @@ from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Rec
 from opferry.exporter.capture.control_flow.values import Condition, negation
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import TORCH, Site
-from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Kind
 from opferry.exporter.program.regions import Region

@@ -20,6 +20,7 @@ from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
+from opferry.exporter.program.structure import is_size
 
 #: In the meta of a node that saves or restores a tensor which a region writes to.
 RESTORING = "opferry.restoring"
@@ -110,7 +111,7 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
             variable.add(node)
             while _writes(source):  # Such a node stands for the tensor that it wrote to.
                 source = _writes(source)[0]
-            is_exit = node.target in (markers.join, markers.last, _aten.sym_size.int)
+            is_exit = node.target in (markers.join, markers.last) or is_size(node)
             is_tensor = isinstance(source.meta.get("val"), torch.Tensor)
             if is_tensor and not is_exit and not region.is_within(recording.region_of[source]):
                 raise Refusal(
@@ -127,7 +128,7 @@ def _last_reads(recording: Recording, places: dict[Node, int]) -> dict[Node, int
     weights = list(places)[: len(recording.weights)]
     last_read = dict.fromkeys(weights, len(places))  # By the model's next call.
     for node, place in places.items():
-        is_reading = node.target is not _aten.sym_size.int and not node.meta.get(RESTORING)
+        is_reading = not is_size(node) and not node.meta.get(RESTORING)
         for owner in map(owner_of, node.all_input_nodes) if is_reading else ():
             loops = (each for each in region_of[node].outwards() if each.is_loop)
             around = [ends[each] for each in loops if not region_of[owner].is_within(each)]

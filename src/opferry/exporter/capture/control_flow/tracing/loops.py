@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 
+from opferry.comparing.report import one_line
 from opferry.compat import shapes
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.tracing import blocks, branches
@@ -19,7 +20,6 @@ from opferry.exporter.capture.control_flow.tracing.survey import goes_past
 from opferry.exporter.capture.control_flow.values import Condition
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Site
-from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.program import markers
 from opferry.exporter.program.regions import Region
 
