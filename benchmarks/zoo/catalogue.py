@@ -68,7 +68,10 @@ ENTRIES: dict[str, Entry] = {}
 
 
 def entry(task, quick=False):
-    """Lists a function that makes a ``Case``. CI runs those that are ``quick``."""
+    """Lists a function that makes a ``Case``. CI runs those that are ``quick``.
+
+    The function's docstring, "Name: What is run.", goes into the site's table of models.
+    """
 
     def add(make):
         package = make.__module__.rpartition(".from_")[2]

@@ -16,6 +16,7 @@ def sample(net, *inputs):
 
 @entry("image generation", quick=True)
 def unet_conditional():
+    """Stable Diffusion UNet: One denoising step, with attention only in the middle block."""
     net = diffusers.UNet2DConditionModel(
         **WIDTHS, **PLAIN_BLOCKS, cross_attention_dim=8, attention_head_dim=2
     )
@@ -26,17 +27,21 @@ def unet_conditional():
 
 @entry("image generation")
 def autoencoder_kl():
+    """AutoencoderKL (VAE): Encoding and then decoding an image."""
     return Case(diffusers.AutoencoderKL(**CODER), *images((2, 3, 8, 12), (3, 3, 16, 10)), sample)
 
 
 @entry("image generation")
 def vq_model():
+    """VQ-VAE: Encoding, quantising and decoding an image."""
     net = diffusers.VQModel(**CODER, num_vq_embeddings=16, mid_block_add_attention=False)
     return Case(net, *images((2, 3, 8, 12), (3, 3, 16, 10)), sample)
 
 
 @entry("image generation")
 def dit():
+    """DiT: One denoising step."""
+
     def inputs(batch, side):
         return torch.randn(batch, 4, side, side), *torch.randint(1000, (2, batch)).unbind()
 
@@ -46,6 +51,8 @@ def dit():
 
 @entry("image generation")
 def flux():
+    """FLUX: One denoising step of the transformer."""
+
     def inputs(batch, patches, tokens):
         states = torch.randn(batch, patches, 4), torch.randn(batch, tokens, 8)
         positions = torch.randint(9, (patches, 3)).float(), torch.zeros(tokens, 3)

@@ -9,11 +9,14 @@ def function(call, example, second):
 
 @entry("edge detection")
 def canny():
+    """Canny: The magnitudes and edges of an image."""
     return Case(kornia.filters.Canny(), *images((2, 3, 16, 24), (3, 3, 31, 20)))
 
 
 @entry("geometry")
 def homography():
+    """Homography: find_homography_dlt on matched points."""
+
     def matches(batch, count):
         points = torch.rand(batch, count, 2)
         return points, points * 1.2 + 0.1 + torch.randn_like(points) * 0.01
@@ -23,6 +26,8 @@ def homography():
 
 @entry("geometry")
 def warp_perspective():
+    """warp_perspective: Warping an image by a matrix."""
+
     def inputs(batch, height, width):
         matrix = torch.eye(3) + torch.randn(batch, 3, 3) * 0.01
         return torch.rand(batch, 3, height, width), matrix
@@ -36,16 +41,20 @@ def warp_perspective():
 
 @entry("local features")
 def sift_descriptor():
+    """SIFT: The descriptors of patches of a fixed size."""
     return Case(kornia.feature.SIFTDescriptor(16), *images((2, 1, 16, 16), (5, 1, 16, 16)))
 
 
 @entry("local features")
 def hardnet():
+    """HardNet: The descriptors of patches of a fixed size."""
     return Case(kornia.feature.HardNet(pretrained=False), *images((2, 1, 32, 32), (5, 1, 32, 32)))
 
 
 @entry("local features")
 def mutual_matching():
+    """DescriptorMatcher: Matching mutual nearest neighbours."""
+
     def descriptors(first, second):
         return torch.randn(first, 4), torch.randn(second, 4)
 
@@ -55,6 +64,8 @@ def mutual_matching():
 
 @entry("image quality")
 def ssim():
+    """SSIM: The similarity map of two images."""
+
     def pair(*shape):
         return torch.rand(shape), torch.rand(shape)
 

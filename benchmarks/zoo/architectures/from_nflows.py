@@ -4,6 +4,7 @@ from nflows import distributions, flows, transforms
 
 @entry("density estimation", quick=True)
 def spline_flow():
+    """Neural spline flow: The log probability of samples."""
     spline = transforms.MaskedPiecewiseRationalQuadraticAutoregressiveTransform(
         3, 8, num_bins=4, tails="linear", tail_bound=1.5
     )

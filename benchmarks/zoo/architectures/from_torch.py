@@ -8,6 +8,8 @@ from torch.nn.utils import rnn
 
 @entry("translation", quick=True)
 def transformer():
+    """nn.Transformer: One pass, with padding and causal masks."""
+
     def inputs(lengths, steps):
         padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
         return torch.randn(*padding.shape, 16), torch.randn(len(lengths), steps, 16), padding
@@ -23,6 +25,8 @@ def transformer():
 
 @entry("text encoding", quick=True)
 def packed_lstm():
+    """Packed LSTM: One bidirectional pass over a packed sequence."""
+
     def inputs(lengths):
         return torch.randn(len(lengths), max(lengths), 6), torch.tensor(lengths)
 
@@ -52,6 +56,7 @@ class GreedyDecoder(nn.Module):
 
 @entry("text generation", quick=True)
 def greedy_decoder():
+    """Greedy GRU decoder: Generation, with the whole loop in the file."""
     return Case(GreedyDecoder(), *signals((2, 8), (5, 8)))
 
 
@@ -72,6 +77,7 @@ class Experts(nn.Module):
 
 @entry("text encoding", quick=True)
 def mixture_of_experts():
+    """Mixture of experts (MoE): One pass, which skips each expert that has no tokens."""
     return Case(Experts(), *signals((2, 9, 8), (1, 2, 8)))
 
 
@@ -81,6 +87,7 @@ def swish(x: torch.Tensor, slope: float) -> torch.Tensor:
 
 @entry("audio features", quick=True)
 def scripted_parts():
+    """TorchScript parts: One pass through a scripted module and function."""
     activation = torch.jit.script(swish)
     net = torch.jit.script(nn.Sequential(nn.Conv1d(2, 4, 3), nn.MaxPool1d(2)))
     return Case(net, *signals((2, 2, 10), (3, 2, 17)), lambda net, x: activation(net(x), 1.5))
@@ -101,11 +108,14 @@ class FourierLayer(nn.Module):
 
 @entry("physics")
 def fourier_neural_operator():
+    """Fourier neural operator (FNO): One layer with complex weights."""
     return Case(FourierLayer(), *signals((2, 4, 16, 20), (3, 4, 24, 31)))
 
 
 @entry("physics")
 def physics_informed_network():
+    """Physics-informed network (PINN): A residual with second derivatives."""
+
     def heat_residual(net, points):
         with torch.enable_grad():
             points = points.detach().requires_grad_()
@@ -130,4 +140,5 @@ class StreamingConvolution(nn.Conv1d):
 
 @entry("audio features")
 def streaming_convolution():
+    """Streaming convolution: Two chunks in a row. Only opferry has stateful=True."""
     return Case(StreamingConvolution(), *signals((1, 4, 10), (1, 4, 17)), stateful=True)

@@ -41,11 +41,13 @@ def segmenter(net):
 
 @entry("detection", quick=True)
 def faster_r_cnn():
+    """Faster R-CNN: One image to boxes, with resizing and NMS."""
     return detector(detection.FasterRCNN(backbone(), **two_stages()))
 
 
 @entry("segmentation")
 def mask_r_cnn():
+    """Mask R-CNN: One image to boxes and masks, with resizing and NMS."""
     head, predictor = mask_rcnn.MaskRCNNHeads(WIDTH, [8], 1), mask_rcnn.MaskRCNNPredictor(8, 8, 3)
     return detector(
         detection.MaskRCNN(backbone(), **two_stages(), mask_head=head, mask_predictor=predictor)
@@ -54,6 +56,7 @@ def mask_r_cnn():
 
 @entry("detection")
 def keypoint_r_cnn():
+    """Keypoint R-CNN: One image to boxes and keypoints, with resizing and NMS."""
     heads = {
         "keypoint_head": keypoint_rcnn.KeypointRCNNHeads(WIDTH, [8]),
         "keypoint_predictor": keypoint_rcnn.KeypointRCNNPredictor(8, 3),
@@ -63,6 +66,7 @@ def keypoint_r_cnn():
 
 @entry("detection")
 def retinanet():
+    """RetinaNet: One image to boxes, with resizing and NMS."""
     limits = {"score_thresh": 0.01, "topk_candidates": 50, "detections_per_img": 6}
     return detector(
         detection.RetinaNet(backbone(), 3, **RESIZE, anchor_generator=anchors(), **limits)
@@ -71,6 +75,7 @@ def retinanet():
 
 @entry("detection")
 def ssd():
+    """SSD: One image to boxes, with resizing and NMS."""
     boxes = anchor_utils.DefaultBoxGenerator([[2]])
     features = backbone()
     features.out_channels = [WIDTH]
@@ -79,6 +84,8 @@ def ssd():
 
 @entry("detection")
 def roi_pool():
+    """RoIPool: Pooling the features of given boxes."""
+
     def inputs(height, width, count):
         corner = torch.rand(count, 2) * 20
         boxes = torch.cat([corner, corner + torch.rand(count, 2) * 30], 1)
@@ -95,24 +102,28 @@ def roi_pool():
 
 @entry("segmentation")
 def deeplab_v3():
+    """DeepLabV3: One pass, to logits for each pixel."""
     features = IntermediateLayerGetter(backbone(), {"2": "out"})
     return segmenter(segmentation.DeepLabV3(features, segmentation.deeplabv3.DeepLabHead(WIDTH, 3)))
 
 
 @entry("segmentation")
 def lr_aspp():
+    """LR-ASPP: One pass, to logits for each pixel."""
     features = IntermediateLayerGetter(backbone(), {"1": "low", "2": "high"})
     return segmenter(segmentation.LRASPP(features, 8, WIDTH, 3, 8))
 
 
 @entry("image classification")
 def shufflenet_v2():
+    """ShuffleNet V2: One pass, to logits."""
     net = models.ShuffleNetV2([2, 1, 1], [8, 8, 16, 16, 16])
     return Case(net, *images((2, 3, 64, 96), (3, 3, 99, 70)))
 
 
 @entry("image classification")
 def swin_v2():
+    """Swin V2: One pass, to logits."""
     block = models.swin_transformer.SwinTransformerBlockV2
     net = models.SwinTransformer([2, 2], 8, [2], [2], [4, 4], block=block)
     return Case(net, *images((2, 3, 32, 48), (3, 3, 44, 28)))
@@ -120,5 +131,6 @@ def swin_v2():
 
 @entry("video classification")
 def r2plus1d():
+    """R(2+1)D: One pass over a clip, to logits."""
     net = video.VideoResNet(video.BasicBlock, [video.Conv2Plus1D] * 4, [1] * 4, video.R2Plus1dStem)
     return Case(net, *images((2, 3, 10, 24, 32), (1, 3, 12, 36, 20)))

@@ -51,33 +51,40 @@ def first_output(net, inputs):
 
 @entry("text encoding")
 def bert():
+    """BERT: One pass over a padded batch."""
     return encoder(hf.BertForMaskedLM(hf.BertConfig(**TEXT)))
 
 
 @entry("text encoding")
 def deberta_v2():
+    """DeBERTa V2: One pass over a padded batch."""
     relative = {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
     return encoder(hf.DebertaV2Model(hf.DebertaV2Config(**TEXT, **relative)))
 
 
 @entry("text encoding")
 def longformer():
+    """Longformer: One pass over a padded batch."""
     return encoder(hf.LongformerModel(hf.LongformerConfig(**TEXT, attention_window=4)), (14, 23))
 
 
 @entry("text encoding")
 def modernbert():
+    """ModernBERT: One pass over a padded batch."""
     sizes = TEXT | TOKENS | {"num_hidden_layers": 2, "local_attention": 4}
     return encoder(hf.ModernBertModel(hf.ModernBertConfig(**sizes, cls_token_id=1, sep_token_id=2)))
 
 
 @entry("text generation")
 def gpt2():
+    """GPT-2: One pass to logits, with no cache and no generation."""
     return decoder(hf.GPT2LMHeadModel(hf.GPT2Config(**TOKENS, n_embd=16, n_layer=1, n_head=2)))
 
 
 @entry("text generation", quick=True)
 def llama_with_cache():
+    """Llama: One decoding step, with the KV cache as inputs and outputs."""
+
     def inputs(batch, new, past):
         mask = torch.ones(batch, past + new, dtype=torch.long)
         mask[0, :2] = 0
@@ -95,39 +102,46 @@ def llama_with_cache():
 
 @entry("text generation")
 def gemma2():
+    """Gemma 2: One pass to logits, with no cache and no generation."""
     return decoder(hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, head_dim=8, sliding_window=9)))
 
 
 @entry("text generation")
 def mixtral():
+    """Mixtral (MoE): One pass to logits, with no cache and no generation."""
     return decoder(hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=3)))
 
 
 @entry("text generation")
 def bloom():
+    """BLOOM: One pass to logits, with no cache and no generation."""
     config = hf.BloomConfig(vocab_size=99, hidden_size=16, n_layer=1, n_head=2)
     return decoder(hf.BloomForCausalLM(config))
 
 
 @entry("text generation", quick=True)
 def mamba():
+    """Mamba: One pass to logits, with no cache and no generation."""
     config = hf.MambaConfig(vocab_size=99, hidden_size=16, state_size=4, num_hidden_layers=1)
     return decoder(hf.MambaForCausalLM(config))
 
 
 @entry("translation", quick=True)
 def t5():
+    """T5: One pass of encoder and decoder, with no cache and no generation."""
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     return translator(hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=99, **sizes)))
 
 
 @entry("translation")
 def bart():
+    """BART: One pass of encoder and decoder, with no cache and no generation."""
     return translator(hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=99, **SEQ2SEQ)))
 
 
 @entry("speech recognition")
 def whisper():
+    """Whisper: One pass from log-mel features to logits, with no cache and no generation."""
     config = hf.WhisperConfig(
         **SEQ2SEQ, **TOKENS, num_mel_bins=8, max_source_positions=10, decoder_start_token_id=1
     )
@@ -141,6 +155,8 @@ def whisper():
 
 @entry("speech recognition")
 def wav2vec2_ctc_loss():
+    """wav2vec 2.0: One pass from samples, to logits and the CTC loss."""
+
     def inputs(batch, samples, letters):
         mask = torch.ones(batch, samples, dtype=torch.long)
         mask[0, -50:] = 0
@@ -160,6 +176,7 @@ def wav2vec2_ctc_loss():
 
 @entry("speech synthesis", quick=True)
 def vits():
+    """VITS: From tokens to a waveform, without noise."""
     config = hf.VitsConfig(
         vocab_size=99,
         hidden_size=16,
@@ -185,6 +202,7 @@ def vits():
 
 @entry("audio coding")
 def encodec():
+    """EnCodec: Encoding and then decoding audio."""
     sizes = {"hidden_size": 8, "num_filters": 4, "num_lstm_layers": 1, "codebook_size": 16}
     config = hf.EncodecConfig(**sizes, upsampling_ratios=[4], target_bandwidths=[60.0])
     net = hf.EncodecModel(config)
@@ -195,6 +213,7 @@ def encodec():
 
 @entry("image classification")
 def vit():
+    """ViT (Vision Transformer): One pass, with interpolated position embeddings."""
     return Case(
         hf.ViTForImageClassification(hf.ViTConfig(**ENCODER, image_size=16, patch_size=4)),
         *images((2, 3, 16, 24), (3, 3, 28, 20)),
@@ -204,6 +223,7 @@ def vit():
 
 @entry("image classification")
 def swin():
+    """Swin: One pass, to features."""
     sizes = {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}
     net = hf.SwinModel(hf.SwinConfig(image_size=32, patch_size=2, **sizes))
     return Case(net, *images((2, 3, 32, 48), (3, 3, 44, 28)), first_output)
@@ -211,6 +231,7 @@ def swin():
 
 @entry("segmentation")
 def segformer():
+    """SegFormer: One pass, to logits for each pixel."""
     config = hf.SegformerConfig(
         num_encoder_blocks=2,
         depths=[1, 1],
@@ -228,6 +249,7 @@ def segformer():
 
 @entry("detection")
 def detr():
+    """DETR: One pass to logits and boxes, without post-processing."""
     backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
     net = hf.DetrForObjectDetection(
         hf.DetrConfig(**SEQ2SEQ, backbone_config=backbone, num_queries=5)
@@ -237,6 +259,7 @@ def detr():
 
 @entry("image and text")
 def clip():
+    """CLIP: The similarities of texts and images of a fixed size."""
     vision = ENCODER | {"image_size": 16, "patch_size": 8}
     config = hf.CLIPConfig(text_config=TEXT | TOKENS, vision_config=vision, projection_dim=8)
     return Case(
