@@ -28,9 +28,10 @@ extensions = [
     "gallery_pages",
     "look_up",
     "notebooks",
+    "zoo_pages",
 ]
 templates_path = [str(DOCS / "_templates")]
-exclude_patterns = ["_*.rst", "_templates"]
+exclude_patterns = ["_templates"]
 
 # A link to one of our own names must resolve. There is no intersphinx, so the build works offline.
 nitpicky = True
@@ -80,7 +81,7 @@ sphinx_gallery_conf = {
     "backreferences_dir": "generated/backreferences",
     "first_notebook_cell": None,
     "remove_config_comments": True,
-    "reset_modules": ("matplotlib", "gallery_pages.sharpen_figures"),
+    "reset_modules": ("matplotlib", "gallery_pages.prepare_tutorial"),
     "capture_repr": (),
     "write_computation_times": False,
     "show_signature": False,

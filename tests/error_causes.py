@@ -15,10 +15,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exporting import Function
+from torch.nn.utils import rnn
 
 import opferry
 
 X = torch.rand(4, 4, generator=torch.Generator().manual_seed(0)) + torch.eye(4)
+ROW = X[0].numpy()
 INDEX = torch.tensor([0, 0, 1, 2])
 ABS = "(float[2] x) => (float[2] y) { y = Abs(x) }"
 
@@ -101,6 +103,69 @@ def gradient(x):
     return torch.autograd.grad(F.softplus(x).sum(), x)
 
 
+class WithWeights(torch.nn.Module):
+    """Calls ``function(self, x)``, with the layers that such a function needs."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear, self.lstm = function, torch.nn.Linear(4, 4), torch.nn.LSTM(4, 2)
+        self.modes = torch.nn.Parameter(torch.ones(2, dtype=torch.cfloat))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def layered(function, **options):
+    model = WithWeights(function).eval()
+    return lambda: torch.onnx.export(model, (X,), io.BytesIO(), verbose=False, **options)
+
+
+def curvature(net, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(net.linear(x).tanh().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope[:, 0].sum(), x)
+
+
+def low_frequencies(net, x):
+    spectrum = torch.fft.rfft(x)
+    kept = torch.zeros_like(spectrum)
+    kept[:, :2] = spectrum[:, :2] * net.modes
+    return torch.fft.irfft(kept)
+
+
+def attention_with_a_bias(net, x):
+    heads = net.linear(x).repeat(2, 1, 1).view(2, -1, 2, 2).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, (net.linear(x) @ x.T)[None, None])
+    return mixed.transpose(1, 2).contiguous().view(2, -1, 4)
+
+
+def packed(net, x):
+    lengths = (x[0] > 0).long() + 1
+    return net.lstm(rnn.pack_padded_sequence(x.repeat(4, 1, 1), lengths, enforce_sorted=False))[1]
+
+
+def scripted(**options):
+    def export():
+        model = WithWeights(lambda net, x: net.part(x)).eval()
+        model.part = torch.jit.script(torch.nn.Sequential(torch.nn.ReLU()))
+        torch.onnx.export(model, (X,), io.BytesIO(), verbose=False, **options)
+
+    return export
+
+
+def ctc_loss(x):
+    return F.ctc_loss(x[:, None], INDEX[None, 2:], torch.tensor([4]), torch.tensor([2]))
+
+
+def resample(x):
+    return x[: torch.as_tensor(2 * x.shape[0] / 3).ceil().long()]
+
+
+def pool_any_size(net, x):
+    return F.adaptive_avg_pool2d(x.expand(x.shape[0], -1, -1), 2)
+
+
 def run_an_unsupported_size():
     def halves(x):
         assert len(x) % 2 == 0
@@ -121,6 +186,31 @@ FAILURES = [
         "Constraints violated",
     ),
     (new(lambda x: x.reshape(16), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),)), "dim hint"),
+    (new(lambda x: x.reshape(16), dynamic_shapes=(({0: "n"},),)), "inferred ranges"),
+    (new(resample, dynamic_shapes=(({0: "n"},),)), "symbolically traced"),
+    (layered(attention_with_a_bias, dynamic_shapes=({0: "n"},)), "Cannot view", "to decompose"),
+    (layered(curvature), "found a fake tensor"),
+    (layered(curvature, dynamo=False), "Cannot insert"),
+    (layered(low_frequencies), "automatic differentiation"),
+    (layered(packed), "failed to unpack"),
+    (
+        layered(lambda net, x: torch.full((1,), fill_value=net.linear(x).min()), dynamo=False),
+        "fill_value",
+    ),
+    (
+        layered(pool_any_size, dynamo=False, input_names=["x"], dynamic_axes={"x": [0, 1]}),
+        "not accessible",
+    ),
+    (scripted(), "Sequential.forward"),
+    (scripted(dynamo=False), "Tried to trace"),
+    (new(ctc_loss), "aten._ctc_loss"),
+    (old(ctc_loss), "aten::ctc_loss"),
+    (new(lambda x: x.sort(stable=True)), "aten.sort"),
+    (old(lambda x: x.sort(stable=True)), "operator Sort"),
+    (new(torch.linalg.lu_factor_ex), "aten.linalg_lu_factor_ex"),
+    (old(lambda x: (x * torch.ones(4, dtype=torch.cfloat)).abs()), "ComplexFloat"),
+    (old(lambda x: torch.fft.rfft2(x).abs()), "aten::fft_rfft2"),
+    (old(lambda x: F.interpolate(x[None, None], 3, mode="bicubic", antialias=True)), "bicubic"),
     (new(torch.linalg.svd), "Failed to convert", "found for$", "real-valued", "aten._linalg_svd"),
     (new(lambda x: torch.linalg.solve(x, x)), "aten._linalg_solve_ex"),
     (new(torch.linalg.eigh), "aten._linalg_eigh"),
@@ -183,12 +273,30 @@ FAILURES = [
     (runs(ABS, x=np.ones(2, "f"), z=np.ones(2, "f")), "Invalid input name"),
     (runs(ABS, x=torch.ones(2)), "single numpy array"),
     (
-        runs("(float[n] x) => (float[2] y) <int64[1] s = {2}> {y = Reshape(x, s)}", x=X[0].numpy()),
+        runs("(float[n] x) => (float[2] y) <int64[1] s = {2}> {y = Reshape(x, s)}", x=ROW),
         "cannot be reshaped",
     ),
     (
-        runs("(float[n] x) => (float[n] y) <float[2] s = {1, 2}> {y = Add(x, s)}", x=X[0].numpy()),
+        runs("(float[n] x) => (float[n] y) <float[2] s = {1, 2}> {y = Add(x, s)}", x=ROW),
         "Attempting to broadcast",
+    ),
+    (runs("(float[n] x) => (float y) <int64 i = {9}> {y = Gather(x, i)}", x=ROW), "data bounds"),
+    (
+        runs(
+            "(float[a,b,c] x, float[d,e,f] w) => (float[a,b,f] y) { y = MatMul(x, w) }",
+            x=np.ones((3, 1, 1), "f"),
+            w=np.ones((2, 1, 1), "f"),
+        ),
+        "right operand",
+    ),
+    (runs("(float x) => (float[1] y) <int64[1] a = {3}> {y = Unsqueeze(x, a)}"), "axis value"),
+    (
+        runs(
+            "(float[n] x, int64[] r) => (float[m] y) { y = Tile(x, r) }",
+            x=ROW,
+            r=np.ones((1, 1), np.int64),
+        ),
+        "'repeat' input",
     ),
     (
         lambda: onnx.reference.ReferenceEvaluator(model("(float x) => (float y) {y = mine.F(x)}")),
@@ -211,8 +319,12 @@ def _output_of(fail, frames):
     return "\n".join([said, *(str(warning.message) for warning in caught)])
 
 
-def output_with(message, frames=None):
-    """The traceback and the warnings of the failure that should give this message."""
+def cause_of(message):
     causes = [fail for fail, *words in FAILURES if any(word in f"{message}$" for word in words)]
     assert causes, "Add a way to produce this message to FAILURES."
-    return _output_of(causes[0], frames)
+    return causes[0]
+
+
+def output_with(message, frames=None):
+    """The traceback and the warnings of the failure that should give this message."""
+    return _output_of(cause_of(message), frames)

@@ -11,5 +11,9 @@ ENTRY_OF = {
     for title, text in zip(_PARTS[::2], _PARTS[1::2], strict=True)
     for message in re.findall(r"^- ``(.+)``$", text, re.M)
 }
-# Only releases of PyTorch that are too old to install beside opferry give this one.
-CURRENT = [message for message in ENTRY_OF if message != "KeyError: 'var'"]
+# The first needs a release of PyTorch that is too old to install beside opferry. The second needs
+# torchvision, so only the zoo's recorded failures show it.
+_ELSEWHERE = ("KeyError: 'var'", "torchvision_roi_pool")
+CURRENT = [message for message in ENTRY_OF if not message.startswith(_ELSEWHERE)]
+WRAPPER = ENTRY_OF["Failed to export the model with torch.export"]
+GENERAL = ENTRY_OF["No ONNX function found for"]

@@ -1,6 +1,7 @@
 """Group the tutorials by the reader's problem, and finish the pages that Sphinx-Gallery writes."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,9 +42,11 @@ def highlight_cpp(app: Any, doctree: nodes.document) -> None:
             block["language"] = "python-with-cpp"
 
 
-def sharpen_figures(gallery_conf: Any, file_name: str) -> None:
-    """Figures are shown at the column's width, which is more than their size at 100 dpi."""
+def prepare_tutorial(gallery_conf: Any, file_name: str) -> None:
+    # Figures are shown at the column's width, which is more than their size at 100 dpi.
     matplotlib.rcParams["savefig.dpi"] = 150
+    # Only the tests need torchao. transformers imports it wherever it is, and it prints warnings.
+    sys.modules.setdefault("torchao", None)
 
 
 def _groups() -> str:

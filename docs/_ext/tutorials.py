@@ -31,7 +31,7 @@ GROUPS = [
     Group(
         "Ship a pretrained model",
         "Export a model from Hugging Face, make it small and fast, and keep its accuracy.",
-        "quantised_embeddings image_classifier",
+        "quantised_embeddings image_classifier speech_to_text",
     ),
     Group(
         "The exporter cannot follow my code",

@@ -7,6 +7,10 @@ const FILLER = new Set(
 // The share of a message's words that must stand close together in the pasted text.
 const ENOUGH = 0.7;
 const OPERATOR = /\b(?:aten|prims|torch_scatter)(?:\.|::)(\w+)/;
+// The operator that an exporter complains of. A traceback may also print the rest of the graph.
+const BLAMED = /(?:found for <OpOverload\(op=|Exporting the operator )'([\w.:]+)'/;
+// Whatever an error says about one of this package's operators or lines, its entry is the answer.
+const EXTENSION = /\btorch_scatter(?:::|[./\\])\w/;
 
 // Numbers vary between two errors of one kind, and so do endings between two people's words.
 function wordsOf(text) {
@@ -53,15 +57,17 @@ function closeWeight(words, query, weigh) {
 
 // For a pasted error: how much of one of the entry's messages it holds.
 function pastedScore(entry, text, query, weigh) {
-  const names = text.toLowerCase().match(/\w+/g) ?? [];
+  if (EXTENSION.test(text) && EXTENSION.test(entry.section.textContent)) return 100;
+  const names = (text.match(BLAMED)?.[1] ?? text).toLowerCase().match(/\w+/g) ?? [];
   const scores = entry.messages.map((message) => {
     if (message.operator && !names.includes(message.operator)) return 0;
     const held = message.parts.reduce((sum, part) => sum + closeWeight(part, query, weigh), 0);
     const share = held / weigh(message.parts.flat());
     return share < ENOUGH ? 0 : 10 * share + (message.operator ? 5 : 0) + message.words.length / 20;
   });
-  // Such an error only wraps another, which says more.
-  return Math.max(0, ...scores) / (entry.section.matches(".wrapper") ? 4 : 1);
+  // An error that wraps another, or that many operators share, says less than any other.
+  const vagueness = entry.section.matches(".wrapper") ? 4 : entry.section.matches(".general") ? 2 : 1;
+  return Math.max(0, ...scores) / vagueness;
 }
 
 // For typed words: the entry must have nearly all, and those in its title or messages count most.
@@ -90,14 +96,14 @@ function copyOf(section, text) {
   const copy = section.cloneNode(true);
   copy.removeAttribute("id");
   copy.querySelector(".headerlink").remove();
-  const operator = text.match(OPERATOR)?.[0];
+  const operator = text.match(BLAMED)?.[1] ?? text.match(OPERATOR)?.[0];
   for (const link of operator ? copy.querySelectorAll("a[href='coverage.html']") : []) {
     link.href = `coverage.html?find=${encodeURIComponent(operator)}`;
   }
   return copy;
 }
 
-function filterIndex(box) {
+onFilterPage((box) => {
   const index = readEntries(document.querySelector("article"));
   const groups = document.querySelectorAll("article > section > section");
   const results = document.querySelector(".error-results");
@@ -107,23 +113,4 @@ function filterIndex(box) {
     groups.forEach((group) => (group.hidden = found.length > 0));
     document.querySelector(".no-match").classList.toggle("shown", Boolean(text) && !found.length);
   });
-}
-
-// Sphinx's search wants every word on one page, which a whole traceback never has.
-function addToSearch(sphinxResults, text) {
-  const index = readEntries(new DOMParser().parseFromString(ERROR_INDEX, "text/html"));
-  const found = findEntries(index, text).slice(0, 3);
-  if (!found.length) return;
-  const results = document.createElement("div");
-  results.className = "error-results";
-  results.innerHTML = '<h2>From the <a href="errors.html">error index</a></h2>';
-  results.append(...found.map((section) => copyOf(section, text)));
-  sphinxResults.before(results);
-}
-
-document.addEventListener("DOMContentLoaded", () => {
-  const box = document.querySelector(".row-filter");
-  if (box) return filterIndex(box);
-  const text = new URLSearchParams(location.search).get("q");
-  if (text) addToSearch(document.querySelector("body > :not(dialog) #search-results"), text);
 });

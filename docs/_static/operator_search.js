@@ -1,45 +1,60 @@
-// Find an operator in the coverage table by any name that people know it by.
+// Find an operator in the coverage tables by any name that people know it by.
 
 const PREFIXES = /^((torch|ops|aten|prims|nn|functional|f|tensor|x)(\.|::))*\.?/;
+const REGISTERED = /\b(?:(?:aten|prims)(?:\.|::)\w+|\w+::\w+)/;
+// How many parts of a row's name say where the operator lives, and not which it is.
+const NAMESPACES = { linalg: 1, fft: 1, special: 1, masked: 1, signal: 2, utils: 2, torchvision: 2,
+  torch_scatter: 1, torch_cluster: 1 };
 // So that linalg.inv, linalg_inv, LayerNorm, layer_norm and the in-place add_ all find their rows.
 const squash = (name) => name.replace(/[^a-z0-9]/g, "");
-const partsOf = (name) => name.toLowerCase().replace(PREFIXES, "").split(".");
+const partsOf = (name) => name.toLowerCase().replace(PREFIXES, "").split(/\.|::/);
 
-// "linalg.pinv.hermitian" answers to that, to "linalg.pinv" and to "pinv".
+// "linalg.pinv.hermitian" answers to that and to "linalg.pinv". Its short name is "pinv".
 function keysOf(name) {
   const parts = partsOf(name);
-  const namespace = { linalg: 1, fft: 1, special: 1, masked: 1, signal: 2 }[parts[0]] ?? 0;
-  const forms = [parts, parts.slice(0, namespace + 1)];
-  if (parts[0] !== "masked") forms.push(parts.slice(namespace, namespace + 1));
-  return forms.map((form) => squash(form.join("")));
+  const end = (NAMESPACES[parts[0]] ?? 0) + 1;
+  const forms = [parts, parts.slice(0, end), [parts[0], parts[end - 1]].slice(0, end)];
+  return {
+    full: forms.map((form) => squash(form.join(""))),
+    short: parts[0] === "masked" ? "" : squash(parts[end - 1] ?? ""),
+  };
 }
 
-// The name in a call or in an error message, and then the same without its overload.
-function keysAsked(text) {
-  const name = text.match(/\b(?:aten|prims)(?:\.|::)[\w.]+/)?.[0] ?? text.replace(/\(.*/s, "");
-  const parts = partsOf(name);
-  return parts.map((_, cut) => squash(parts.slice(0, parts.length - cut).join(""))).filter(Boolean);
-}
-
-document.addEventListener("DOMContentLoaded", () => {
-  const tables = [...document.querySelectorAll("table.look-up")];
-  const rows = tables.flatMap((table) => [...table.tBodies[0].rows]);
-  const keys = new Map();
-  for (const row of rows) {
+// Returns a function from a query to the rows of that very operator, and to rows with similar names.
+function operatorFinder(root) {
+  const operators = [...root.querySelectorAll("table.look-up tbody tr")].map((row) => {
     const name = row.cells[0].textContent.trim();
     const aliases = Object.entries(OPERATOR_ALIASES)
       .filter(([operator]) => `${name}.`.startsWith(`${operator}.`))
       .flatMap(([, names]) => names);
-    keys.set(row, [name, ...aliases].flatMap(keysOf));
-  }
-  const rowsWith = (test) => rows.filter((row) => keys.get(row).some(test));
+    const keys = [name, ...aliases].map(keysOf);
+    const full = keys.flatMap((key) => key.full);
+    return { row, full, short: keys.map((key) => key.short), isLayer: name.startsWith("nn.") };
+  });
+  return (text) => {
+    // The name in an error message, without its overload, or else the name in a call.
+    const name = text.match(REGISTERED)?.[0] ?? text.replace(/\(.*/s, "");
+    const asked = squash(partsOf(name).join(""));
+    const isBare = /^\w+$/.test(name);
+    // F.unfold and torch.unfold are two operators.
+    const isLayer = /\b(nn|F|functional)\./.test(name);
+    const tests = [
+      (each) => each.full.includes(asked) && (isBare || each.isLayer === isLayer),
+      (each) => each.full.includes(asked),
+      (each) => each.short.includes(asked) && (isBare || /^(ops|rnn)\./.test(name)),
+    ];
+    const rowsWith = (test) => (asked ? operators.filter(test).map((each) => each.row) : []);
+    return {
+      exact: tests.map(rowsWith).find((rows) => rows.length) ?? [],
+      similar: rowsWith((each) => each.full.some((key) => key.includes(asked))),
+    };
+  };
+}
 
-  connectFilter(document.querySelector(".row-filter"), (text) => {
-    const asked = keysAsked(text);
-    const exact = asked.map((name) => rowsWith((key) => key === name)).find((each) => each.length);
-    const shown = new Set(text ? (exact ?? rowsWith((key) => key.includes(asked[0]))) : rows);
-    rows.forEach((row) => (row.hidden = !shown.has(row)));
-    tables.forEach((table) => (table.hidden = !table.querySelector("tbody tr:not([hidden])")));
-    document.querySelector(".no-match").classList.toggle("shown", Boolean(text) && !exact);
+onFilterPage((box) => {
+  const find = operatorFinder(document);
+  connectFilter(box, (text) => {
+    const { exact, similar } = find(text);
+    showRows(text, exact.length ? exact : similar, exact.length > 0);
   });
 });

@@ -30,6 +30,25 @@ function connectFilter(box, show) {
   });
 }
 
+// Calls start(box) if the page has a box. The site's search loads the same scripts without one.
+function onFilterPage(start) {
+  document.addEventListener("DOMContentLoaded", () => {
+    document.querySelectorAll(".row-filter").forEach(start);
+  });
+}
+
+// Shows only these rows of the page's tables, or all of them while nothing is typed.
+function showRows(text, rows, isAnswered = rows.length > 0) {
+  const shown = new Set(rows);
+  for (const table of document.querySelectorAll("table.look-up")) {
+    const all = [...table.tBodies[0].rows];
+    all.forEach((row) => (row.hidden = Boolean(text) && !shown.has(row)));
+    (table.closest("section section") ?? table).hidden = all.every((row) => row.hidden);
+  }
+  document.querySelectorAll("table.overview").forEach((table) => (table.hidden = Boolean(text)));
+  document.querySelector(".no-match").classList.toggle("shown", Boolean(text) && !isAnswered);
+}
+
 document.addEventListener("DOMContentLoaded", () => {
   document.querySelectorAll(".install").forEach(pointCommandAtSite);
   document.querySelectorAll("article table.table").forEach(labelCells);
