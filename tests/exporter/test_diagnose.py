@@ -172,11 +172,8 @@ def test_a_frozen_size_is_traced_to_its_line(function, line, dim):
     assert "frozen" in finding.message and "axis 0" in finding.message
 
 
-def test_a_failure_in_the_algebra_of_sizes_names_no_line_of_sympy():
-    finding = only(diagnose(lambda x: torch.arange(0, 1, 1 / x.shape[0]), **ROWS))
-    assert (finding.stage, finding.source) == ("capture", "")
-    assert "torch.arange(n) / n" in finding.advice
-    assert diagnose(lambda x: torch.arange(x.shape[0]) / x.shape[0], **ROWS).ok
+def test_a_range_may_step_by_the_inverse_of_a_size():
+    assert diagnose(lambda x: torch.arange(0, 1, 1 / x.shape[0]), **ROWS).ok
 
 
 def test_an_automatic_size_may_freeze():

@@ -1,6 +1,5 @@
 """NumPy's functions on PyTorch's tensors, as ``torch.compile`` uses them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,5 +12,7 @@ def on_tensors(function: object) -> Callable[..., Any] | None:
     """The twin of a function of NumPy that takes a ``TracedArray``, if PyTorch has one."""
     path = f"{getattr(function, '__module__', 'numpy')}.{getattr(function, '__name__', '')}"
     package, *names = path.split(".")
-    twin = functools.reduce(lambda owner, name: getattr(owner, name, None), names, _numpy)
+    twin: object = _numpy
+    for name in names:
+        twin = getattr(twin, name, None)
     return twin if package == "numpy" and callable(twin) else None

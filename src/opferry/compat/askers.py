@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -11,19 +12,20 @@ from types import FrameType
 from opferry.compat.operators import OpOverload, short_name
 
 # The files through which a question travels from whoever asks it.
-_ON_THE_WAY = ("sym_node.py", "symbolic_shapes.py", "recording.py", "askers.py", "patching.py")
-_ON_THE_WAY += ("_questions.py", "python_numbers.py", os.path.join("compat", "shapes.py"))
-_ON_THE_WAY += (os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py")
+_ON_THE_WAY = (
+    *("sym_node.py", "symbolic_shapes.py", "recording.py", "askers.py", "patching.py"),
+    *("_questions.py", "python_numbers.py", os.path.join("compat", "shapes.py")),
+    *(os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py"),
+)
 _BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "_broadcast_in_dim_meta"}
-_ABOUT_LAYOUT = ("contiguous", "_stride", "strides", ".stride(", "memory_format", "overlapping")
-_ABOUT_LAYOUT += ("channels_last",)
+_ABOUT_LAYOUT = r"contiguous|_stride|strides|\.stride\(|memory_format|overlapping|channels_last"
 #: The sizes and values of these follow one formula. What they ask only picks a layout or a kernel.
 _ONE_FORMULA = {
     *("convolution", "convolution_backward", "linear", "matmul", "scaled_dot_product_attention"),
     *("view", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "contiguous"),
     *("clone", "copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat"),
     *("mean", "batch_norm", "instance_norm", "group_norm", "layer_norm"),
-    *("_fft_c2c", "_fft_c2r", "_fft_r2c"),
+    *("_fft_c2c", "_fft_c2r", "_fft_r2c", "pinv", "pinverse", "linalg_pinv"),
     *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
 }
 
@@ -56,5 +58,5 @@ def decides_layout_only(called: str) -> bool:
     """Whether no answer changes a size or a value. ``called`` is the model's present call."""
     frame = asker()
     code = frame.f_code.co_name + linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    is_of_layout = any(word in code for word in _ABOUT_LAYOUT)
-    return is_of_layout or (_operator() or called.rpartition(".")[2]) in _ONE_FORMULA
+    is_of_layout = bool(re.search(_ABOUT_LAYOUT, code))
+    return is_of_layout or not _ONE_FORMULA.isdisjoint((_operator(), called.rpartition(".")[2]))

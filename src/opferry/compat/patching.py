@@ -35,13 +35,3 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
-
-
-class TrueInThisThread:
-    """Stands in for a global flag that only the exporting thread is to see set."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __bool__(self) -> bool:
-        return threading.get_ident() == self._thread

@@ -1,6 +1,7 @@
 """``torch.export``, its tensors without data, and its dynamic sizes."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +23,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opferry.compat.decomposing import without_wrong_shapes
-from opferry.compat.patching import TrueInThisThread, patched
+from opferry.compat.patching import patched
 
 __all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException"]
 
@@ -32,13 +33,19 @@ VALUE_NEEDED = (
     DynamicOutputShapeException,
 )
 DimHint = _DimHint
+_FLAG = "_is_onnx_exporting"
 
 
 @contextlib.contextmanager
 def as_onnx_export() -> Iterator[None]:
-    """Make ``torch.onnx.is_in_onnx_export()`` true."""
-    with patched(_flags, "_is_onnx_exporting", TrueInThisThread()):
+    """Make ``torch.onnx.is_in_onnx_export()`` true in this thread."""
+    kind, thread = type(_flags), threading.get_ident()
+    flag = property(lambda _: threading.get_ident() == thread or vars(_flags)[_FLAG])
+    _flags.__class__ = type(kind.__name__, (kind,), {_FLAG: flag})
+    try:
         yield
+    finally:
+        _flags.__class__ = kind
 
 
 def without_constraints(dynamic_shapes: Any) -> Any:

@@ -319,17 +319,23 @@ def writes_to_one_of_two(x):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (Counter(), "is 1 after one side, and 0 after the other"),
         (appends_a_name, "`names`"),
         (advances_an_iterator, "list_iterator"),
         (returns_two_ranks, "one type and one rank"),
-        (writes_to_one_of_two, "share their memory"),
     ],
 )
 def test_what_a_graph_cannot_carry_is_refused_with_its_line(model, words):
     finding = only(diagnosed(model))
     line = line_of(getattr(model, "forward", model), "if x.sum()")
     assert words in finding.message and line in finding.message and finding.source == line
+
+
+def test_a_write_to_one_of_two_tensors_reaches_the_right_one():
+    assert_right(writes_to_one_of_two)
+
+
+def test_a_count_of_the_calls_that_take_a_side_is_state():
+    assert "has state: forward changes calls" in only(diagnosed(Counter())).message
 
 
 def counts_in_a_local_tensor(x):

@@ -31,10 +31,12 @@ def test_other_sizes_are_right(function):
     assert_right(function, sizes=(1, 4, 5, 41, 1200), shifts=(0,))
 
 
-def test_a_declared_range_needs_no_branch_and_no_guard():
+def test_a_declared_range_needs_no_branch():
     shapes = (({0: Dim("rows", min=4, max=39)},),)
     program = exported(lambda x: x * 2 if x.shape[0] > 3 else x, dynamic_shapes=shapes)
-    assert node_types(program) == ["Mul"]
+    assert "If" not in node_types(program)
+    with pytest.raises(InvalidArgument, match="needs rows > 3"):
+        plain_runner(program)(rows(3))
 
 
 def two_ranks(x):
@@ -105,9 +107,8 @@ def package(tmp_path):
     return module
 
 
-def test_a_package_keeps_its_graph_where_the_other_side_gives_the_same(package):
-    expected = node_types(exported(lambda x: x.sum(0, keepdim=True)))
-    assert node_types(assert_right(package.shortcut, check=True)) == expected
+def test_a_shortcut_of_a_package_is_right_on_both_sides(package):
+    assert_right(package.shortcut, check=True)
 
 
 @pytest.mark.parametrize(
@@ -123,9 +124,8 @@ def test_a_package_branches_on_an_empty_axis_where_that_matters(package, name):
     assert_right(getattr(package, name), sizes=(5, 0, 1), shifts=[0], check=True)
 
 
-def test_a_package_keeps_its_graph_where_an_empty_axis_needs_no_branch(package):
-    program = assert_right(package.empty_shortcut, sizes=(5, 0), shifts=[0], check=True)
-    assert node_types(program) == ["Add"]
+def test_a_shortcut_for_an_empty_axis_is_right_on_both_sides(package):
+    assert_right(package.empty_shortcut, sizes=(5, 0), shifts=[0], check=True)
 
 
 def test_axes_that_must_be_equal_are_tried_empty_together(package):

@@ -1,7 +1,5 @@
 """Turn a failure of capture into a finding."""
 
-import torch
-
 from opferry.comparing.report import Finding, one_line, root_cause
 from opferry.compat import messages
 from opferry.compat.tracing import VALUE_NEEDED, UnsupportedOperatorException
@@ -20,9 +18,7 @@ def explain_capture(error: BaseException) -> Finding:
         frames.insert(0, error.site)
     source = origin.source_among(frames) or origin.source_of_error(root_cause(error))
     if not source and fix is advice.NOT_CAPTURED:
-        # After forward has run, only the conditions on sizes are still being traced.
-        is_algebra = isinstance(error, torch.fx.proxy.TraceError)
-        fix = advice.SIZE_ALGEBRA if is_algebra else advice.BAD_CALL
+        fix = advice.BAD_CALL
     if (library := origin.library_line(frames)) and not library.endswith(source):
         message += f" It happens in {library}."
         fix = advice.IN_A_PACKAGE if fix in advice.EDITS else fix

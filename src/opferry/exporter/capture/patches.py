@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from opferry.compat.patching import patched
 from opferry.exporter.capture.control_flow.capturing import traced_call
+from opferry.exporter.capture.control_flow.operators.entries import enter
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.registry import CAPTURE_CONTEXTS, CAPTURE_PATCHES
+from opferry.exporter.registry import CAPTURE_CONTEXTS, CAPTURE_PATCHES, ENTER
 
 
 @contextlib.contextmanager
@@ -24,6 +25,7 @@ def patches_applied(
 ) -> Iterator[None]:
     """Operators in ``translated`` are the reader's, and are not patched."""
     with contextlib.ExitStack() as stack:
+        stack.callback(ENTER.reset, ENTER.set(enter))
         for context in CAPTURE_CONTEXTS:
             stack.enter_context(context(model))
         stack.enter_context(_Watcher(translated))

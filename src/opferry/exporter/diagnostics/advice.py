@@ -75,10 +75,6 @@ IN_A_PACKAGE = _see(
 #: Advice to edit the line, which is no use for a line in someone else's package.
 EDITS = (VALUE_IN_PYTHON, STATE_IN_BRANCH, WRITE_IN_BRANCH, LIST_IN_LOOP, NOT_CAPTURED, OPAQUE_CALL)
 BAD_CALL = "Change the model's inputs, its results or the export's options as the message says."
-SIZE_ALGEBRA = (
-    "Divide tensors rather than sizes: torch.arange(n) / n, not torch.arange(0, 1, 1 / n). "
-    "Or leave that size out of dynamic_shapes."
-)
 BAD_EXAMPLE = (
     "Give each example the arguments of the export, and change only its tensors. To vary a number, "
     "pass it as a tensor."

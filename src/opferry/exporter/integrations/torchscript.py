@@ -16,7 +16,7 @@ from opferry.compat.torchscript import (
     python_original,
 )
 from opferry.exporter.integrations.torchscript_source import as_python
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import ENTER, WHOLE_CAPTURE, capture_patch
 
 
 class _StandIn(torch.nn.Module):
@@ -54,7 +54,7 @@ def _call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     # The reader's own source gives findings their lines, unless it runs otherwise when scripted.
     original: Any = python_original(function)
     is_alike = original and "is_scripting" not in original.__code__.co_names
-    return (original if is_alike else as_python(function))(*args, **kwargs)
+    return ENTER.get()(original if is_alike else as_python(function), *args, **kwargs)
 
 
 def _call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:

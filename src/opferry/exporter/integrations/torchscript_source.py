@@ -19,7 +19,7 @@ from opferry.compat.operators import is_dispatched
 from opferry.compat.torchscript import parse_schema, signature_of
 from opferry.compat.tracing import untraced
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.registry import Unsupported
+from opferry.exporter.registry import ENTER, Unsupported
 
 _ARITHMETIC = {
     **{
@@ -231,7 +231,7 @@ _FILES = (f"<torchscript {number}>" for number in itertools.count())
 
 @functools.cache
 def _compiled(source: str) -> types.FunctionType:
-    """It lasts from one capture to the next, so that its branches and loops can be rewritten."""
+    """Its source is kept, so that its branches and loops can be converted."""
     path, namespace = next(_FILES), dict[str, Any]()
     linecache.cache[path] = (0, None, source.splitlines(keepends=True), path)
     exec(compile(source, path, "exec"), namespace)
@@ -249,6 +249,6 @@ def as_python(script: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return run(*bound.arguments.values())
+        return ENTER.get()(run, *bound.arguments.values())
 
     return call

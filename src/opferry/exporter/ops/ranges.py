@@ -30,6 +30,19 @@ def arange_in_steps_of_one(*bounds: Any, **options: Any) -> Any:
     return arange(start, end, 1, **options)
 
 
+@capture_patch(torch.arange)
+def _arange_of_dynamic_floats(*bounds: float, **options: Any) -> Any:
+    """PyTorch's tracing loses the result, and its algebra fails on a step such as ``1 / n``."""
+    bounds += tuple(options.pop(name) for name in ("start", "end", "step") if name in options)
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    is_dynamic = any(isinstance(each, torch.SymFloat) for each in bounds)
+    if not is_dynamic or not dtype.is_floating_point or "out" in options:
+        return NotImplemented
+    start, end, step = (*(0, *bounds)[len(bounds) > 1 :], 1)[:3]
+    count = torch.scalar_tensor(end - start, dtype=torch.float64) / step
+    return (counter(count.ceil().long().item(), options.get("device")) * step + start).to(dtype)
+
+
 def counter(length: Any, device: Any) -> Tensor:
     return torch.arange(length, dtype=torch.float64, device=device)
 

@@ -52,6 +52,8 @@ def carried(
 class Program(OpenProgram):
     """An ``ONNXProgram`` that is called as its model is, even with native or fallback nodes."""
 
+    exported_program: torch.export.ExportedProgram
+
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         register_dataclasses((args, kwargs))
         leaves = flat_inputs(Inputs(args, kwargs), self.exported_program)

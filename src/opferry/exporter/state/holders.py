@@ -50,6 +50,10 @@ def _refill(target: Any, items: object) -> None:
     target[:] = items
 
 
+def _set_state(target: Any, state: object) -> None:
+    target.__setstate__(state)
+
+
 def _torch_state(generator: torch.Generator) -> np.ndarray:
     with untraced():
         return generator.get_state().numpy()
@@ -72,7 +76,7 @@ _HIDDEN: dict[Any, tuple[Callable[..., object], Callable[..., object]]] = {
         lambda generator, state: setattr(generator.bit_generator, "state", state),
     ),
     torch.Generator: (_torch_state, _set_torch_state),
-    **{kind: (kind.__getstate__, kind.__setstate__) for kind in (io.StringIO, io.BytesIO)},
+    **dict.fromkeys((io.StringIO, io.BytesIO), (lambda f: f.__getstate__(), _set_state)),
     DefaultType: (lambda _: torch.get_default_dtype(), lambda _, to: torch.set_default_dtype(to)),
     CachedFunction: (lambda f: f.cache_info().misses, lambda f, _: f.cache_clear()),
 }
@@ -92,11 +96,13 @@ def holders_of(value: object) -> list[Holder]:
     return [*own, Attributes(value)] if has_attributes else own
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> tuple[str, ...]:
+def _find_slots(kind: type) -> tuple[str, ...]:
     members = (item for parent in kind.__mro__ for item in vars(parent).items())
     is_written_in_python = hasattr(kind, "__slots__")
     return tuple(n for n, m in members if is_written_in_python and type(m) is MemberDescriptorType)
+
+
+_slots_of: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(_find_slots)
 
 
 def _table_of(owner: object) -> dict[str, Any]:

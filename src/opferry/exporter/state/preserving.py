@@ -88,8 +88,8 @@ def preserved(
     for function in (*forwards, *snapshot.seen.values(), *CALLED.get(())):
         if type(function) is FunctionType and is_model(function.__code__.co_filename):
             snapshot.enter(function)
-    for each in but:
-        del snapshot.holders[id(each), 0]
+    for each in (part for owner in but for part in (owner, *vars(owner).values())):
+        snapshot.holders.pop((id(each), 0), None)
     registered = {*model.parameters(), *model.buffers()}
     tensors = {x for x in snapshot.seen.values() if issubclass(type(x), Tensor)}
     tensors = set(filter(has_values, tensors | registered if values else tensors - registered))

@@ -36,24 +36,9 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, *SYMB
 _TABLES = ("_modules", "_buffers", "_parameters")  # A reader's name for an attribute skips these.
 # Their objects lead to the whole process, and decide no result.
 _MACHINERY = (
-    "opferry.exporter.capture",
-    "opferry.exporter.program",
-    "logging",
-    "threading",
-    "torch.fx",
-    "torch._",
-    "torch.jit",
-    "sympy",
-)
-_MACHINERY += (
-    "opferry.exporter.state.snapshot",
-    "typing",
-    "importlib",
-    "_frozen",
-    "_pytest",
-    "_io",
-    "enum",
-    "weakref",
+    *("opferry.exporter.capture", "opferry.exporter.program", "opferry.exporter.state.snapshot"),
+    *("logging", "threading", "typing", "importlib", "_frozen", "_io", "enum", "weakref"),
+    *("torch.fx", "torch._", "torch.jit", "sympy", "_pytest"),
 )
 # Packages whose classes and globals hold nothing of a model's.
 _CLOSED = ("sys", "builtins", "torch", "opferry")

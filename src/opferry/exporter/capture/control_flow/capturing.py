@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -121,7 +121,7 @@ def traced_call(
     name: str,
     function: Callable[..., Any],
     args: Sequence[Value],
-    kwargs: Mapping[str, Value],
+    kwargs: dict[str, Value],
     run: Callable[[], Value],
 ) -> Value:
     """One PyTorch call of the model, which ``run`` makes."""

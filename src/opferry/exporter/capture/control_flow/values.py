@@ -1,8 +1,9 @@
 """The values that converted code holds in the place of Python's own."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -49,6 +50,19 @@ def either(a: Condition, b: Condition) -> Condition:
     if isinstance(a, bool) or isinstance(b, bool):
         return b if a is False else a if b is False else True
     return a | b  # type: ignore[operator]
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    return functools.reduce(both, conditions, cast(Condition, True))
+
+
+def any_of(conditions: Iterable[Condition]) -> Condition:
+    return functools.reduce(either, conditions, cast(Condition, False))
+
+
+def condition_in(flag: Tensor) -> Condition:
+    """The one element of a boolean tensor."""
+    return cast(Condition, flag.item())
 
 
 @dataclass(eq=False)

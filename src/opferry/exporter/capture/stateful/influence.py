@@ -86,7 +86,7 @@ class Influence(Dependence):
         labels, owner = self.labels_of(argument), owner_of(argument)
         if reader.target is markers.join and argument is reader.args[1]:
             return self._decided_by(labels, reader)
-        is_number = not getattr(argument.meta.get("val"), "ndim", 0)
+        is_number = getattr(argument.meta.get("val"), "ndim", 0) == 0
         is_length = short_name(reader.target) in _TAKING_LENGTHS or argument not in reader.args
         if is_number and not is_length and getattr(reader.meta.get("val"), "ndim", 0):
             labels = labels | ({SIZE_AS_VALUE} if _sizes(labels) else set())
@@ -174,12 +174,12 @@ class Influence(Dependence):
             next(iter(reversed(self.recording.tracer.graph.nodes)))
         ]
 
-        def outline(value: Value) -> Hashable:
+        def outline(value: Value) -> Value:
             if not isinstance(value, Node):
                 return repr(value)
             return own[value], contents.get(owner_of(value))
 
-        found = []
+        found: list[Hashable] = []
         for node in self.recording.tracer.graph.nodes:
             value, name = node.meta.get("val"), short_name(node.target)
             arguments = node.args[node.target in (markers.join, markers.last) :], node.kwargs

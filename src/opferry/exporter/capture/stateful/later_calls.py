@@ -100,7 +100,8 @@ class _Calls:
 
     def install_unknowns(self) -> dict[Node, str]:
         """Replace each value that may differ, and return the names of the new nodes."""
-        snapshot, values, names = self.snapshot(), {}, {}
+        snapshot, names = self.snapshot(), {}
+        values: dict[str, Value] = {}
         leaves = snapshot.leaves()
         for name in sorted(self.unknown & leaves.keys()):
             value, kind = leaves[name], number_type(leaves[name])

@@ -26,11 +26,8 @@ class Resizer:
     """Finds sizes that the file supports, and makes inputs that have them."""
 
     def __init__(self, program: torch.export.ExportedProgram, request: Request) -> None:
-        self.inputs, self.env, assumptions = (
-            request.inputs,
-            env_of(program),
-            assumptions_of(program),
-        )
+        self.inputs, self.env = request.inputs, env_of(program)
+        assumptions = assumptions_of(program)
         self.axes: dict[tuple[int, int], Formula] = {}
         self.example: Sizes = {}
         hints = shapes.example_sizes(self.env) if self.env else {}
@@ -68,6 +65,7 @@ class Resizer:
         return [each for each in replaced if set() < each.free_symbols <= self.example.keys()]
 
     def _affordable(self, symbol: Formula) -> tuple[int, int]:
+        assert self.env is not None
         allowed, size = shapes.range_of(self.env, symbol, self.assumed), self.example[symbol]
         lowest = max(int(allowed.lower), 1) if self.may_shrink else size
         return lowest, int(min(allowed.upper, max(8 * size, 256)))

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from opferry.exporter.capture.control_flow.values import (
     Run,
     Steps,
     Value,
+    all_of,
     both,
     either,
     has_run,
@@ -185,7 +186,7 @@ def _unbind(tensor: Tensor, dim: int = 0) -> Any:
 def _split(
     tensor: Tensor, split_size_or_sections: Value = None, dim: int = 0, **named: Value
 ) -> Any:
-    size = named.get("split_size", split_size_or_sections)
+    size: Value = named.get("split_size", split_size_or_sections)
     length, axis = tensor.shape[dim], dim % tensor.dim()
     if has_run(size):
         return (Run(tensor, None, axis, lists.stack(size)),)
@@ -204,7 +205,7 @@ def _split(
 def _equal(a: Tensor, b: Tensor) -> Any:
     if a.dim() != b.dim():
         return False
-    same = functools.reduce(both, (m == n for m, n in zip(a.shape, b.shape, strict=True)), True)
+    same = all_of(m == n for m, n in zip(a.shape, b.shape, strict=True))
     return branches.choose(same, lambda: (a == b).all().item(), lambda: False)
 
 
@@ -289,7 +290,7 @@ _REDUCTIONS: dict[Any, Callable[..., Any]] = {
 _BY_ID = {id(function): replacement for function, replacement in _FUNCTIONS.items()}
 
 
-def replacement_of(function: Value, args: tuple[Value, ...]) -> Callable[..., Any] | None:
+def replacement_of(function: Value, args: Sequence[Value]) -> Callable[..., Any] | None:
     # torch.export puts its own min and max among the builtins.
     if function is builtins.max or function is builtins.min:
         return functools.partial(_extreme, function is builtins.max)

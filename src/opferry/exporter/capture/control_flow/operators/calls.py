@@ -39,19 +39,20 @@ Arguments = Sequence[Value]
 Keywords = Mapping[str, Value]
 #: Among the attributes of a function that stands in for another during capture: what to call.
 STANDS_FOR = "opferry_stands_for"
-_PLAIN = type(None) | int | float | str | bytes | type | torch.dtype | torch.device
+_PLAIN = (type(None), int, float, str, bytes, type, torch.dtype, torch.device)
 # These call the functions that they are given, and keep none of them.
-_HIGHER_ORDER = ("_functools", "itertools", "torch.func", "torch._functorch", "torch.autograd")
-_HIGHER_ORDER += ("torch.utils.checkpoint", "torch.utils._pytree")
+_HIGHER_ORDER = (
+    *("_functools", "itertools", "torch.func", "torch._functorch", "torch.autograd"),
+    *("torch.utils.checkpoint", "torch.utils._pytree"),
+)
 # These compile the functions that they are given, from their bytecode.
 _COMPILING = ("torch._higher_order_ops", "torch.ops.higher_order", "torch.nn.attention")
 # These only move or show a value, so text or a list that depends on the input is safe with them.
 _HANDING_ON = {"append", "extend", "insert", "update", "setattr", "__setattr__", "__setitem__"}
 _HANDING_ON |= {"isinstance", "type", "id", "list", "tuple", "dict", "hasattr", "callable", "write"}
 _SPELLING = {"format", "join", "str", "repr", "dedent", "strip", "rstrip", "lstrip", "add"}
-_LIBRARIES = ("builtins", "itertools", "collections", "_functools", "_operator", "numpy", "math")
-_LIBRARIES += ("re", "statistics", "heapq", "_heapq", "bisect", "_bisect", "json", "zlib")
-_LIBRARIES += ("hashlib",)
+_LIBRARIES = {"builtins", "itertools", "collections", "_functools", "_operator", "numpy", "math"}
+_LIBRARIES |= {"re", "hashlib", "statistics", "_heapq", "bisect", "_bisect", "json", "zlib"}
 _TAKING_FUNCTIONS = {"map", "filter", "sorted", "sort", "max", "min"}
 
 

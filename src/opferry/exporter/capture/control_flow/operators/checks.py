@@ -12,7 +12,7 @@ from opferry.exporter.capture.control_flow.operators.scalars import truth
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import branches
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.values import Value, is_traced
+from opferry.exporter.capture.control_flow.values import Value, condition_in, is_traced
 
 # Where PyTorch's operator raises, ONNX's gives an answer. Others fail in ONNX Runtime too.
 _SOLVING = re.compile(
@@ -68,4 +68,4 @@ def require_success(
     else:
         return
     for test in tests() if sources.may_be_caught() else ():
-        branches.demand(test.all().item(), sources.here())
+        branches.demand(condition_in(test.all()), sources.here())

@@ -27,8 +27,8 @@ from opferry.exporter.capture.control_flow.values import (
     Range,
     Run,
     Value,
-    both,
-    either,
+    all_of,
+    any_of,
     has_run,
     is_traced,
     negation,
@@ -78,7 +78,7 @@ def _equal(a: Value, b: Value) -> Value:
     for kind in (tuple, list):
         if isinstance(a, kind) and isinstance(b, kind) and any(map(_is_or_holds_traced, (a, b))):
             answers = (x is y or truth(_equal(x, y)) for x, y in zip(a, b, strict=True))
-            return len(a) == len(b) and functools.reduce(both, answers, True)
+            return len(a) == len(b) and all_of(answers)
     if keys.is_traced_text(a) or keys.is_traced_text(b):
         return isinstance(a, str) and isinstance(b, str) and keys.equal_texts(a, b)
     return sources.as_model(operator.eq, a, b)
@@ -109,11 +109,11 @@ def _contains(item: Value, items: Value) -> Condition:
             return any(_same(item, each) for each in items)
         if not keys.needs_search(item, items):
             return item in items
-        return functools.reduce(either, (keys.equal_keys(item, each) for each in items), False)
+        return any_of(keys.equal_keys(item, each) for each in items)
     if type(items) is Range:
         return truth((items.tensor() == item).any())
     if isinstance(items, tuple | list | range) and any(map(_is_or_holds_traced, (item, items))):
-        return functools.reduce(either, (x is item or truth(_equal(item, x)) for x in items), False)
+        return any_of(x is item or truth(_equal(item, x)) for x in items)
     return _relation(operator.contains, items, item)
 
 

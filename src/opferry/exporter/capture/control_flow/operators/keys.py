@@ -1,6 +1,5 @@
 """Traced numbers as keys and in text, as in ``cache[size]`` or ``self.experts[f"expert_{i}"]``."""
 
-import functools
 import operator
 import re
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import provided
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.values import Condition, Lost, Value, both, number_type
+from opferry.exporter.capture.control_flow.values import Condition, Lost, Value, all_of, number_type
 from opferry.exporter.diagnostics import advice
 
 _SPELLED = re.compile(f"({OPEN}.*?{CLOSE})")
@@ -96,14 +95,14 @@ def equal_texts(a: str, b: str) -> Condition:
         all(are_whole) and all(parts[2:-1:2]) and None not in map(number_type, values)
     ):
         refuse_text()
-    return text == other or functools.reduce(both, map(equal_keys, numbers, values), True)
+    return text == other or all_of(map(equal_keys, numbers, values))
 
 
 def equal_keys(a: Value, b: Value) -> Condition:
     """Whether a dict takes the two for one key."""
     a, b = (x.key if isinstance(x, TracedKey) else x for x in (a, b))
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and functools.reduce(both, map(equal_keys, a, b), True)
+        return len(a) == len(b) and all_of(map(equal_keys, a, b))
     if isinstance(a, str) and isinstance(b, str) and (is_traced_text(a) or is_traced_text(b)):
         return equal_texts(a, b)
     if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):

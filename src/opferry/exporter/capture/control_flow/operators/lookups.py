@@ -22,6 +22,7 @@ from opferry.exporter.capture.control_flow.values import (
     Number,
     Range,
     Value,
+    any_of,
     either,
     has_run,
     is_traced,
@@ -95,7 +96,7 @@ def item(owner: Value, key: Value) -> Value:
 
 def _choice(options: list[tuple[Condition, Value]]) -> Choice:
     site = sources.here()
-    branches.demand(functools.reduce(either, (each for each, _ in options), False), site)
+    branches.demand(any_of(each for each, _ in options), site)
     return Choice(options, site)
 
 

@@ -20,7 +20,13 @@ from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
-from opferry.exporter.capture.control_flow.values import Condition, Number, negation, number_type
+from opferry.exporter.capture.control_flow.values import (
+    Condition,
+    Number,
+    condition_in,
+    negation,
+    number_type,
+)
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.program.assumptions import EXPORTED_FOR
 
@@ -118,7 +124,7 @@ def partial_function(function: Operation, *numbers: Number) -> Number:
         not all(map(recording.is_of_sizes, numbers)) or sources.may_be_caught()
     ):
         is_given_finite = functools.reduce(operator.and_, map(torch.isfinite, tensors))
-        require_no_error((result.isfinite() | ~is_given_finite).item())
+        require_no_error(condition_in(result.isfinite() | ~is_given_finite))
     return result.item()
 
 
@@ -130,7 +136,7 @@ def require_no_error(condition: Condition) -> None:
 def require_int64(number: torch.Tensor) -> None:
     """Make the file fail where Python's integer, given as a float, would outgrow the file's."""
     message = f"the integer at {sources.here()} does not fit in 64 bits"
-    CURRENT.get().require((number.abs() < _LARGEST).item(), message)
+    CURRENT.get().require(condition_in(number.abs() < _LARGEST), message)
 
 
 def _may_overflow(operation: Operation, a: Number, b: Number) -> bool:

@@ -71,7 +71,7 @@ def _refuse_forbidden(recording: Recording, graph: Graph, token: Node | None) ->
         dependence = Dependence(recording, {node: {node} for node in recording.forbidden})
         results = filter(None, (*graph.output_node().all_input_nodes, token))
         if reached := set().union(*map(dependence.labels_of, results)):
-            raise recording.forbidden[min(reached)]
+            raise next(refusal for node, refusal in recording.forbidden.items() if node in reached)
 
 
 def _skip_idle_calls(recording: Recording, graph: Graph) -> None:

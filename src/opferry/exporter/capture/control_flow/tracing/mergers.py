@@ -15,6 +15,8 @@ from opferry.exporter.capture.control_flow.values import (
     Lost,
     Number,
     Value,
+    condition_in,
+    either,
     negation,
     number_type,
 )
@@ -61,11 +63,11 @@ class BranchMerger(Merger):
     def _length_of_cache(self, length: Number, empty_side: int) -> Number:
         """``0 if x.numel() == 0 else x.shape[k]`` stays a size, unless another axis is empty."""
         is_empty = negation(self.condition) if empty_side else self.condition
-        is_zero = (torch.scalar_tensor(length, dtype=torch.int64) == 0).item()
+        is_zero = condition_in(torch.scalar_tensor(length, dtype=torch.int64) == 0)
         message = (
             f"{self.site} {EXPORTED_FOR} a tensor is empty only along the axis that it measures"
         )
-        self.recording.require(negation(is_empty) | is_zero, message)  # type: ignore[operator]
+        self.recording.require(either(negation(is_empty), is_zero), message)
         return length
 
     def _logic(self, a: Value, b: Value) -> Build | None:
