@@ -18,11 +18,11 @@ Decompositions and translations get every argument of the operator's schema, def
 
 import functools
 import importlib
-import operator
 import pkgutil
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import call
 from typing import Any, TypeVar
 
 import torch
@@ -53,9 +53,9 @@ DECOMPOSITIONS: Rules = {}
 TRANSLATIONS: Rules = {}
 COMPLEX_RULES: Rules = {}
 CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
-#: The target of a capture patch that is a context manager, entered with the model.
 #: For a capture patch to call code of the model's, so that its control flow is followed.
-ENTER: ContextVar[Callable[..., Any]] = ContextVar("enter", default=operator.call)
+ENTER: ContextVar[Callable[..., Any]] = ContextVar("enter", default=call)
+#: The target of a capture patch that is a context manager, entered with the model.
 WHOLE_CAPTURE = "the whole capture"
 CAPTURE_CONTEXTS: list[Callable[..., Any]] = []
 #: The ``onnx=`` of each ``custom_op``. By name, as PyTorch makes a new object of a redefined
