@@ -4,8 +4,8 @@ index_add gives different numbers on every run
 
 Graph neural networks add up messages with ``index_add``, and many messages go to the same node.
 Such a model exports without a warning and passes a small test. But when ONNX Runtime runs it on
-several threads, a different part of each sum is lost on every run. This tutorial shows that race
-condition, and two ways to remove it.
+several threads, a different part of each sum can be lost on every run. This tutorial shows that
+race condition, and two ways to remove it.
 """
 
 # %%
@@ -42,29 +42,34 @@ settings = {"dynamic_shapes": (rows, rows), "output_names": ["sums"], "verbose":
 stock = torch.onnx.export(SumMessages().eval(), example, **settings)
 
 # %%
-# The result is right on one thread and wrong on two
-# --------------------------------------------------
-# We run the same file ten times on the same input, and count the wrong elements of each result.
+# The result is right on one thread, and can be wrong on two
+# ----------------------------------------------------------
+# We run the same file 100 times on the same input, and count the runs that give a wrong result.
 
 
-def ten_runs(name, program, threads):
+def worst_run(name, program, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    results = [session.run(None, {"messages": messages, "target": target})[0] for _ in range(10)]
+    results = [session.run(None, {"messages": messages, "target": target})[0] for _ in range(100)]
     wrong = [int((result != expected).sum()) for result in results]
-    print(f"{name}, threads={threads}: wrong elements out of {expected.size}: {wrong}")
+    print(f"{name}, threads={threads}: {np.count_nonzero(wrong)} of 100 runs are wrong.")
+    if any(wrong):
+        print(f"In the worst run, {max(wrong)} of {expected.size} elements are wrong.")
     return results[np.argmax(wrong)]
 
 
-np.testing.assert_array_equal(ten_runs("stock export", stock, threads=1), expected)
-raced = ten_runs("stock export", stock, threads=2)
+np.testing.assert_array_equal(worst_run("stock export", stock, threads=1), expected)
+raced = worst_run("stock export", stock, threads=2)
+met_the_race = (raced != expected).any()
+if not met_the_race:
+    print("This run did not meet the race, which needs two cores that are free at once.")
 
 # %%
 # The stock exporter turned ``index_add`` into a ``ScatterND`` node with ``reduction="add"``. ONNX
 # Runtime divides that node's rows among its threads without a lock. When two threads read the same
 # element and each adds its own message, the second write erases the first. The counts above depend
-# on timing. If the two threads never run at the same moment, as on a single core, they are all 0.
+# on timing. If the two threads never run at the same moment, as on a busy machine, no run is wrong.
 #
 # A fix by hand: use scatter_add
 # ------------------------------
@@ -79,7 +84,7 @@ class SumMessagesByScatter(torch.nn.Module):
 
 
 by_hand = torch.onnx.export(SumMessagesByScatter().eval(), example, **settings)
-np.testing.assert_array_equal(ten_runs("scatter_add", by_hand, threads=2), expected)
+np.testing.assert_array_equal(worst_run("scatter_add", by_hand, threads=2), expected)
 
 # %%
 # Export it with opferry
@@ -88,7 +93,7 @@ np.testing.assert_array_equal(ten_runs("scatter_add", by_hand, threads=2), expec
 # the model. That also fixes ``index_put(accumulate=True)``, and calls inside a library that you
 # cannot edit.
 program = opferry.export(SumMessages().eval(), example, **settings)
-summed = ten_runs("opferry", program, threads=2)
+summed = worst_run("opferry", program, threads=2)
 np.testing.assert_array_equal(summed, expected)
 
 gallery.draw_graphs({"torch.onnx.export": stock, "opferry.export": program}, title="index_add")
@@ -97,15 +102,15 @@ gallery.draw_graphs({"torch.onnx.export": stock, "opferry.export": program}, tit
 # opferry's graph ends in ``ScatterElements``. The nodes before it refuse a negative index, and pad
 # the result while it is computed, which OpenCV needs.
 #
-# Both fixes are exact in all ten runs. The next plot shows the total that each node received in the
+# Both fixes are exact in all 100 runs. The next plot shows the total that each node received in the
 # worst run of each file. A race can only lose messages, so the stock file's totals lie on or below
-# NumPy's line.
+# NumPy's line. The title says whether this build of the page met the race.
 
 # sphinx_gallery_thumbnail_number = 2
 gallery.compare(
     expected.sum(axis=1),
     {"torch.onnx.export": raced.sum(axis=1), "opferry.export": summed.sum(axis=1)},
-    title="Messages summed on two threads",
+    title="Two threads lost messages" if met_the_race else "This run did not meet the race",
     xlabel="node",
     ylabel="total received",
 )

@@ -11,9 +11,9 @@ ENTRY_OF = {
     for title, text in zip(_PARTS[::2], _PARTS[1::2], strict=True)
     for message in re.findall(r"^- ``(.+)``$", text, re.M)
 }
-# The first needs a release of PyTorch that is too old to install beside opferry. The second needs
-# torchvision, so only the zoo's recorded failures show it.
-_ELSEWHERE = ("KeyError: 'var'", "torchvision_roi_pool")
-CURRENT = [message for message in ENTRY_OF if not message.startswith(_ELSEWHERE)]
+# The first needs a release of PyTorch that is too old to install beside opferry. The others come
+# from the operators of other packages, so only the zoo's recorded failures show them.
+_ELSEWHERE = ("KeyError: 'var'", "torchvision_roi_pool", "grouped_mm_fallback")
+CURRENT = [message for message in ENTRY_OF if not any(each in message for each in _ELSEWHERE)]
 WRAPPER = ENTRY_OF["Failed to export the model with torch.export"]
 GENERAL = ENTRY_OF["No ONNX function found for"]

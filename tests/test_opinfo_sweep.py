@@ -1,4 +1,4 @@
-"""The sweep behind docs/coverage.rst: it judges rightly, and its tables meet the targets."""
+"""The sweep behind docs/coverage.rst: it judges rightly, and the exporter meets its targets."""
 
 import importlib.util
 import os
@@ -67,11 +67,21 @@ def test_an_update_keeps_the_other_verdicts(script, tmp_path):
         script.read_options([*arguments, "--update", "--seed", "1"])
 
 
-@pytest.mark.parametrize("mode, target", [("standard", 0.90), ("fallback", 0.97)])
-def test_the_published_table_meets_its_target(script, mode, target):
-    results = [row[mode].result for row in script.read_rows(ROOT / "docs").values()]
-    assert results.count("right") >= target * len(results)
-    assert "wrong" not in results
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_fresh_sweep_of_every_tenth_operator_meets_the_targets(script):
+    options = script.read_options([])
+
+    def results(names, mode):
+        verdicts = {name: script.worst_verdict(name, mode, options) for name in names}
+        return {name: verdict.result for name, verdict in verdicts.items() if verdict}
+
+    with unseeded():
+        standard = results(sorted(opinfo.table())[::10], "standard")
+        fallback = results([name for name in standard if standard[name] != "right"], "fallback")
+    for found, target in ((standard, 0.90), (standard | fallback, 0.97)):
+        missed = {name: result for name, result in found.items() if result != "right"}
+        assert "wrong" not in missed.values() and len(missed) <= (1 - target) * len(found), missed
 
 
 def lost(script, names):

@@ -19,6 +19,8 @@ NOT_RUN = """
    To rebuild the site with it, run ``make extensions html`` in a clone.
 
 """
+CARD_TITLE = '<div class="sphx-glr-thumbnail-title">{}</div>'
+NOT_RUN_MARK = '<div class="not-run">Not run in this build</div>'
 _TOCTREE = re.compile(r"^\.\. toctree::\n(?:(?: .*)?\n)*", re.M)
 _CPP_STRING = re.compile(r'(?<== """\n)(#include .*?)(?=""")', re.S)
 
@@ -75,8 +77,18 @@ def finish_source(app: Any, page: str, source: list[str]) -> None:
             source[0] = re.sub(r"^=+\n", rf"\g<0>{notice}", source[0], count=1, flags=re.M)
 
 
+def mark_cards(app: Any, doctree: nodes.document, page: str) -> None:
+    """Say on each card of a tutorial that was not run that its picture is from another build."""
+    for name in tutorials.paths().keys() - tutorials.runnable():
+        title = CARD_TITLE.format(tutorials.title_of(tutorials.paths()[name]))
+        for node in doctree.findall(nodes.raw):
+            if title in (text := node.astext()):
+                node[:] = [nodes.Text(text.replace(title, title + NOT_RUN_MARK))]
+
+
 def setup(app: Any) -> dict[str, bool]:
     app.add_lexer("python-with-cpp", PythonWithCpp)
     app.connect("doctree-read", highlight_cpp)
+    app.connect("doctree-resolved", mark_cards)
     app.connect("source-read", finish_source)
     return {"parallel_read_safe": True}

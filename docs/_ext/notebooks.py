@@ -1,7 +1,6 @@
 """Make the downloaded notebooks stand alone: say how to install, and turn reST into Markdown."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import downloads
@@ -24,19 +23,15 @@ In a clone of the repository, run `pip install ".[tutorials]"` instead.
 _ROLE = re.compile(r":(\w+):`(?:([^`<]+?)\s*<([^`>]+)>|([^`]+))`")
 
 
-def _title(path: Path) -> str:
-    return next(line for line in path.read_text("utf-8").splitlines() if line.strip('"= '))
-
-
 def _without_role(match: re.Match[str]) -> str:
     """A download has no pages beside it, so a link becomes the name of its target."""
     role, label, target = match[1], match[2], match[3] or match[4]
     if role == "doc":
         page = tutorials.ROOT / "docs" / f"{target.lstrip('/')}.rst"
-        return f"*{label or _title(page)}* (`docs/{page.name}`)"
+        return f"*{label or tutorials.title_of(page)}* (`docs/{page.name}`)"
     if found := re.search(r"(plot_\w+)\.py", target):
         path = tutorials.paths()[found[1]]
-        return f"*{label or _title(path)}* (`{path.parent.name}/{path.name}`)"
+        return f"*{label or tutorials.title_of(path)}* (`{path.parent.name}/{path.name}`)"
     return label or f"`{target.rpartition('.')[2] if target[0] == '~' else target}`"
 
 

@@ -100,6 +100,11 @@ def page_of(path: Path) -> str:
     return f"{path.parent.name.replace('examples_', 'auto_')}/{path.stem}"
 
 
+def title_of(path: Path) -> str:
+    """The title of a tutorial, or of a page of the manual."""
+    return re.findall(r"^(.+)\n=+$", path.read_text("utf-8"), re.M)[0]
+
+
 def runnable() -> set[str]:
     absent = {name for name, package in NEEDS.items() if not importlib.util.find_spec(package)}
     return paths().keys() - absent

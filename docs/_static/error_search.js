@@ -6,7 +6,7 @@ const FILLER = new Set(
 );
 // The share of a message's words that must stand close together in the pasted text.
 const ENOUGH = 0.7;
-const OPERATOR = /\b(?:aten|prims|torch_scatter)(?:\.|::)(\w+)/;
+const OPERATOR = /\b(?:aten|prims|torch_scatter|transformers)(?:\.|::)(\w+)/;
 // The operator that an exporter complains of. A traceback may also print the rest of the graph.
 const BLAMED = /(?:found for <OpOverload\(op=|Exporting the operator )'([\w.:]+)'/;
 // Whatever an error says about one of this package's operators or lines, its entry is the answer.
@@ -96,7 +96,7 @@ function copyOf(section, text) {
   const copy = section.cloneNode(true);
   copy.removeAttribute("id");
   copy.querySelector(".headerlink").remove();
-  const operator = text.match(BLAMED)?.[1] ?? text.match(OPERATOR)?.[0];
+  const operator = text.match(BLAMED)?.[1] ?? text.match(/\b(?:aten|prims)(?:\.|::)\w+/)?.[0];
   for (const link of operator ? copy.querySelectorAll("a[href='coverage.html']") : []) {
     link.href = `coverage.html?find=${encodeURIComponent(operator)}`;
   }

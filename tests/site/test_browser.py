@@ -21,10 +21,12 @@ PAGES = sorted(
     if "_static" not in path.parts
 )
 VIEWS = {
-    "desktop": {"viewport": {"width": 1366, "height": 768}, "color_scheme": "light"},
+    "desktop": {"viewport": {"width": 1280, "height": 768}, "color_scheme": "light"},
     "phone": {"viewport": {"width": 375, "height": 740}, "color_scheme": "dark"},
 }
 TABLES_THAT_SCROLL = """[...document.querySelectorAll(".pst-scrollable-table-container")]
+    .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 60))"""
+CODE_THAT_SCROLLS = """[...document.querySelectorAll("article pre")]
     .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 60))"""
 NARROW_FIGURES = """[...document.querySelectorAll(".sphx-glr-single-img, .sphx-glr-multi-img")]
     .filter(img => img.width < 0.9 * img.closest("section").clientWidth).map(img => img.src)"""
@@ -57,9 +59,12 @@ def test_a_page_is_whole(name, view, page, address):
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.src)") == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert page.evaluate(TABLES_THAT_SCROLL) == []
+    assert view == "phone" or page.evaluate(CODE_THAT_SCROLLS) == []
     assert page.evaluate(NARROW_FIGURES) == []
     assert page.evaluate(CODE_WITHOUT_BUTTON) == []
     assert "git+" not in page.inner_text("body")
+    printed = "".join(page.locator(".sphx-glr-script-out").all_text_contents())
+    assert str(BUILD.parent) not in printed and "site-packages" not in printed
 
 
 def test_the_landing_page_fits_its_routes_on_one_screen(page):
@@ -78,6 +83,14 @@ def test_the_gallery_starts_with_the_first_steps_and_holds_every_tutorial(page):
     names = [Path(urlsplit(link).path).stem for link in links]
     assert names[0] == "plot_first_export"
     assert sorted(names) == sorted(path.stem for path in BUILD.parent.glob("examples_*/plot_*.py"))
+
+
+def test_only_a_tutorial_that_was_not_run_is_marked_on_its_card(page):
+    page.goto("tutorials.html")
+    links = page.locator(".sphx-glr-thumbcontainer:has(.not-run) a").all()
+    marked = [Path(link.get_attribute("href")).stem for link in links]
+    has_run = "sphx-glr-script-out" in html_of(SITE / "auto_export/plot_torch_scatter.html")
+    assert marked == ([] if has_run else ["plot_torch_scatter"])
 
 
 def copied_from(page, block):

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.site
 
 ROOT = Path(__file__).parents[2]
 TUTORIALS = sorted(ROOT.glob("examples_*/plot_*.py"))
-# A role, a directive, a double backtick, a link, or an underlined title.
-REST = re.compile(r":\w+:`|^\s*\.\. |(?<!`)``(?!`)|`_\b|^[-=~^]{4,}$|sphinx_gallery_", re.M)
+# A role, a directive, a double backtick, a link, an underlined title, or a page's metadata.
+REST = re.compile(r":\w+:`|^\s*\.\. |(?<!`)``(?!`)|`_\b|^[-=~^]{4,}$|sphinx_gallery_|:html_", re.M)
 
 
 def download(name):

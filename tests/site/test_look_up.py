@@ -1,5 +1,8 @@
 """A reader who arrives with an error or an operator's name finds the answer."""
 
+import collections
+import csv
+from pathlib import Path
 from urllib.parse import quote
 
 import error_causes
@@ -9,6 +12,8 @@ from playwright.sync_api import expect
 
 pytestmark = pytest.mark.site
 
+DOCS = Path(__file__).parents[2] / "docs"
+VAGUE = {error_index.WRAPPER, error_index.GENERAL}
 FOUND = ".error-results h3"
 ROWS = "table.look-up tbody tr:visible"
 PASTED = """Traceback (most recent call last):
@@ -38,7 +43,31 @@ OPERATORS = {
     "x.index_add_": "index_add",
     "Exporting the operator 'aten::fft_rfft' to ONNX opset version 17": "fft.rfft",
     "searchsorted": "searchsorted",
+    "nn.LSTM": "nn.LSTM",
+    "torch.nn.GRU": "nn.GRU",
+    "nms": "torchvision.ops.nms",
+    "torchvision::nms": "torchvision.ops.nms",
+    "torch_scatter::scatter_max": "torch_scatter.scatter_max",
 }
+MODELS = {
+    "Mask R-CNN": "Mask R-CNN",
+    "maskrcnn": "Mask R-CNN",
+    "KV cache": "Llama",
+    "whisper-tiny": "Whisper",
+    "openai/whisper-tiny": "Whisper",
+    "resnet50": "ResNet",
+}
+SCATTER_ERRORS = [
+    "Exporting the operator 'torch_scatter::scatter_max' to ONNX opset version 17 is not supported",
+    "No ONNX function found for <OpOverload(op='torch_scatter.segment_sum_csr'",
+    "Fatal error: torch_scatter::scatter_min(-1) is not a registered function/op",
+]
+ROWS_THAT_MISS_THEMSELVES = """() => {
+    const find = operatorFinder(document);
+    return [...document.querySelectorAll("table.look-up tbody tr")]
+        .filter(row => !find(row.cells[0].textContent.trim()).exact.includes(row))
+        .map(row => row.cells[0].textContent);
+}"""
 
 
 def entries_for(page, text):
@@ -47,19 +76,35 @@ def entries_for(page, text):
 
 
 @pytest.mark.parametrize("of_extension", [False, True])
-def test_every_whole_traceback_finds_its_entry(page, of_extension):
+def test_every_whole_traceback_finds_its_most_specific_entry_first(page, of_extension):
     page.goto("errors.html")
-    missed = {}
+    # One failure may give several messages, such as a general one and one with its operator.
+    messages_of = collections.defaultdict(list)
     for message in error_index.CURRENT:
-        if ("torch-scatter" in error_index.ENTRY_OF[message]) != of_extension:
-            continue
-        # One failure may give several messages, such as a general one and one with its operator.
-        found = entries_for(page, error_causes.output_with(message))
-        title = error_index.ENTRY_OF[message]
-        # An error that only wraps another ranks after the entries for its cause.
-        if title not in (found if title.startswith("Step ") else found[:4]):
-            missed[message] = found
+        if ("torch-scatter" in error_index.ENTRY_OF[message]) == of_extension:
+            messages_of[error_causes.cause_of(message)].append(message)
+    missed = {}
+    for messages in messages_of.values():
+        titles = {error_index.ENTRY_OF[message] for message in messages}
+        found = entries_for(page, error_causes.output_with(messages[0]))
+        if not titles <= set(found) or found[0] not in titles - VAGUE:
+            missed[messages[0]] = found
     assert missed == {}
+
+
+def test_every_error_of_a_stock_exporter_in_the_zoo_finds_a_specific_entry(page):
+    page.goto("errors.html")
+    with open(DOCS / "models_failures.csv", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["Exporter"] != "opferry"]
+    errors = {row["Reason"].strip("`") for row in rows if not row["Verdict"].startswith("wrong")}
+    first = {error: set(entries_for(page, error)[:1]) for error in errors}
+    assert first and [error for error in first if first[error] <= VAGUE] == []
+
+
+@pytest.mark.parametrize("text", SCATTER_ERRORS)
+def test_an_error_about_torch_scatter_finds_its_entry_first(page, text):
+    page.goto("errors.html")
+    assert "torch-scatter" in entries_for(page, text)[0]
 
 
 def test_every_message_alone_finds_its_entry_first(page):
@@ -107,13 +152,54 @@ def test_an_operator_is_found_by_the_names_that_people_type(page):
         expect(page.locator(".no-match")).to_be_hidden()
 
 
-def test_an_operator_outside_the_table_is_said_to_be(page):
-    page.goto("coverage.html?find=torch.frobnicate")
+@pytest.mark.parametrize("name", ["torch.frobnicate", "torch.fft.fftfreq", "linalg.sum", "F.sort"])
+def test_an_operator_outside_the_table_is_said_to_be(page, name):
+    page.goto(f"coverage.html?find={name}")
     expect(page.locator(ROWS)).to_have_count(0)
     expect(page.locator(".no-match")).to_be_visible()
 
 
-def test_a_model_can_be_looked_up(page):
-    page.goto("models.html?find=ResNet")
-    names = page.locator(ROWS).all_text_contents()
-    assert names and all("resnet" in name.lower() for name in names)
+def test_every_operator_finds_its_own_row(page):
+    page.goto("coverage.html")
+    assert page.evaluate(ROWS_THAT_MISS_THEMSELVES) == []
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("name", ["errors", "coverage", "models"])
+def test_the_box_is_on_the_first_screen(page, name, width):
+    page.set_viewport_size({"width": width, "height": 500})
+    page.goto(f"{name}.html")
+    expect(page.locator(".row-filter")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("address_of", ["models.html?find={}", "search.html?q={}"])
+@pytest.mark.parametrize(("text", "name"), MODELS.items())
+def test_a_model_can_be_looked_up(page, address_of, text, name):
+    page.goto(address_of.format(quote(text)))
+    assert any(name in row for row in page.locator(ROWS).all_text_contents())
+    assert page.locator(ROWS).count() < 5
+
+
+def test_a_model_outside_the_table_is_said_to_be(page):
+    page.goto("models.html?find=frobnet")
+    expect(page.locator(ROWS)).to_have_count(0)
+    expect(page.locator(".no-match")).to_be_visible()
+
+
+def test_every_model_says_what_was_run_and_links_to_its_code(page):
+    page.goto("models.html")
+    cells = page.locator(f"{ROWS} > :nth-child(4)").all_text_contents()
+    assert cells and all(cell.strip().endswith(".") for cell in cells)
+    expect(page.locator(f"{ROWS} > :first-child a")).to_have_count(len(cells))
+    page.click("table.look-up a:text-is('Mask R-CNN')")
+    expect(page.locator("section:has(> :target) pre")).to_contain_text("detection.MaskRCNN(")
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [("export", "opferry.export"), ("F.grid_sample", "nn.functional.grid_sample")],
+)
+def test_the_search_of_the_site_puts_a_name_first(page, text, answer):
+    page.goto(f"search.html?q={text}")
+    expect(page.locator(".answers").first).to_contain_text(answer)
+    expect(page.locator(".answers").first).to_be_in_viewport()

@@ -24,7 +24,9 @@ OTHERS = """as_strided_scatter fft.ihfft2 fft.ihfftn frexp hash_tensor linalg.ei
     "name", [*OTHERS.split(), *(f"special.{name}" for name in (*POLYNOMIALS, *BESSEL.split()))]
 )
 def test_every_sample_gives_eagers_result(name):
-    opinfo.assert_opinfo(name, torch.float32, fallback=True)
+    # Without the warning, the operator has gained a translation and no longer tests the fallback.
+    with pytest.warns(UserWarning, match="fall back to PyTorch"):
+        opinfo.assert_opinfo(name, torch.float32, fallback=True)
 
 
 def test_a_type_that_onnx_lacks_is_named():
