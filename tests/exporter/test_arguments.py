@@ -123,14 +123,14 @@ class Scaled(torch.nn.Module):
 
 
 def test_examples_are_checked():
-    table = {torch.ops.aten.floor.default: lambda x: op.Cast(op.Cast(x, to=7), to=1)}
+    table = {torch.ops.aten.floor.default: lambda x: op.Min(op.Floor(x), 1000.0)}
     options = {"kwargs": {"scale": 2}, "custom_translation_table": table}
 
     def diagnose(*examples):
         return opferry.diagnose(Scaled(), X.abs(), examples=examples, **options)
 
     assert diagnose(X.abs() + 1, (X.abs(), {"scale": 2})).ok
-    finding = only(diagnose((X.abs(),), (X,)))
+    finding = only(diagnose((X.abs(),), (X * 1e4,)))
     assert finding.operator == "torch.Tensor.floor" and "examples[1]" in finding.message
     assert "constant 2" in only(diagnose((X.abs(), {"scale": 3}))).message
     assert "takes 1 inputs" in only(diagnose((X, X, {"scale": 2}))).message

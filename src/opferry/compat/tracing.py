@@ -18,7 +18,7 @@ from torch.export import _trace
 from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.onnx._internal.exporter import _capture_strategies, _flags
+from torch.onnx._internal.exporter import _flags
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -81,14 +81,11 @@ def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) ->
 
 
 @contextlib.contextmanager
-def symbolic_sizes(dynamic_shapes: Any) -> Iterator[None]:
-    """Trace as ``torch.onnx.export`` does: sizes 0 and 1 stay dynamic, and RNNs become loops."""
+def symbolic_sizes() -> Iterator[None]:
+    """Trace as ``torch.onnx.export`` does, so that sizes of 0 and 1 stay dynamic."""
     config: Any = fx_config
-    for layer in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        layer._dispatch_cache.clear()  # Or the choice of an earlier export would hold.
     with (
         config.patch(backed_size_oblivious=True),
-        _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic_shapes),
         without_wrong_shapes(),
         # We settle the conditions on sizes, so PyTorch need not solve them.
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),

@@ -81,7 +81,7 @@ def capture(
     named = (model.named_parameters, model.named_buffers)
     weights = [tensor for each in named for _, tensor in each(remove_duplicate=False)]
     before_numpy: BaseException | None = None
-    with as_onnx_export(), symbolic_sizes(request.dynamic_shapes), _deeper_stack():
+    with as_onnx_export(), symbolic_sizes(), _deeper_stack():
         for _ in range(_MOST_CAPTURES):
             recording, traced_numpy = Recording(plan, weights), plan.traces_numpy
             if plan.blockers:

@@ -149,7 +149,7 @@ def decompose(
     } - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)
     table[torch.ops.aten._linalg_check_errors.default] = decomposer.check_errors
-    with symbolic_sizes(request.dynamic_shapes), retracing(captured):
+    with symbolic_sizes(), retracing(captured):
         program = decomposed(captured, table)
         structure(program.graph_module)
     if left := decomposer.assumptions.unenforced:

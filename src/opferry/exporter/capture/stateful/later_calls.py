@@ -18,7 +18,14 @@ from opferry.exporter.capture.control_flow.capturing import Forward
 from opferry.exporter.capture.control_flow.plan import Plan, Refusal
 from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
-from opferry.exporter.capture.control_flow.values import DTYPES, Lost, Steps, Value, number_type
+from opferry.exporter.capture.control_flow.values import (
+    DTYPES,
+    Lost,
+    Number,
+    Steps,
+    Value,
+    number_type,
+)
 from opferry.exporter.capture.stateful.influence import Call, Influence, Verdict
 from opferry.exporter.capture.trace import capture
 from opferry.exporter.diagnostics.origin import Site
@@ -113,7 +120,10 @@ class _Calls:
                 or hasattr(value, "appendleft")
             ):
                 tensor = _unknown_tensor(torch.empty((), dtype=DTYPES[kind or int]))
-                values[name] = tensor.item() if kind else _Record(tensor.item(), name)  # type: ignore[arg-type]
+                number: Number = tensor.item()
+                values[name] = number if kind else _Record(number, name)
+                # A test for overflow would make a mere counter of calls reach the results.
+                self.recording.small |= shapes.symbols_in([number])
             elif isinstance(value, Packed) or holders_of(value):
                 raise LookupError(f"The model changes {name} in a way that cannot be followed.")
             else:

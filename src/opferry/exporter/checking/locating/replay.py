@@ -22,7 +22,7 @@ class Replay:
     """The model as the reader wrote it, without decompositions and without writes in place."""
 
     def __init__(self, captured: torch.export.ExportedProgram, inputs: Inputs) -> None:
-        with symbolic_sizes(None), retracing(captured):
+        with symbolic_sizes(), retracing(captured):
             self.program = run_decompositions(captured, {})
             structure(self.program.graph_module)
         graph = self.program.graph

@@ -169,15 +169,10 @@ def over_padded(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    """The stock translation takes an LSTM or a GRU that has no projection, and unrolls an RNN."""
-    sizes: list[Any] = list(x.shape)
-    follows_data = any(not isinstance(size, int) and not size.node.has_hint() for size in sizes)
+    """PyTorch traces each step, so the stock translation serves for fixed sizes alone."""
     projects = len(weights) // (layers * (1 + bidirectional)) % 2
-    if mode in ("lstm", "gru"):
-        is_stock = x.dtype != torch.float64
-    else:
-        is_stock = isinstance(sizes[int(batch_first)], int)
-    if is_stock and not projects and not follows_data:
+    is_stock = mode.startswith("rnn") or x.dtype != torch.float64
+    if is_stock and not projects and all(isinstance(size, int) for size in x.shape):
         return NotImplemented
     x = x.transpose(0, 1) if batch_first else x
     y, *last = run_layers(mode, x, None, state, weights, layers, dropout * train)
