@@ -109,7 +109,7 @@ plt.show()
 class Mixed(torch.nn.Module):
     def forward(self, radius):
         rings = torch.from_numpy(scipy.special.j0(radius.numpy()))
-        return torch.from_numpy(scipy.special.softmax(rings))
+        return rings * torch.from_numpy(scipy.special.softmax(radius))
 
 
 report = opferry.diagnose(Mixed(), (radius,))

@@ -65,8 +65,7 @@ class Classifier(torch.nn.Module):
 
     def preprocess(self, photo):
         height, width, _ = photo.shape
-        shorter = min(height, width)
-        size = 256 * height // shorter, 256 * width // shorter
+        size = max(256, 256 * height // width), max(256, 256 * width // height)
         x = photo.permute(2, 0, 1)[None].float()
         x = F.interpolate(x, size, mode="bicubic", antialias=True).clamp(0, 255)
         top, left = (size[0] - 224) // 2, (size[1] - 224) // 2

@@ -28,17 +28,19 @@ def _api_pages(app: Any) -> dict[str, str]:
 
 
 def add_scripts(app: Any, page: str, template: str, context: Any, doctree: Any) -> None:
+    files = []
     if page in ("coverage", "search"):
-        app.add_js_file(_write_constant(app, "OPERATOR_ALIASES", _aliases(app)))
+        files.append(_write_constant(app, "OPERATOR_ALIASES", _aliases(app)))
     if page in SCRIPTS:
         _write_constant(app, f"{page.upper()}_PAGE", context["body"])
-        app.add_js_file(f"{SCRIPTS[page]}.js")
+        files.append(f"{SCRIPTS[page]}.js")
     elif page == "search":
-        app.add_js_file(_write_constant(app, "API_PAGES", _api_pages(app)))
+        files.append(_write_constant(app, "API_PAGES", _api_pages(app)))
         for name, script in SCRIPTS.items():
-            app.add_js_file(f"{name}_page.js")
-            app.add_js_file(f"{script}.js")
-        app.add_js_file("site_search.js")
+            files += [f"{name}_page.js", f"{script}.js"]
+        files.append("site_search.js")
+    for file in files:
+        app.add_js_file(file, priority=900)  # After site.js, whose functions they call.
 
 
 def setup(app: Any) -> dict[str, bool]:

@@ -19,6 +19,12 @@ function labelCells(table) {
   }
 }
 
+// Output in which several lines are padded with spaces is a table, which must not wrap.
+function markColumns(output) {
+  const padded = output.textContent.split("\n").filter((line) => /[^\s.] {2,}\S/.test(line));
+  output.classList.toggle("columns", padded.length > 1);
+}
+
 // Calls show(text) as the reader types. The text is kept in the history entry, so it survives Back
 // and Reload. It is not put in the address, where a traceback would be too long, and not private.
 function connectFilter(box, show) {
@@ -52,4 +58,5 @@ function showRows(text, rows, isAnswered = rows.length > 0) {
 document.addEventListener("DOMContentLoaded", () => {
   document.querySelectorAll(".install").forEach(pointCommandAtSite);
   document.querySelectorAll("article table.table").forEach(labelCells);
+  document.querySelectorAll(".sphx-glr-script-out pre").forEach(markColumns);
 });

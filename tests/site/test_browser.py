@@ -67,6 +67,14 @@ def test_a_page_is_whole(name, view, page, address):
     assert str(BUILD.parent) not in printed and "site-packages" not in printed
 
 
+def test_a_printed_table_keeps_its_columns_on_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 740})
+    page.goto("auto_export/plot_variance.html")
+    expect(page.locator(".sphx-glr-script-out pre").first).to_have_css("white-space", "pre")
+    page.goto("auto_export/plot_first_export.html")
+    expect(page.locator(".sphx-glr-script-out pre").first).to_have_css("white-space", "pre-wrap")
+
+
 def test_the_landing_page_fits_its_routes_on_one_screen(page):
     page.goto("index.html")
     expect(page.locator(".sd-card")).to_have_count(3)
