@@ -279,10 +279,12 @@ FAILURES = [
     (runs(ABS, x=torch.ones(2)), "single numpy array"),
     (
         runs("(float[n] x) => (float[2] y) <int64[1] s = {2}> {y = Reshape(x, s)}", x=ROW),
+        "ReshapeHelper",
         "cannot be reshaped",
     ),
     (
         runs("(float[n] x) => (float[n] y) <float[2] s = {1, 2}> {y = Add(x, s)}", x=ROW),
+        "BroadcastIterator",
         "Attempting to broadcast",
     ),
     (runs("(float[n] x) => (float y) <int64 i = {9}> {y = Gather(x, i)}", x=ROW), "data bounds"),

@@ -9,7 +9,7 @@ _, *_PARTS = re.split(r"^(.+)\n~+\n", PAGE, flags=re.M)
 ENTRY_OF = {
     message: title
     for title, text in zip(_PARTS[::2], _PARTS[1::2], strict=True)
-    for message in re.findall(r"^- ``(.+)``$", text, re.M)
+    for message in re.findall(r"^- (?:Warning: )?``(.+)``$", text, re.M)
 }
 # The first needs a release of PyTorch that is too old to install beside opferry. The others come
 # from the operators of other packages, so only the zoo's recorded failures show them.

@@ -29,6 +29,7 @@ function readEntries(root) {
       words: [...new Set(wordsOf(code.textContent))],
       // Any amount of text may stand for the dots between two parts.
       parts: code.textContent.split("...").map((part) => [...new Set(wordsOf(part))]),
+      isWarning: code.parentElement.textContent.startsWith("Warning: "),
       operator: code.textContent.match(OPERATOR)?.[1].toLowerCase(),
     })),
   }));
@@ -63,10 +64,13 @@ function pastedScore(entry, text, query, weigh) {
     if (message.operator && !names.includes(message.operator)) return 0;
     const held = message.parts.reduce((sum, part) => sum + closeWeight(part, query, weigh), 0);
     const share = held / weigh(message.parts.flat());
-    return share < ENOUGH ? 0 : 10 * share + (message.operator ? 5 : 0) + message.words.length / 20;
+    const score = 10 * share + (message.operator ? 5 : 0) + message.words.length / 20;
+    // A warning that is printed beside an error is seldom its cause.
+    return share < ENOUGH ? 0 : message.isWarning ? score / 2 : score;
   });
-  // An error that wraps another, or that many operators share, says less than any other.
-  const vagueness = entry.section.matches(".wrapper") ? 4 : entry.section.matches(".general") ? 2 : 1;
+  // An error that wraps another says least. One that many operators share yields to any other
+  // message that is there in full, but not to one that is only similar.
+  const vagueness = entry.section.matches(".wrapper") ? 4 : entry.section.matches(".general") ? 1.1 : 1;
   return Math.max(0, ...scores) / vagueness;
 }
 

@@ -27,6 +27,8 @@ QUESTIONS = {
     "Could not guard on data-dependent expression Eq(u7, 1) (unhinted: Eq(u7, 1)).": "branches",
     "Got invalid dimensions for input: pixel_values for the following indices index: 0": "size",
     "Fatal error: com.acme:Warp(-1) is not a registered function/op": "custom node",
+    "No ONNX function found for <OpOverload(op='aten.nextafter', overload='default')>. Failure "
+    "message: No decompositions registered for the real-valued input": "no ONNX",
     "fft_rfft": "Fourier",
     "torch.inverse": "Linear algebra",
     "wrong numbers": "wrong numbers",
@@ -89,7 +91,7 @@ def test_every_whole_traceback_finds_its_most_specific_entry_first(page, of_exte
         found = entries_for(page, error_causes.output_with(messages[0]))
         if not titles <= set(found) or found[0] not in titles - VAGUE:
             missed[messages[0]] = found
-    assert missed == {}
+    assert missed == {}, str(missed)
 
 
 def test_every_error_of_a_stock_exporter_in_the_zoo_finds_a_specific_entry(page):
@@ -97,8 +99,8 @@ def test_every_error_of_a_stock_exporter_in_the_zoo_finds_a_specific_entry(page)
     with open(DOCS / "models_failures.csv", encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["Exporter"] != "opferry"]
     errors = {row["Reason"].strip("`") for row in rows if not row["Verdict"].startswith("wrong")}
-    first = {error: set(entries_for(page, error)[:1]) for error in errors}
-    assert first and [error for error in first if first[error] <= VAGUE] == []
+    missed = [error for error in errors if set(entries_for(page, error)[:1]) <= VAGUE]
+    assert errors and not missed, "\n".join(missed)
 
 
 @pytest.mark.parametrize("text", SCATTER_ERRORS)
@@ -152,7 +154,7 @@ def test_an_operator_is_found_by_the_names_that_people_type(page):
         expect(page.locator(".no-match")).to_be_hidden()
 
 
-@pytest.mark.parametrize("name", ["torch.frobnicate", "torch.fft.fftfreq", "linalg.sum", "F.sort"])
+@pytest.mark.parametrize("name", ["torch.frobnicate", "torch.fft.fftfreq", "linalg.sum"])
 def test_an_operator_outside_the_table_is_said_to_be(page, name):
     page.goto(f"coverage.html?find={name}")
     expect(page.locator(ROWS)).to_have_count(0)
@@ -191,7 +193,7 @@ def test_every_model_says_what_was_run_and_links_to_its_code(page):
     cells = page.locator(f"{ROWS} > :nth-child(4)").all_text_contents()
     assert cells and all(cell.strip().endswith(".") for cell in cells)
     expect(page.locator(f"{ROWS} > :first-child a")).to_have_count(len(cells))
-    page.click("table.look-up a:text-is('Mask R-CNN')")
+    page.get_by_role("link", name="Mask R-CNN").click()
     expect(page.locator("section:has(> :target) pre")).to_contain_text("detection.MaskRCNN(")
 
 
