@@ -32,6 +32,7 @@ from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
+from opferry.exporter.integrations.transformers_caches import caches_as_tensors, names_with_caches
 from opferry.exporter.passes.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
 from opferry.exporter.passes.order import passes_for
@@ -75,7 +76,7 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
             print(f"[opferry {time.monotonic() - started:5.1f} s] {stage}", file=sys.stdout)
 
     outcomes: list[Outcome] = []
-    with LOCK:
+    with LOCK, caches_as_tensors(request) as request:
         load_rules()
         token = CALLED.set(set())
         try:
@@ -225,7 +226,7 @@ def _finish(program: Program, request: Request, report: Report) -> None:
     elif report.findings:
         # The check runs fallback nodes in our session, which would hide these.
         report.findings += map(no_kernel, nodes_without_kernel(model))
-    give_names(program, request)
+    give_names(program, request, names_with_caches(program))
     report.notes += unpassable_types(model)
 
 

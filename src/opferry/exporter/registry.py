@@ -57,6 +57,8 @@ CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
 ENTER: ContextVar[Callable[..., Any]] = ContextVar("enter", default=call)
 #: The target of a capture patch that is a context manager, entered with the model.
 WHOLE_CAPTURE = "the whole capture"
+#: Text in the body of an ``if`` of another package's, whose ``else`` is right in both cases.
+SHORTCUTS: list[str] = []
 CAPTURE_CONTEXTS: list[Callable[..., Any]] = []
 #: The ``onnx=`` of each ``custom_op``. By name, as PyTorch makes a new object of a redefined
 #: operator whenever it collects the old definition.

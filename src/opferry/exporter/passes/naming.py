@@ -17,12 +17,16 @@ _MODULES = "pkg.torch.onnx.name_scopes"
 _PRIVATE = ("pkg.torch.", "pkg.onnxscript.", "namespace", OPERATOR_KEY, SOURCE_KEY)
 
 
-def give_names(program: torch.onnx.ONNXProgram, request: Request) -> None:
+def give_names(
+    program: torch.onnx.ONNXProgram, request: Request, usual: dict[ir.Value, str]
+) -> None:
+    """The reader's names come before the ``usual`` ones."""
     model, options = program.model, request.options
     graph, stored, weights = model.graph, model.graph.initializers, options["weight_names"]
     wanted = dict(zip(graph.inputs, options["input_names"] or (), strict=False))
     wanted |= {stored[key]: name for key, name in weights.items() if key in stored}
-    _rename(model, wanted | dict(zip(graph.outputs, options["output_names"] or (), strict=False)))
+    wanted |= dict(zip(graph.outputs, options["output_names"] or (), strict=False))
+    _rename(model, {x: name for x, name in usual.items() if name not in wanted.values()} | wanted)
     if names := _axis_names(program.exported_program, request):
         program.rename_axes(names)
     if not options["dynamo"]:

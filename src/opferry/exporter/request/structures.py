@@ -1,4 +1,4 @@
-"""Let dataclasses travel among a model's arguments and results, as tuples and dicts do."""
+"""Let dataclasses and caches travel among a model's arguments and results, as tuples do."""
 
 import dataclasses
 import functools
@@ -7,22 +7,28 @@ from typing import Any
 import torch
 
 from opferry.compat.operators import pytree
+from opferry.compat.shapes import SYMBOLIC
 
 # What torch.export takes as an input. Any other value of a field is part of the structure.
 _PLAIN = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 _REGISTERED: set[type] = set()
 
 
+def is_cache(value: object) -> bool:
+    """Whether it is a cache of transformers, a layer of one, or the class of either."""
+    kind = value if isinstance(value, type) else type(value)
+    return any(each.__module__ == "transformers.cache_utils" for each in kind.__mro__)
+
+
 def register_dataclasses(tree: Any) -> None:
-    """Make a pytree node of every dataclass in a value. This lasts, as programs refer to it."""
+    """Make a pytree node of every dataclass and cache. This lasts, as programs refer to it."""
     for leaf in pytree.tree_leaves(tree, is_leaf=lambda node: type(node) in _REGISTERED):
         kind = type(leaf)
         is_stand_in = kind.__module__.startswith("opferry.")  # For a list of any length, say.
-        if (
-            dataclasses.is_dataclass(kind)
-            and not is_stand_in
-            and not isinstance(leaf, torch.nn.Module)
-        ):
+        is_record = dataclasses.is_dataclass(kind) or (
+            is_cache(kind) and not isinstance(leaf, type)
+        )
+        if is_record and not is_stand_in and not isinstance(leaf, torch.nn.Module):
             if kind not in _REGISTERED:
                 _REGISTERED.add(kind)
                 pytree.register_pytree_node(
@@ -35,9 +41,13 @@ def register_dataclasses(tree: Any) -> None:
             register_dataclasses(_attributes(leaf))
 
 
+def _field_names(instance: Any) -> list[str]:
+    return [] if is_cache(instance) else [field.name for field in dataclasses.fields(instance)]
+
+
 def _attributes(instance: Any) -> dict[str, Any]:
     """Its fields, and whatever else ``__post_init__`` has set."""
-    names = (field.name for field in dataclasses.fields(instance))
+    names = _field_names(instance)
     fields = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
     return fields | getattr(instance, "__dict__", {})
 
@@ -47,10 +57,25 @@ def _flatten(instance: Any) -> tuple[list[Any], Any]:
     fixed: dict[str, Any] = {}
     for name, value in _attributes(instance).items():
         leaves = pytree.tree_leaves(value)
-        is_plain = value is not None and all(isinstance(leaf, _PLAIN) for leaf in leaves)
-        is_child = is_plain or any(map(torch.is_tensor, leaves))
-        (children if is_child else fixed)[name] = value
+        if is_cache(instance):  # Its counts and flags are no inputs, and no outputs.
+            parts = pytree.tree_leaves(value, is_leaf=is_cache)
+            is_data = any(torch.is_tensor(x) or type(x) in _REGISTERED for x in parts)
+            is_child = is_data and not name.startswith("_")
+        else:
+            is_plain = value is not None and all(isinstance(leaf, _PLAIN) for leaf in leaves)
+            is_child = is_plain or any(map(torch.is_tensor, leaves))
+        (children if is_child else fixed)[name] = value if is_child else _settings(value)
     return list(children.values()), [list(children), fixed]
+
+
+def _settings(value: object) -> Any:
+    """A copy that the model may change, without the numbers that only tracing knows."""
+    return pytree.tree_map(lambda leaf: None if isinstance(leaf, SYMBOLIC) else leaf, value)
+
+
+def children_of(instance: object) -> list[Any]:
+    """Those attributes of a dataclass or a cache that are inputs or outputs."""
+    return _flatten(instance)[0]
 
 
 def _flatten_with_keys(instance: Any) -> tuple[list[Any], Any]:
@@ -61,7 +86,7 @@ def _flatten_with_keys(instance: Any) -> tuple[list[Any], Any]:
 def _unflatten(kind: type, children: Any, context: Any) -> Any:
     # Without __init__, so that __post_init__ does not change the values a second time.
     instance: Any = object.__new__(kind)
-    for name, value in (*zip(context[0], children, strict=True), *context[1].items()):
+    for name, value in (*zip(context[0], children, strict=True), *_settings(context[1]).items()):
         object.__setattr__(instance, name, value)
     return instance
 
@@ -76,7 +101,7 @@ def shapes_as_lists(value: Any, shapes: Any) -> Any:
         )
     if type(value) in _REGISTERED:
         children, (names, _) = _flatten(value)
-        fields = [field.name for field in dataclasses.fields(value)]
+        fields = _field_names(value)
         if isinstance(shapes, type(value)):
             shapes = _attributes(shapes)
         elif isinstance(shapes, list | tuple) and len(shapes) in (len(names), len(fields)):

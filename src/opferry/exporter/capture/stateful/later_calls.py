@@ -75,10 +75,10 @@ class _Record(Steps):
 
 
 def _is_unchanged(a: Value, b: Value) -> bool:
-    if a is b or (type(a) is type(b) and holders_of(a) and not isinstance(a, Tensor)):
-        return True  # What it holds has names of its own.
     if number_type(a) and number_type(b):
         return str(shapes.expression(a)) == str(shapes.expression(b))
+    if a is b or (type(a) is type(b) and holders_of(a) and not isinstance(a, Tensor)):
+        return True  # What it holds has names of its own.
     return type(a) is type(b) and isinstance(a, str | bytes | range | slice) and a == b
 
 

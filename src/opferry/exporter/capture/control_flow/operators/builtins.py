@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opferry.compat.operators import assume
 from opferry.compat.shapes import SYMBOLIC
 from opferry.compat.tracing import FakeTensor
 from opferry.exporter.capture.control_flow.operators import keys, python_numbers, scalars
@@ -32,12 +33,14 @@ from opferry.exporter.capture.control_flow.values import (
     Value,
     all_of,
     both,
+    condition_in,
     either,
     has_run,
     is_traced,
     number_type,
 )
 from opferry.exporter.diagnostics import advice
+from opferry.exporter.program.assumptions import EXPORTED_FOR
 
 
 def _len(value: Value) -> Any:
@@ -202,6 +205,21 @@ def _split(
     return (Run(tensor, None, axis, lengths),)
 
 
+def _chunk(tensor: Tensor, chunks: int, dim: int = 0) -> Any:
+    """Of a length that depends on data. A short one gives fewer pieces, and the file fails."""
+    length, recording = tensor.shape[dim], CURRENT.get()
+    if recording.is_of_sizes(length):
+        return NotImplemented
+    size = (length + chunks - 1) // chunks
+    gives_all = torch.scalar_tensor((length - (chunks - 1) * size - 1) * length) >= 0
+    message = f"{sources.here()} {EXPORTED_FOR} chunk gives {chunks} pieces"
+    recording.require(condition_in(gives_all), message)
+    last = length - (chunks - 1) * size
+    assume(last >= 0)
+    sizes = [size] * (chunks - 1) + [last]
+    return tuple(tensor.narrow(dim, place * size, each) for place, each in enumerate(sizes))
+
+
 def _equal(a: Tensor, b: Tensor) -> Any:
     if a.dim() != b.dim():
         return False
@@ -247,6 +265,7 @@ _TENSOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tolist": _tolist,
     "unbind": _unbind,
     "split": _split,
+    "chunk": _chunk,
     "squeeze": _squeeze,
     "equal": _equal,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),

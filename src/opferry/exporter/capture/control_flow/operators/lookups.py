@@ -138,6 +138,8 @@ class _Items:
         return one(self.owner[self._key(key)])
 
     def __setitem__(self, key: Value, value: Value) -> None:
+        if type(self.owner) is list and has_run(self.owner) and not isinstance(key, slice):
+            return lists.set_item(self.owner, number(key), value)
         self.owner[self._key(key)] = value
 
     def __delitem__(self, key: Value) -> None:

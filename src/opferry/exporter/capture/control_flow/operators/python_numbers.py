@@ -19,6 +19,7 @@ from opferry.compat import patching, shapes
 from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
+from opferry.exporter.capture.control_flow.tracing import lists
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
 from opferry.exporter.capture.control_flow.values import (
     Condition,
@@ -250,6 +251,9 @@ def _no_attribute(method: str, *args: object) -> Any:
 
 def _operator(operation: Operation, is_reflected: bool) -> Operation:
     def apply(number: Number, other: Number) -> Number:
+        is_repetition = operation is operator.mul and type(other) in (list, tuple)
+        if is_repetition and len(other) == 1 and torch.is_tensor(other[0]):
+            return type(other)([lists.repeated(other[0], number)])
         if not number_type(other):
             return NotImplemented
         return _compute(operation, *((other, number) if is_reflected else (number, other)))

@@ -26,7 +26,8 @@ from opferry.exporter.capture.control_flow.values import (
 )
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Site
-from opferry.exporter.state.holders import UNBOUND
+from opferry.exporter.registry import SHORTCUTS
+from opferry.exporter.state.holders import UNBOUND, read
 
 Block = Sequence[Callable[[], Any]]
 _MOST_UNROLLED = 2000
@@ -96,6 +97,8 @@ class Frame:
             self.flags.update(flags)
 
     def if_(self, condition: Condition, then: Block, otherwise: Block) -> None:
+        if not isinstance(condition, bool) and sources.has_in_body(SHORTCUTS):
+            condition = False
         branches.choose(condition, lambda: self.block(then), lambda: self.block(otherwise), True)
 
     def raise_if(self, condition: Condition, block: Block) -> None:
@@ -191,6 +194,13 @@ class Frame:
             branches.branch(broke, end, lambda: self.block(otherwise), site, is_split=True)
         elif not _known(broke):
             self.block(otherwise)
+
+
+@provided
+def locals_of(variables: Callable[[], Any], *names: str) -> dict[str, Value]:
+    """``locals()``, from a function that names each variable."""
+    cells = dict(zip(variables.__code__.co_freevars, variables.__closure__ or (), strict=True))
+    return {name: one(value) for name in names for value in read(cells[name]).values()}
 
 
 def _is_unrolled(site: Site) -> bool:

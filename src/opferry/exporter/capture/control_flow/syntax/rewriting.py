@@ -17,7 +17,7 @@ PREFIX = "_opferry_"
 _FRAME, _ITEM = f"{PREFIX}frame", f"{PREFIX}item"
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-_SEE_THEIR_CALLER = ("locals", "vars", "dir", "eval", "exec")
+_SEE_THEIR_CALLER = ("dir", "eval", "exec")
 _CONTROL = ("Restart", "Refusal", "Split")  # What a bare ``except`` must let through.
 _DEEPEST_NESTING = 8  # Protobuf reads about 30 nested graphs.
 
@@ -80,8 +80,14 @@ def _at(new: Any, old: Any) -> Any:
 
 
 class _Expressions(ast.NodeTransformer):
-    def __init__(self, first_argument: str) -> None:
-        self.first_argument = first_argument
+    def __init__(self, function: ast.FunctionDef | ast.Lambda) -> None:
+        given = [each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)]
+        body = function.body if isinstance(function.body, list) else []
+        self.first_argument, stored = next(iter(given), "self"), _stored(*body)
+        shared = (x for x in ast.walk(function) if isinstance(x, ast.Global))
+        own = stored.difference(*(each.names for each in shared))
+        in_order = (getattr(node, "id", "") for each in body for node in _own_nodes(each))
+        self.names = [*dict.fromkeys((*given, *filter(own.__contains__, in_order), *sorted(own)))]
 
     def visit(self, node: Any) -> Any:
         new = super().visit(node)
@@ -105,6 +111,9 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         name = node.func.id if isinstance(node.func, ast.Name) else ""
+        if name in ("locals", "vars") and not node.args:
+            variables = _thunk(ast.Tuple([*map(_load, self.names)], ast.Load()))
+            return _runtime("locals_of", variables, *map(ast.Constant, self.names))
         if name in _SEE_THEIR_CALLER and (not node.args or name in ("eval", "exec")):
             raise NotImplementedError(f"It calls {name}().")
         if name == "super" and not node.args:
@@ -350,8 +359,7 @@ class _Statements:
 
 def rewritten(function: Any) -> Any:
     """Changes the ``def`` or ``lambda`` in place. A generator keeps its statements."""
-    arguments = [*function.args.posonlyargs, *function.args.args]
-    expressions = _Expressions(arguments[0].arg if arguments else "self")
+    expressions = _Expressions(function)
     if isinstance(function, ast.Lambda):
         return expressions.visit_Lambda(function)
     if _has(ast.Yield | ast.YieldFrom | ast.TryStar, *function.body):

@@ -4,7 +4,7 @@ import ast
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -79,6 +79,13 @@ def _is_guarded(site: Site) -> bool:
 def may_be_caught() -> bool:
     """Whether the model would go on after an exception that a size or a value causes here."""
     return any(map(_is_guarded, map(site_of, model_frames())))
+
+
+def has_in_body(texts: Iterable[str]) -> bool:
+    """Whether the ``if`` that the model is at has a statement that starts with one of the texts."""
+    branch = next((x for x in statements_at(here())[::-1] if isinstance(x, ast.If)), None)
+    lines = [ast.unparse(each) for each in branch.body] if branch else []
+    return any(line.startswith(text) for line in lines for text in texts)
 
 
 def is_deliberate(error: BaseException) -> bool:

@@ -17,6 +17,7 @@ from opferry.exporter.capture.control_flow.values import (
     Run,
     Steps,
     Value,
+    both,
     has_run,
     number_type,
 )
@@ -157,6 +158,20 @@ def _sliced(run: Run, key: slice) -> Run:
     return Run(data, None, run.axis, lengths)
 
 
+def repeated(item: Tensor, count: Number) -> Run:
+    """The items of ``[item] * count``."""
+    return Run(_copy_of(item.expand(torch.sym_max(count, 0), *item.shape).clone(), [item]))
+
+
+def set_item(items: list[Value], index: Number, item: Value) -> None:
+    """``items[index] = item``, for a list that holds a run."""
+    count = length_of(items)
+    is_inside = both(index < count, index >= -count)
+    CURRENT.get().require(is_inside, f"Python raises an exception at {sources.here()}")
+    place = index if CURRENT.get().known(index >= 0) else (index + count) % count
+    items[:] = *item_in(items, slice(place)), item, *item_in(items, slice(place + 1, None))
+
+
 def _reverse(items: list[Value]) -> None:
     items[:] = item_in(items, slice(None, None, -1))
 
@@ -229,6 +244,13 @@ def _pad_sequence(
     return torch.cat([run.data, padding])[places if batch_first else places.T]
 
 
+def _is_ragged(items: Sequence[Value]) -> bool:
+    """Whether the tensors differ in their length alone, and tracing cannot tell the longest."""
+    layout = layout_of(items, lambda size: True)
+    is_plain = all(isinstance(x, Tensor) and x.dim() and isinstance(x.shape[0], int) for x in items)
+    return layout is not None and layout.axis == 0 and not is_plain
+
+
 _JOINING: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "stack": stack,
@@ -252,9 +274,10 @@ def call_with_lists(
             return value.tensor() if type(value) is Range else stack(value)
         return tuple(map(as_tensors, value)) if holds_one(value) else value
 
-    if not any(map(holds_one, (*args, *kwargs.values()))):
+    name = getattr(function, "__name__", "")
+    is_ragged = name == "pad_sequence" and _is_ragged(args[0])
+    if not is_ragged and not any(map(holds_one, (*args, *kwargs.values()))):
         return NotImplemented
-    name = function.__name__
     named = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
     if name in _JOINING:
         return _JOINING[name](*args, **named).clone()  # It may be a view of the list's data.

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -230,7 +230,9 @@ class Merger:
             return lambda: build()[0]
         if isinstance(first, tuple | slice):
             return self._immutable(a, b, first)
-        is_record = not callable(first) and not isinstance(first, PLAIN | Lost | Choice)
+        is_record = not callable(first) and not isinstance(
+            first, PLAIN | Lost | Choice | ModuleType
+        )
         if is_record and not all(is_old) and holders.holders_of(first):
             if self._keeps_aliases and not is_alone:
                 raise conflict
