@@ -18,11 +18,9 @@ def hide_missing_torchvision() -> None:
     logger.addFilter(lambda record: "torchvision" not in record.getMessage())
 
 
-@functools.cache
-def hide_constant_outputs() -> None:
-    """The optimiser warns about each constant that a side of an ``If`` returns."""
-    logger = logging.getLogger("onnx_ir.passes.common.initializer_deduplication")
-    logger.addFilter(lambda record: "graph input or output" not in record.getMessage())
+def without_logs() -> contextlib.AbstractContextManager[None]:
+    """Drop what this thread logs."""
+    return patched(logging.Logger, "handle", lambda logger, record: None)
 
 
 def without_warnings() -> contextlib.AbstractContextManager[None]:
@@ -35,7 +33,7 @@ def quiet_on_failure() -> Iterator[None]:
     """Drop what this thread logs, and what it prints to stderr before an exception."""
     printed = io.StringIO()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(logging.Logger, "handle", lambda logger, record: None))
+        stack.enter_context(without_logs())
         if hasattr(sys.stderr, "__dict__"):
             stack.enter_context(patched(sys.stderr, "write", printed.write))
         yield

@@ -12,7 +12,7 @@ from onnxscript.rewriter.rules.common import (
 )
 from onnxscript.version_converter._version_converter import SUPPORTED_MAX_ONNX_OPSET
 
-from opferry.compat.logs import hide_constant_outputs
+from opferry.compat.logs import without_logs
 from opferry.compat.patching import patched
 
 # These rules change results. The first kind drops x + 1e-9 and x * 1.000001, as it compares
@@ -28,9 +28,9 @@ _UNSOUND |= {_basic_rules.slice_split_rule}
 
 
 def optimize_soundly(model: ir.Model) -> None:
-    hide_constant_outputs()
     sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
-    with patched(rewriter, "_DEFAULT_REWRITE_RULES", sound):
+    # It warns about each node that it does not fold, and each constant that an If returns.
+    with patched(rewriter, "_DEFAULT_REWRITE_RULES", sound), without_logs():
         optimizer.optimize_ir(model)
     onnx_fusions.fuse(model)
 

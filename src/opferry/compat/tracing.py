@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -59,11 +60,19 @@ def without_constraints(dynamic_shapes: Any) -> Any:
     return _pytree.tree_map(free, dynamic_shapes)
 
 
+def arguments_by_name(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Each that ``**kwargs`` takes has its own name too. PyTorch disagrees with itself on that."""
+    arguments, kwargs = dict(_combine_args(model, args, kwargs)), kwargs or {}
+    if kwargs.keys() - arguments.keys():
+        arguments.popitem()
+    return arguments | kwargs
+
+
 def shapes_of_leaves(
     visit: Callable[..., Any], model: torch.nn.Module, inputs: Any, *shapes: Any
 ) -> Any:
     """``visit(name, leaf, *dims)`` of each leaf of the inputs, laid out as ``dynamic_shapes``."""
-    arguments = _combine_args(model, *inputs)
+    arguments = arguments_by_name(model, *inputs)
     paths = {id(leaf): path for path, leaf in _pytree.tree_leaves_with_path(arguments)}
     by_name = (s if isinstance(s, dict) else dict(zip(arguments, s, strict=True)) for s in shapes)
 
@@ -76,7 +85,7 @@ def shapes_of_leaves(
 
 def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) -> Any:
     """The arguments by name or by position, as ``shapes`` has them."""
-    arguments = _combine_args(model, *inputs)
+    arguments = arguments_by_name(model, *inputs)
     return dict(arguments) if isinstance(shapes, dict) else list(arguments.values())
 
 
@@ -87,6 +96,8 @@ def symbolic_sizes() -> Iterator[None]:
     with (
         config.patch(backed_size_oblivious=True),
         without_wrong_shapes(),
+        patched(_trace, "_combine_args", arguments_by_name),
+        patched(non_strict_utils, "_combine_args", arguments_by_name),
         # We settle the conditions on sizes, so PyTorch need not solve them.
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         warnings.catch_warnings(),

@@ -14,10 +14,10 @@ import torch
 from torch.export import Dim
 
 from opferry.compat.operators import pytree
-from opferry.compat.tracing import shapes_beside_arguments
+from opferry.compat.tracing import arguments_by_name
 from opferry.exporter.program.onnx_program import Program, carried
 from opferry.exporter.registry import SHORTCUTS
-from opferry.exporter.request.options import Inputs, Request
+from opferry.exporter.request.options import Request
 from opferry.exporter.request.structures import children_of, is_cache
 
 # ``generate`` drops a mask that hides nothing, which only saves time.
@@ -70,17 +70,13 @@ def _counting(arguments: dict[str, Any]) -> list[Any]:
 
 def _restate(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Let what a cache keeps in Python follow from the tensors that the file gets."""
-    arguments = _by_name(model, Inputs(args, kwargs))
+    arguments = arguments_by_name(model, args, kwargs)
     for layer in _counting(arguments):
         layer.cumulative_length = _tokens_before(arguments)
     for cache in (each for each in _caches_in(arguments) if hasattr(each, "is_updated")):
         for place, layer in enumerate(cache.cross_attention_cache.layers):
             if layer.is_initialized:  # By way of a tensor, since tracing takes no size for 0.
                 cache.is_updated[place] = (torch.scalar_tensor(layer.keys.shape[-2]) > 0).item()
-
-
-def _by_name(model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
-    return shapes_beside_arguments(model, inputs, {})
 
 
 @contextlib.contextmanager
@@ -90,7 +86,7 @@ def caches_as_tensors(request: Request) -> Iterator[Request]:
     if not isinstance(model, torch.nn.Module) or not _holds_cache(tuple(request.inputs)):
         yield request
         return
-    arguments = _by_name(model, request.inputs)
+    arguments = arguments_by_name(model, *request.inputs)
     if any(each.cumulative_length != _tokens_before(arguments) for each in _counting(arguments)):
         raise ValueError(
             "A cache with a sliding window holds only the last tokens, so the file counts them by "
