@@ -26,7 +26,7 @@ _ONE_FORMULA = {
     *("clone", "copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat"),
     *("mean", "batch_norm", "instance_norm", "group_norm", "layer_norm"),
     *("_fft_c2c", "_fft_c2r", "_fft_r2c", "pinv", "pinverse", "linalg_pinv"),
-    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
+    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "interpolate"),
 }
 
 
@@ -59,4 +59,5 @@ def decides_layout_only(called: str) -> bool:
     frame = asker()
     code = frame.f_code.co_name + linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     is_of_layout = bool(re.search(_ABOUT_LAYOUT, code))
-    return is_of_layout or not _ONE_FORMULA.isdisjoint((_operator(), called.rpartition(".")[2]))
+    names = re.sub("_?upsample.*", "interpolate", _operator()), called.rpartition(".")[2]
+    return is_of_layout or not _ONE_FORMULA.isdisjoint(names)

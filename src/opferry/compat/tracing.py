@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.export import _trace
-from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
+from torch.export.dynamic_shapes import _combine_args, _DimHint, _IntWrapper, _tree_map_with_path
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _flags
@@ -33,7 +33,7 @@ VALUE_NEEDED = (
     DataDependentOutputException,
     DynamicOutputShapeException,
 )
-DimHint = _DimHint
+DimHint, WrappedInt = _DimHint, _IntWrapper
 _FLAG = "_is_onnx_exporting"
 
 

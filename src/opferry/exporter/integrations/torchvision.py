@@ -1,4 +1,4 @@
-"""torchvision's pooling of regions. The stock exporter translates ``nms`` and the rest."""
+"""torchvision's images and its pooling of regions. The stock exporter translates ``nms``."""
 
 from typing import Any
 
@@ -30,3 +30,12 @@ def _roi_align(*arguments: Any) -> Any:
     """Both -1 and 0 ask for an adaptive number of samples, but stock warns of the first."""
     *first, samples, aligned = arguments
     return torch.ops.torchvision.roi_align(*first, max(samples, 0), aligned)
+
+
+@capture_patch("torchvision.transforms.v2.functional.to_image")
+def _to_image(inpt: Any) -> Tensor:
+    """Tracing cannot make an ``Image``. The transforms take a plain tensor for one."""
+    image = torch.as_tensor(inpt)
+    if not isinstance(inpt, Tensor):  # An array has its channels last.
+        return torch.atleast_3d(image).permute(2, 0, 1)
+    return image[None] if image.dim() == 2 else image

@@ -8,9 +8,10 @@ import torch
 
 from opferry.compat.operators import pytree
 from opferry.compat.shapes import SYMBOLIC
+from opferry.compat.tracing import WrappedInt
 
 # What torch.export takes as an input. Any other value of a field is part of the structure.
-_PLAIN = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+_PLAIN = (torch.Tensor, int, float, str, type(None), WrappedInt, *SYMBOLIC)
 _REGISTERED: set[type] = set()
 
 

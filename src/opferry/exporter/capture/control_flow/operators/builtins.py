@@ -278,6 +278,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
         for name in ("sqrt", "floor", "ceil", "log", "log2", "exp")
     },
     **{getattr(torch, name): f for name, f in _TENSOR_FUNCTIONS.items() if hasattr(torch, name)},
+    torch.tensor: lambda *args, **kwargs: lists.call_with_lists(torch.tensor, args, kwargs),
     int: scalars.as_int,
     float: scalars.as_float,
     bool: scalars.truth,
