@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import capture_patch, primitive
+from opferry.exporter.registry import SHORTCUTS, capture_patch, primitive
 from opferry.graph.builder import FLOAT, Traced, op
+
+# ``resize`` gives a batch of one another stride, which only picks a faster kernel.
+SHORTCUTS.append("new_strides = list(strides)")
 
 
 @primitive(
