@@ -54,6 +54,7 @@ def outcome(model, example, *others, **options):
             program = opferry.export(model, calls[0], **options)
     except opferry.ExportError as error:
         assert error.report.findings[0].advice != advice.OUR_BUG
+        print(error)
         return REFUSED
     run, verdict = plain_runner(program), RIGHT
     for inputs in calls:

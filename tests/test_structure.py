@@ -4,7 +4,9 @@ The exporter is imported only inside tests, so that this file loads when a priva
 """
 
 import ast
+import collections
 import functools
+import graphlib
 import importlib
 import re
 from pathlib import Path
@@ -23,20 +25,24 @@ TREES = {
     for path in sorted(SOURCE.rglob("*.py"))
 }
 # A module imports from its own room and from the rows above it, and from no other.
+STAGES = ["exporter.capture", "exporter.convert", "exporter.passes", "exporter.checking"]
 ROOMS = [
     ["compat", "graph"],
     ["evaluator"],
     ["ort"],
+    ["comparing"],
     ["exporter.diagnostics", "exporter.registry"],
-    ["exporter"],
+    ["exporter.request", "exporter.custom_op", "exporter.saving"],
+    ["exporter.program", "exporter.state"],
+    STAGES,
     ["exporter.ops"],
     ["exporter.integrations"],
     ["exporter.pipeline"],
     ["exporter.api", "gallery"],
+    ["verifying"],
     [""],
 ]
 LEVEL = {room: level for level, row in enumerate(ROOMS) for room in row}
-RULES = ("exporter.ops", "exporter.integrations")
 
 
 def room_of(module):
@@ -73,10 +79,35 @@ def test_imports_go_one_way():
         for name in imports_of(tree).values():
             if name.startswith("opferry."):
                 own, other = room_of(module), room_of(name.removeprefix("opferry."))
-                reaches_rules = other in RULES and own not in (*RULES, "")
-                if own != other and (LEVEL[other] >= LEVEL[own] or reaches_rules):
+                if own != other and LEVEL[other] >= LEVEL[own]:
                     wrong.append(f"{module} imports {name}")
     assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module_of(name):
+        name = name.removeprefix("opferry.")
+        return name if name in TREES else name.rpartition(".")[0]
+
+    imported = {
+        module: {module_of(x) for x in imports_of(tree).values() if x.startswith("opferry.")}
+        for module, tree in TREES.items()
+    }
+    assert set(graphlib.TopologicalSorter(imported).static_order()) >= TREES.keys()
+
+
+def test_no_folder_is_crowded():
+    modules = (name for name in TREES if not name.endswith("__init__"))
+    counts = collections.Counter(name.rpartition(".")[0] for name in modules)
+    assert counts["exporter"] <= 6
+    assert [folder for folder, count in counts.items() if count > 20] == []
+
+
+def test_few_parameters_of_the_exporter_may_be_anything():
+    trees = (tree for module, tree in TREES.items() if module.startswith("exporter."))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.arg))
+    types = [ast.unparse(node.annotation) for node in nodes if node.annotation]
+    assert types.count("Any") < len(types) / 10
 
 
 def test_private_names_stand_in_compat_alone():

@@ -45,3 +45,19 @@ def test_an_old_script_settles_for_the_opset_of_a_deformable_convolution(ops):
     with pytest.warns(UserWarning, match="no DeformConv.*at opset 19 instead"):
         program = export(layer, inputs, opset_version=17, dynamo=False)
     assert_matches(plain_runner(program)(*inputs), layer(*inputs))
+
+
+def test_a_photograph_of_any_size_with_its_channels_last():
+    from torchvision.transforms import v2
+
+    steps = v2.ToImage(), v2.Resize(12), v2.CenterCrop(10), v2.ToDtype(torch.float32, scale=True)
+
+    def prepare(photo):
+        return v2.Compose(steps)(photo.permute(2, 0, 1)) + 0
+
+    generator = torch.Generator().manual_seed(0)
+    sizes = (20, 31), (45, 17), (12, 12), (7, 9)
+    photos = [torch.randint(256, (*size, 3), generator=generator).byte() for size in sizes]
+    run = plain_runner(export(prepare, photos[:1], [[0, 1]]))
+    for photo in photos:
+        assert_matches(run(photo), prepare(photo).as_subclass(torch.Tensor))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -26,7 +27,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opferry.compat.decomposing import without_wrong_shapes
 from opferry.compat.patching import patched
 
-__all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TransformGetItemToIndex",
+    "UnsupportedOperatorException",
+]
 
 VALUE_NEEDED = (
     GuardOnDataDependentSymNode,

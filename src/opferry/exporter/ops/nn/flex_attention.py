@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opferry.compat.tracing import TransformGetItemToIndex
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import ENTER, Unsupported, capture_patch
 
@@ -15,7 +16,8 @@ def _for_each_score(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
     mapped = lambda *args: ENTER.get()(function, *args)  # noqa: E731
     for axis in reversed(range(4)):
         mapped = torch.vmap(mapped, (0, *(0 if each == axis else None for each in range(4))))
-    return mapped(scores, *map(torch.arange, scores.shape))
+    with TransformGetItemToIndex():  # Or an index would be taken for a number.
+        return mapped(scores, *map(torch.arange, scores.shape))
 
 
 @capture_patch("torch.nn.attention.flex_attention.flex_attention")

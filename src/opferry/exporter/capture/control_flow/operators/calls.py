@@ -188,6 +188,8 @@ def _is_error(function: object) -> bool:
 
 
 def _as_callback(value: Value) -> Value:
+    if any(value is each for each in (int, float, bool, len, round)):
+        return functools.partial(call, value)
     return (isinstance(value, FunctionType | MethodType) and callee(value)) or value
 
 

@@ -1,0 +1,171 @@
+"""Ways of writing a model that popular packages use. Each file is right at every size tried."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from exporting import Function
+from flowing import rows
+from soundness import RAISES, RIGHT, outcome, ramp
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.utils.rnn import pad_sequence
+
+import opferry
+
+
+def a_size_as_a_flag(x):
+    return functional.scaled_dot_product_attention(*[x[None]] * 3, is_causal=len(x) > 1)
+
+
+@functools.cache
+def _layout(shape):
+    return (1, *shape[::-1])
+
+
+def a_plan_memoised_by_sizes(x):
+    return x.T.reshape(_layout(tuple(map(int, x.shape))))
+
+
+def padding_of_lengths_from_the_data(x):
+    return pad_sequence([column[column > 0] for column in x.T], padding_value=-1.0)
+
+
+def padding_after_a_branch(x):
+    if x.mean() > 1:
+        x = x - 1
+    return pad_sequence([x[x[:, 0] > 0], x, x[:2]], batch_first=True, padding_side="left")
+
+
+def an_import_after_continue(x):
+    found = [x.new_ones(1)]
+    for column in x.T:
+        if not (column > 0).any():
+            continue
+        import math
+
+        found.append(column[column > 0] * math.e)
+    return torch.cat(found)
+
+
+def a_slot_for_each_row(x):
+    slots = [x.new_zeros(1)] * len(x)
+    for place, row in enumerate(x):
+        if row.max() > 0:
+            slots[place] = row[row > 0]
+    slots[-1] = x[0]
+    return torch.cat(slots)
+
+
+def halves_of_a_length_from_the_data(x):
+    kept = x[x[:, 1] > 0]
+    first, second = torch.cat([kept, kept.flip(1)]).chunk(2)
+    return first * second
+
+
+def numbers_collected_after_an_early_return(x):
+    values = x[x > 0]
+    if not len(values):
+        return torch.zeros(0, dtype=torch.long)
+    picked = []
+    while len(values):
+        picked.append((values > values[0]).sum().item())
+        values = values[values > values[0]]
+    return torch.tensor(picked)
+
+
+def a_dict_of_the_variables(x, gain=2):
+    shift = 1
+    if x.sum() > 0:
+        shift = 3
+    named = locals()
+    return named["x"] * named["gain"] + named["shift"]
+
+
+def a_shorter_side_of_fixed_length(x):
+    shorter = min(x.shape)
+    size = [4 * length // shorter for length in x.shape]
+    return functional.interpolate(x[None, None], size, mode="bilinear", antialias=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        a_size_as_a_flag,
+        a_plan_memoised_by_sizes,
+        padding_of_lengths_from_the_data,
+        padding_after_a_branch,
+        an_import_after_continue,
+        a_slot_for_each_row,
+        halves_of_a_length_from_the_data,
+        numbers_collected_after_an_early_return,
+        a_dict_of_the_variables,
+        a_shorter_side_of_fixed_length,
+    ],
+)
+def test_a_way_of_writing(model):
+    others = (rows(size, shift) for size in (1, 2, 9) for shift in (0, 3, -3))
+    assert outcome(model, rows(5), *others) == RIGHT
+
+
+def test_a_chunk_that_gives_fewer_pieces_fails():
+    def last_piece(x):
+        return x[x > 0].chunk(3)[-1]
+
+    assert outcome(last_piece, ramp(12), ramp(10), ramp(16), -ramp(3).abs()) == RIGHT
+    assert outcome(last_piece, ramp(12), ramp(8)) == RAISES
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("has_mask", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_flex_attention(has_mask):
+    slopes = torch.tensor([0.5, 0.1])
+    mask = (
+        create_block_mask(lambda b, h, q, k: q > k, None, None, 4, 4, "cpu") if has_mask else None
+    )
+
+    def attend(x):
+        def tilt(score, batch, head, row, column):
+            return score + slopes[head] * (column - row)
+
+        return flex_attention(x, x[:, :1], x[:, 1:], tilt, mask, enable_gqa=True)
+
+    assert outcome(attend, ramp(2, 2, 4, 8), ramp(3, 2, 4, 8)) == RIGHT
+
+
+@dataclasses.dataclass
+class Gains:
+    first: int
+    second: float = 0.5
+
+
+def test_a_dataclass_of_numbers_beside_a_dynamic_size():
+    model = Function(lambda x, gains: x * gains.first + gains.second).eval()
+    program = opferry.export(model, (rows(4), Gains(3)), dynamic_shapes=(({0: "n"}, None),))
+    torch.testing.assert_close(program(rows(7))[0], rows(7) * 3 + 0.5)
+
+
+class Keywords(nn.Module):
+    def forward(self, x, **more):
+        return x + more["bias"].sum(0)
+
+
+def test_an_argument_in_kwargs_may_have_a_dynamic_size():
+    shapes = {"x": {0: "n"}, "bias": {0: "m"}}
+    program = opferry.export(Keywords(), rows(4), kwargs={"bias": rows(3)}, dynamic_shapes=shapes)
+    torch.testing.assert_close(program(rows(2), bias=rows(7))[0], rows(2) + rows(7).sum(0))
+
+
+class TwoKinds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LSTM(3, 4, 2), nn.GRU(4, 2, bidirectional=True)
+
+    def forward(self, x):
+        return self.second(self.first(x)[0])
+
+
+def test_a_gru_after_an_lstm():
+    assert outcome(TwoKinds(), ramp(5, 2, 3), ramp(1, 4, 3), ramp(11, 1, 3)) == RIGHT
