@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -15,7 +17,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.export import _trace
-from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
+from torch.export.dynamic_shapes import _combine_args, _DimHint, _IntWrapper, _tree_map_with_path
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _flags
@@ -25,14 +27,19 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opferry.compat.decomposing import without_wrong_shapes
 from opferry.compat.patching import patched
 
-__all__ = ["FakeTensor", "FakeTensorMode", "UnsupportedOperatorException"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TransformGetItemToIndex",
+    "UnsupportedOperatorException",
+]
 
 VALUE_NEEDED = (
     GuardOnDataDependentSymNode,
     DataDependentOutputException,
     DynamicOutputShapeException,
 )
-DimHint = _DimHint
+DimHint, WrappedInt = _DimHint, _IntWrapper
 _FLAG = "_is_onnx_exporting"
 
 
@@ -59,11 +66,19 @@ def without_constraints(dynamic_shapes: Any) -> Any:
     return _pytree.tree_map(free, dynamic_shapes)
 
 
+def arguments_by_name(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Each that ``**kwargs`` takes has its own name too. PyTorch disagrees with itself on that."""
+    arguments, kwargs = dict(_combine_args(model, args, kwargs)), kwargs or {}
+    if kwargs.keys() - arguments.keys():
+        arguments.popitem()
+    return arguments | kwargs
+
+
 def shapes_of_leaves(
     visit: Callable[..., Any], model: torch.nn.Module, inputs: Any, *shapes: Any
 ) -> Any:
     """``visit(name, leaf, *dims)`` of each leaf of the inputs, laid out as ``dynamic_shapes``."""
-    arguments = _combine_args(model, *inputs)
+    arguments = arguments_by_name(model, *inputs)
     paths = {id(leaf): path for path, leaf in _pytree.tree_leaves_with_path(arguments)}
     by_name = (s if isinstance(s, dict) else dict(zip(arguments, s, strict=True)) for s in shapes)
 
@@ -76,7 +91,7 @@ def shapes_of_leaves(
 
 def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) -> Any:
     """The arguments by name or by position, as ``shapes`` has them."""
-    arguments = _combine_args(model, *inputs)
+    arguments = arguments_by_name(model, *inputs)
     return dict(arguments) if isinstance(shapes, dict) else list(arguments.values())
 
 
@@ -87,6 +102,8 @@ def symbolic_sizes() -> Iterator[None]:
     with (
         config.patch(backed_size_oblivious=True),
         without_wrong_shapes(),
+        patched(_trace, "_combine_args", arguments_by_name),
+        patched(non_strict_utils, "_combine_args", arguments_by_name),
         # We settle the conditions on sizes, so PyTorch need not solve them.
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         warnings.catch_warnings(),
