@@ -174,6 +174,13 @@ def run_an_unsupported_size():
     opferry.export(Function(halves), X, dynamic_shapes=(({0: "n"},),))(X[:3])
 
 
+def run_with_too_few_chunks():
+    def thirds(x):
+        return x[x > 0].chunk(3)[-1] + 1
+
+    opferry.export(Function(thirds), torch.ones(9))(4 - torch.arange(9.0))
+
+
 # Each way to fail, and words by which to know the messages that it must give.
 FAILURES = [
     (captured(through_numpy), ".numpy()"),
@@ -232,6 +239,7 @@ FAILURES = [
     (old(gradient), "softplus_backward"),
     (new(lambda x: torch.autograd.grad((x * x).sum(), x)), "does not require grad"),
     (run_an_unsupported_size, "the model needs"),
+    (run_with_too_few_chunks, "exported for sizes"),
     (old(scatter_max), "unrecognized namespace"),
     (old(opaque), "right domain and version"),
     (old(torch.linalg.inv), "to ONNX opset", "aten::linalg_inv"),

@@ -31,7 +31,7 @@ GROUPS = [
     Group(
         "Ship a pretrained model",
         "Export a model from Hugging Face, make it small and fast, and keep its accuracy.",
-        "quantised_embeddings image_classifier speech_to_text",
+        "quantised_embeddings key_value_cache speech_to_text image_classifier",
     ),
     Group(
         "The exporter cannot follow my code",
@@ -40,8 +40,8 @@ GROUPS = [
     ),
     Group(
         "I did not write the model",
-        "A detector, a language model or a script for the old exporter must work without an edit.",
-        "detector key_value_cache from_torchscript from_symbolic",
+        "A detector or a script for the old exporter must work without an edit.",
+        "detector from_torchscript from_symbolic",
     ),
     Group(
         "Gradients, complex values and state",

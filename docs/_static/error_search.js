@@ -6,6 +6,10 @@ const FILLER = new Set(
 );
 // The share of a message's words that must stand close together in the pasted text.
 const ENOUGH = 0.7;
+// By an entry's class. An error that wraps another says least. One that many operators share yields
+// to a message that is there in full, but not to one that is only similar. A node that enforces a
+// condition fails with an ordinary error too, and only its name gives the cause.
+const RANK = { wrapper: 0.25, general: 0.9, decisive: 1.3 };
 const OPERATOR = /\b(?:aten|prims|torch_scatter|transformers)(?:\.|::)(\w+)/;
 // The operator that an exporter complains of. A traceback may also print the rest of the graph.
 const BLAMED = /(?:found for <OpOverload\(op=|Exporting the operator )'([\w.:]+)'/;
@@ -68,10 +72,7 @@ function pastedScore(entry, text, query, weigh) {
     // A warning that is printed beside an error is seldom its cause.
     return share < ENOUGH ? 0 : message.isWarning ? score / 2 : score;
   });
-  // An error that wraps another says least. One that many operators share yields to any other
-  // message that is there in full, but not to one that is only similar.
-  const vagueness = entry.section.matches(".wrapper") ? 4 : entry.section.matches(".general") ? 1.1 : 1;
-  return Math.max(0, ...scores) / vagueness;
+  return Math.max(0, ...scores) * (RANK[entry.section.className] ?? 1);
 }
 
 // For typed words: the entry must have nearly all, and those in its title or messages count most.

@@ -15,9 +15,8 @@ POLYNOMIALS = [
 ]
 BESSEL = """bessel_j0 bessel_j1 bessel_y0 bessel_y1 modified_bessel_k0 modified_bessel_k1
     scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0 airy_ai"""
-OTHERS = """as_strided_scatter fft.ihfft2 fft.ihfftn frexp hash_tensor linalg.eig linalg.eigvals
-    linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve nextafter
-    nn.functional.linear_cross_entropy.chunked_none"""
+OTHERS = """hash_tensor linalg.eig linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex
+    linalg.ldl_solve nextafter nn.functional.linear_cross_entropy.chunked_none"""
 
 
 @pytest.mark.parametrize(
