@@ -1,138 +1,153 @@
 """
-Export a language model with its key-value cache
-================================================
+Generate text with a language model and its KV cache
+====================================================
 
 A language model keeps the keys and values of past tokens, so that each new token costs one short
-step. An ONNX file has no memory, so the cache goes in as inputs and comes back as outputs. This
-tutorial exports one file that serves both for the prompt and for every later step.
+step. An ONNX file has no memory, so this key-value cache goes in as inputs and comes back as
+outputs. This tutorial exports DistilGPT2 twice: as one step with its own cache, and then with all
+of ``generate`` in the file. The first time that it runs, it downloads the model (353 MB, Apache 2.0
+licence) from Hugging Face.
 """
 
 # %%
 # The model
 # ---------
-# It has one attention layer and random weights. Like many models for long texts, it remembers only
-# a window of tokens: once the cache is longer than that, the oldest entries are dropped.
+# Llama, Mistral, T5 and the other models of transformers export in the same way.
 
-import warnings
+import tempfile
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import onnxruntime
 import torch
-from torch.nn import functional
+import transformers
 
 import opferry
+from opferry import gallery
 
-HEADS, WIDTH, WINDOW = 2, 8, 12
-
-
-class Step(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = torch.nn.Embedding(50, HEADS * WIDTH)
-        self.project = torch.nn.Linear(HEADS * WIDTH, 3 * HEADS * WIDTH)
-        self.head = torch.nn.Linear(HEADS * WIDTH, 50)
-
-    def forward(self, tokens, keys, values):
-        x = self.embedding(tokens)
-        query, key, value = self.project(x).unflatten(2, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
-        places = torch.arange(keys.shape[2] + tokens.shape[1])
-        visible = places <= places[keys.shape[2] :, None]
-        keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
-        mixed = functional.scaled_dot_product_attention(query, keys, values, visible)
-        if keys.shape[2] > WINDOW:
-            keys, values = keys[:, :, -WINDOW:], values[:, :, -WINDOW:]
-        return self.head(x + mixed.transpose(1, 2).flatten(2))[:, -1], keys, values
+NAME = "distilbert/distilgpt2"
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+try:
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+except OSError as error:
+    raise OSError(f"Cannot download {NAME}. Is huggingface.co reachable?") from error
+tokenizer.pad_token = tokenizer.eos_token
 
 
-torch.manual_seed(0)
-model = Step().eval()
+def tokenise(*texts):
+    batch = tokenizer(list(texts), padding=True, return_tensors="pt")
+    return batch["input_ids"], batch["attention_mask"]
+
+
+def session_of(program):
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(Path(folder, "model.onnx"))
+        return onnxruntime.InferenceSession(Path(folder, "model.onnx"))
+
 
 # %%
-# Name the dynamic axes
-# ---------------------
-# The batch, the number of new tokens and the length of the cache all vary. Give the example a few
-# new tokens and a cache that is not empty, and give the same name to axes of the same length.
+# One file for the prompt and for every later step
+# ------------------------------------------------
+# Pass the model's own cache object, with no wrapper. The example needs a cache that is not empty,
+# a few new tokens, and a mask that covers both. The batch and the length of the cache are dynamic
+# without being named.
 
-example = (torch.randint(50, (2, 3)), *(torch.randn(2, HEADS, 5, WIDTH) for _ in range(2)))
-cache_axes = {0: "batch", 2: "past"}
-options = {
-    "input_names": ["tokens", "keys", "values"],
-    "output_names": ["logits", "next_keys", "next_values"],
-    "dynamic_shapes": ({0: "batch", 1: "new"}, cache_axes, cache_axes),
+tokens, mask = tokenise("The ferry leaves the harbour at nine", "It rains")
+with torch.no_grad():
+    cache = model(tokens[:, :-2], attention_mask=mask[:, :-2]).cache
+
+program = opferry.export(
+    model,
+    kwargs={"input_ids": tokens[:, -2:], "attention_mask": mask, "cache": cache},
+    dynamic_shapes={"input_ids": {0: "batch", 1: "new"}, "attention_mask": {0: "batch", 1: "all"}},
+)
+step = session_of(program)
+output_names = [each.name for each in step.get_outputs()]
+print("Inputs: ", *(each.name for each in step.get_inputs()[:4]), "...")
+print("Outputs:", *output_names[:3], "...")
+
+# %%
+# The first run takes the whole prompt and a cache of length zero. Each later run takes the token
+# that was just chosen, and the outputs ``present.*`` of the run before as ``past_key_values.*``.
+# The reference is PyTorch without any cache, on the whole text so far.
+
+text = new = tokenise("The best way to cross a river is")[0].numpy()
+prompt_length, errors, margins = text.shape[1], [], []
+past = {
+    each.name: np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32)
+    for each in step.get_inputs()[2:]
 }
-ours = opferry.export(model, example, **options)
-
-# For comparison. Its warnings are about axis names and deprecations, not about the result.
-with warnings.catch_warnings(action="ignore"):
-    stock = torch.onnx.export(model, example, verbose=False, **options)
-
-# %%
-# Generate text
-# -------------
-# The first call takes the whole prompt and a cache of length zero. Each later call takes the one
-# token that was just chosen, and the cache that the call before it returned.
-
-
-def generate(step, prompt, count):
-    tokens, history = prompt, []
-    keys = values = np.zeros((len(prompt), HEADS, 0, WIDTH), np.float32)
-    for _ in range(count):
-        logits, keys, values = step(tokens=tokens, keys=keys, values=values)
-        tokens = logits.argmax(1)[:, None]
-        history.append(logits)
-    return np.stack(history), keys.shape[2]
-
-
-def in_pytorch(**inputs):
+for _ in range(24):
+    feeds = {"input_ids": new, "attention_mask": np.ones_like(text), **past}
+    results = dict(zip(output_names, step.run(None, feeds), strict=True))
+    past = {name: results[name.replace("past_key_values", "present")] for name in past}
+    logits = results["logits"][0, -1]
     with torch.no_grad():
-        return [each.numpy() for each in model(*map(torch.from_numpy, inputs.values()))]
+        expected = model(torch.from_numpy(text), use_cache=False).logits[0, -1].numpy()
+    errors.append(np.abs(logits - expected).max())
+    margins.append(np.ptp(np.sort(expected)[-2:]))
+    new = logits.argmax().reshape(1, 1)
+    text = np.concatenate([text, new], 1)
 
+assert max(errors) < 1e-3
+print(tokenizer.decode(text[0]))
 
-def in_onnx_runtime(program):
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    return lambda **inputs: session.run(None, inputs)
-
-
-prompt = np.array([[7, 21, 3, 40]])
-expected, _ = generate(in_pytorch, prompt, 24)
-errors = {}
-for label, program in {"torch.onnx.export": stock, "opferry.export": ours}.items():
-    logits, length = generate(in_onnx_runtime(program), prompt, 24)
-    errors[label] = np.abs(logits - expected).max((1, 2))
-    print(f"{label}: largest error {errors[label].max():.1e}, final cache of {length} tokens")
-assert errors["opferry.export"].max() < 1e-5 and errors["torch.onnx.export"].max() > 1e-2
-
-# %%
-# Neither export raised an error, but the stock file is wrong. The example's cache was shorter than
-# the window, so the stock exporter recorded only that side of the ``if``, and its cache grows for
-# ever. opferry's file holds both sides.
-
-_, axes = plt.subplots(figsize=(7, 4.4), layout="constrained")
-seen = prompt.shape[1] + np.arange(24)
-for (label, error), marker in zip(errors.items(), "xo", strict=True):
-    axes.semilogy(seen, np.maximum(error, 1e-8), marker=marker, fillstyle="none", label=label)
-axes.axvline(WINDOW + 1.5, color="0.55", linestyle=":", label="the first token leaves the window")
-axes.set(title="Error of the logits against PyTorch", xlabel="tokens seen", ylabel="largest error")
-axes.legend()
+_, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+seen = prompt_length + np.arange(len(errors))
+axes.semilogy(seen, margins, "s", color="0.55", label="lead of the best token in PyTorch")
+axes.semilogy(seen, errors, "o", label="largest error of the file")
+axes.set(title="The logits of each step", xlabel="tokens seen", ylabel="difference of logits")
+axes.legend(loc="center right")
 plt.show()
 
 # %%
-# The two files agree with PyTorch to rounding until the window is full. A short test of the stock
-# file would have passed.
+# The error stays at the level of rounding as the cache grows far past the example's length, and it
+# is well below the lead of the best token, so both choose the same text. Test a file with a long
+# text like this. An exporter that records only the example's path gives a file that is right for
+# the first few steps, and goes wrong once a sliding window or a position table is full.
 #
-# With transformers
-# -----------------
-# A model of transformers keeps its cache in an object. Export a module that builds the object from
-# tensors, and returns its tensors afterwards. For a Llama with one layer, its ``forward`` is this::
-#
-#    def forward(self, tokens, mask, keys, values):
-#        cache = transformers.DynamicCache(config=self.llama.config)
-#        cache.update(keys, values, 0)
-#        logits = self.llama(tokens, attention_mask=mask, past_key_values=cache).logits
-#        return logits, cache.layers[0].keys, cache.layers[0].values
+# All of generate in one file
+# ---------------------------
+# The loop above has to be written again in each application. You can export it instead.
+
+
+class Generator(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, mask):
+        return self.model.generate(tokens, attention_mask=mask, max_new_tokens=12, do_sample=False)
+
+
+generator, sizes = Generator(model).eval(), {0: "batch", 1: "prompt"}
+
+with gallery.expect_error("Could not guard on data-dependent expression"):
+    torch.export.export(generator, (tokens, mask))
+
+# %%
+# ``torch.export``, and so ``torch.onnx.export``, stops at the first test of a tensor's value.
+# :func:`opferry.export` follows the code of transformers into a ``Loop`` node. That ends when each
+# text has ended or has its twelve new tokens.
+
+program = opferry.export(generator, (tokens, mask), dynamic_shapes=(sizes, sizes))
+whole = session_of(program)
+
+tokens, mask = tokenise("A small boat", "On the other side of the river there is", "Tomorrow we")
+(generated,) = whole.run(None, {"tokens": tokens.numpy(), "mask": mask.numpy()})
+np.testing.assert_array_equal(generated, generator(tokens, mask))
+for line in tokenizer.batch_decode(generated, skip_special_tokens=True):
+    print(" ".join(line.split()))
+
+# %%
+# The file gives the same tokens as transformers, for another batch size and other prompt lengths.
+# Only the tokenizer stays outside it.
 #
 # Next steps
 # ----------
 # - :doc:`/models` lists the language models that are known to export.
-# - :ref:`sphx_glr_auto_export_plot_control_flow.py` explains how a branch gets into the file.
+# - :doc:`/control_flow` gives the names for an encoder-decoder, and what a sliding window needs.
+# - :ref:`sphx_glr_auto_export_plot_speech_to_text.py` puts a decoding loop of its own in a file.
