@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from opferry.comparing.layers import compare_layers
+from opferry.comparing.layers import Held, compare_layers, leading_to, quiet_options
 from opferry.comparing.report import Finding, Report, Stage, Step, one_line
-from opferry.comparing.stepping import Held, leading_to, quiet_options
 from opferry.graph.loading import ModelLike, load_ir
 from opferry.ort.session import InferenceSession
 from opferry.ort.types import infer_types, type_name

@@ -30,6 +30,7 @@ from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload | OpOverloadPacket
+aten = torch.ops.aten
 
 
 class Unsupported(Exception):

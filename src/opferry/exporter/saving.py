@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.exporter.diagnostics.report import Caution
+from opferry.comparing.report import Caution
 from opferry.graph.writing import Destination, write_model
 
 

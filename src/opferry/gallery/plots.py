@@ -1,7 +1,9 @@
-"""The plots that most tutorials end with."""
+"""The plots that most tutorials end with, and the timings that one of them shows."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -83,3 +85,24 @@ def plot_speed(
     axes.set(title=title, xlabel=xlabel, ylabel="time per call in microseconds")
     axes.grid(alpha=0.3)
     axes.legend()
+
+
+def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float = 0.2) -> dict[str, float]:
+    """Time several functions that take no arguments.
+
+    The calls take turns for about ``seconds``, and at least three rounds, so that a busy machine
+    slows them alike. A short call is repeated to fill a millisecond.
+
+    :return: A dict with the best time of each call, in seconds.
+    """
+    best = dict.fromkeys(calls, math.inf)
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 3 or time.perf_counter() < deadline:
+        for label, call in calls.items():
+            repeats = max(1, int(1e-3 / best[label]))
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            best[label] = min(best[label], (time.perf_counter() - start) / repeats)
+        rounds += 1
+    return best

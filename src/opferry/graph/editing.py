@@ -12,6 +12,8 @@ import onnx_ir as ir
 from opferry.graph.builder import listed, recording
 
 _TYPICAL_LENGTH = 100
+# A node's input, which its schema may let be absent.
+Input = Any
 
 
 class ModelPass(ir.passes.InPlacePass):
@@ -48,6 +50,31 @@ class NameSubgraphsApart(ModelPass):
             if value.name in seen:
                 give_free_name(value, taken)
             seen.add(value.name)
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def only_user(value: ir.Value, op_type: str) -> ir.Node | None:
+    """The one node that reads a value, if it has this type and lies in the same graph."""
+    users = value.consumers()
+    if len(users) != 1 or value.is_graph_output() or users[0].graph is not value.graph:
+        return None
+    return users[0] if is_standard(users[0], op_type) else None
+
+
+def inputs_of(node: ir.Node, count: int) -> list[Input]:
+    """The first ``count`` inputs, with None for those left out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def rank(value: Input) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
 
 
 def standard_nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:

@@ -19,7 +19,7 @@ from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
 from opferry.graph.loading import ModelLike, load_ir
 from opferry.ort import bridge, options, weights
 from opferry.ort.library import library_path
-from opferry.ort.python_kernels.hosting import host_kernels
+from opferry.ort.python_kernels import host_kernels
 from opferry.ort.types import schemas
 
 _NATIVE = "opferry"

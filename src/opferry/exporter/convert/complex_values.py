@@ -13,9 +13,7 @@ import torch
 
 from opferry.compat.decomposing import decompositions_down_to
 from opferry.compat.operators import OpOverload, pytree
-from opferry.exporter.registry import COMPLEX_RULES
-
-aten = torch.ops.aten
+from opferry.exporter.registry import COMPLEX_RULES, aten
 
 _FROM_REALS = {aten.complex, aten.polar, aten.view_as_complex, aten.view_as_complex_copy}
 # ONNX's DFT takes and returns pairs, and the other two only hand on what they get.

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from opferry.comparing.report import Finding, one_line, root_cause
 from opferry.compat.operators import OpOverload
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.diagnostics.report import Finding, one_line, root_cause
 from opferry.exporter.registry import CUSTOM_OPS
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -14,14 +14,15 @@ import torch
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
-from opferry.exporter.convert import python_floats, python_integers, symbolics
+from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
-from opferry.exporter.convert.subgraphs import SUBGRAPH_CALLS, keep_token
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.program.onnx_program import call_nodes
+from opferry.exporter.program import markers
+from opferry.exporter.program.onnx_program import TOKEN, call_nodes
+from opferry.exporter.program.structure import run_branch, run_loop
 from opferry.exporter.registry import (
     CUSTOM_OPS,
     TRANSLATIONS,
@@ -31,6 +32,41 @@ from opferry.exporter.registry import (
 )
 from opferry.exporter.request.options import Request
 from opferry.graph import builder
+from opferry.graph.builder import Traced
+
+
+def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
+    """``torch.onnx`` makes a function of each subgraph, which a pass inlines."""
+    dtypes = [value.dtype for value in function.outputs]
+    return builder.emit(function.name, inputs, {}, dtypes, function.domain)
+
+
+def _branch(condition: Any, then: ir.Function, otherwise: ir.Function, operands: Any) -> Any:
+    sides = (lambda: _call(then, operands), lambda: _call(otherwise, operands))
+    return builder.listed(builder.branch(condition, *sides))
+
+
+def _loop(start: Any, body: ir.Function, firsts: Any, operands: Any) -> Any:
+    def step(*carried: Traced) -> list[Traced]:
+        for value, parameter in zip(carried, body.inputs, strict=False):
+            value.shape = parameter.shape
+        return _call(body, [*carried, *operands])
+
+    return builder.while_loop(start, step, *firsts)
+
+
+# The nodes that call subgraphs become ``If`` and ``Loop``.
+SUBGRAPH_CALLS: dict[Any, Callable[..., Any]] = {run_branch: _branch, run_loop: _loop}
+
+
+def keep_token(model: ir.Model) -> None:
+    """As an output, the token outlasts the optimiser. A late pass takes it away again."""
+    kept = (
+        n for n in reversed(model.graph) if getattr(n.meta.get("node"), "target", 0) is markers.keep
+    )
+    if node := next(kept, None):
+        node.outputs[0].name = TOKEN
+        model.graph.outputs.append(node.outputs[0])
 
 
 @dataclass(eq=False)
@@ -70,11 +106,11 @@ class _Site:
     def _translate(self, nodes: list[ir.Node], args: Any, kwargs: Any) -> Any:
         if self.target in SUBGRAPH_CALLS:
             return SUBGRAPH_CALLS[self.target](*args)
-        if python_floats.is_arithmetic(self.node):
-            return python_floats.arithmetic(self.node, args)
-        if python_integers.is_signed_division(self.node):
-            return python_integers.signed_division(args)
-        args = tuple(python_floats.exact_arguments(self.node, args))
+        if python_numbers.is_arithmetic(self.node):
+            return python_numbers.arithmetic(self.node, args)
+        if python_numbers.is_signed_division(self.node):
+            return python_numbers.signed_division(args)
+        args = tuple(python_numbers.exact_arguments(self.node, args))
         gap = Gap(self.node, self._is_complex(), self.failure)
         try:
             for attempt in self._attempts():

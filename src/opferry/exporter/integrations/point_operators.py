@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from opferry.compat.operators import assume
-from opferry.exporter.ops.points.clouds import some_count
-from opferry.exporter.ops.points.neighbors import nearest_neighbors, radius_neighbors
-from opferry.exporter.ops.points.sampling import farthest_points
+from opferry.exporter.ops.points.clouds import (
+    farthest_points,
+    nearest_neighbors,
+    radius_neighbors,
+    some_count,
+)
 from opferry.exporter.registry import REAL_NAMES, Unsupported, capture_patch, decomposition
 
 

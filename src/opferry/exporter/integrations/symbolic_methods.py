@@ -16,13 +16,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from opferry.comparing.report import one_line
 from opferry.compat.operators import pytree
 from opferry.compat.patching import patched
 from opferry.compat.symbolics import Built, example_size, forgetting_new_sizes
 from opferry.compat.tracing import untraced
 from opferry.compat.translation import onnx_dtype
 from opferry.exporter.convert import symbolics
-from opferry.exporter.diagnostics.report import one_line
 from opferry.exporter.ops.nn.windows import scalar
 from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch, primitive
 from opferry.graph.builder import Traced

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opferry.compat.patching import patched
 from opferry.exporter.ops.scatter.extreme import group_count
-from opferry.exporter.ops.scatter.groups import with_trailing_axes
+from opferry.exporter.ops.scatter.segments import with_trailing_axes
 from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
 
 

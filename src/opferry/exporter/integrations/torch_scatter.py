@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.scatter.extreme import broadcast_index, group_count, scatter_extreme
-from opferry.exporter.ops.scatter.groups import (
+from opferry.exporter.ops.scatter.segments import (
     inner_groups,
     resized,
     segment_numbers,

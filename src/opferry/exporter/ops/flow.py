@@ -1,12 +1,12 @@
-"""What control flow needs of single operators: conditions that fail, and questions of size."""
+"""Conditions that make a run fail, for control flow and for rules; and questions of size."""
 
 from typing import Any
 
 import torch
 
 from opferry.exporter.program import markers
-from opferry.exporter.registry import capture_patch, translation
-from opferry.graph.builder import Traced, failing_unless, op
+from opferry.exporter.registry import capture_patch, primitive, translation
+from opferry.graph.builder import Traced, checked, failing_unless, op
 
 
 @translation(markers.require)
@@ -43,3 +43,13 @@ def _squeeze(input: torch.Tensor, dim: Any = None, **aliases: Any) -> Any:
 def _is_causal(mask: object, is_causal: bool | None, size: object) -> bool:
     """The original compares the mask with a causal one, for a hint that changes no result."""
     return is_causal is True
+
+
+@primitive(
+    "(Tensor x, Tensor condition, str message) -> Tensor",
+    lambda x, *_: torch.empty_like(x),
+    lambda x, *_: x.clone(),
+)
+def only_if(x: Traced, condition: Traced, message: str) -> Traced:
+    """For a rule to make a run fail on the inputs for which it has no right answer."""
+    return checked(x, condition, message)

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, decomposition
 
 # A float32 draw has 24 bits. Up to this many integers, each gets a fair share of them.
 _MOST_INTEGERS_IN_FLOAT32 = 2**18

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opferry.exporter.passes.retype import retyped, types_of
+from opferry.exporter.passes.missing_types import retyped, types_of
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, emit, op, trace
 from opferry.graph.editing import NodePass, fixed_array, replace
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.passes.retype import retyped, types_of
+from opferry.exporter.passes.missing_types import retyped, types_of
 from opferry.graph.builder import (
     DOUBLE,
     FLOAT,

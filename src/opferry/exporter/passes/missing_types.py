@@ -1,4 +1,4 @@
-"""Types for which ONNX Runtime has no kernel."""
+"""Record a node again at other types, as where ONNX Runtime has no kernel for its own."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,12 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.exporter.passes.retype import Types, retyped, types_of
-from opferry.graph.builder import Traced, op, trace
+from opferry.graph.builder import Traced, emit, op, trace
 from opferry.graph.editing import ModelPass, replace
 from opferry.ort.missing_kernels import lacks_kernel
-from opferry.ort.types import infer_types, schema_of, type_name
+from opferry.ort.types import formals, infer_types, schema_of, type_name
 
+# For each type parameter in an operator's schema, such as "T", its type at one node.
+Types = dict[str, ir.DataType]
 _T = ir.DataType
 _WIDER = {
     _T.BFLOAT16: [_T.FLOAT],
@@ -28,6 +29,40 @@ _WIDER = {
 _PICKING = {"MaxPool", "SpaceToDepth"}
 # These give the same bits whether or not the top one is read as a sign.
 _SIGNLESS = {"Where", "Trilu", "NonZero", "CumSum", "Einsum", "Neg"}
+
+
+def types_of(node: ir.Node, model: ir.Model) -> Types:
+    pairs = formals(node, schema_of(node, model))
+    return {
+        formal.typeStr: value.type.dtype
+        for value, formal in pairs
+        if isinstance(value.type, ir.TensorType) and formal.isHomogeneous
+    }
+
+
+def retyped(node: ir.Node, model: ir.Model, types: Types) -> list[Traced]:
+    """Record the node at ``types``, between casts from and to its own."""
+    schema, own = schema_of(node, model), types_of(node, model)
+
+    def wanted(value: ir.Value, parameters: list[Any], index: int) -> Any:
+        name = parameters[min(index, len(parameters) - 1)].typeStr
+        return types.get(name, value.dtype) if value.dtype == own.get(name) else value.dtype
+
+    inputs = list(node.inputs)
+    for index, value in enumerate(inputs):
+        if value is not None and (dtype := wanted(value, schema.inputs, index)) != value.dtype:
+            inputs[index] = cast = op.Cast(value, to=dtype)
+            cast.shape = value.shape
+    dtypes = [wanted(value, schema.outputs, index) for index, value in enumerate(node.outputs)]
+    attributes: dict[str, Any] = dict(node.attributes)
+    for name in attributes.keys() & {"dtype", "output_datatype", "to"}:
+        attributes[name] = int(dtypes[0])
+    if node.op_type == "ConstantOfShape" and (fill := node.attributes.get_tensor("value")):
+        attributes["value"] = ir.tensor(fill.numpy().astype(dtypes[0].numpy()))
+    results = emit(node.op_type, inputs, attributes, dtypes)
+    for result, old in zip(results, node.outputs, strict=True):
+        result.shape = old.shape
+    return [new.to(old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
 
 class WidenMissingTypes(ModelPass):

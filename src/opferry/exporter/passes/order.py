@@ -7,10 +7,8 @@ from opferry.exporter.passes.conditions import CompareSizesByOrder, EnforceRequi
 from opferry.exporter.passes.degenerate_shapes import DropScalarAxes, FoldEmptyResults
 from opferry.exporter.passes.fourier import MendFourierTransforms
 from opferry.exporter.passes.guards import DropGuards, PlaceGuards
-from opferry.exporter.passes.joined_heads import ScaleJoinedHeads
 from opferry.exporter.passes.missing_types import WidenMissingTypes
 from opferry.exporter.passes.naming import KeepOnlyModuleNames
-from opferry.exporter.passes.negative_groups import RefuseNegativeGroups
 from opferry.exporter.passes.old_opsets import LowerOpset
 from opferry.exporter.passes.optimize import ConvertOpset, CountEveryLoop, Optimize, UseNative
 from opferry.exporter.passes.random_streams import SeparateRandomStreams
@@ -18,10 +16,14 @@ from opferry.exporter.passes.runtime_optimisers import (
     CastBeforeTranspose,
     HideFloat64Nodes,
     MakeWeightsUnsigned,
+    ScaleJoinedHeads,
 )
-from opferry.exporter.passes.scatter_elements import MendScatterElements
-from opferry.exporter.passes.scatter_nd import SerialiseScatterND
-from opferry.exporter.passes.scatter_room import MakeRoomForUpdates
+from opferry.exporter.passes.scatters import (
+    MakeRoomForUpdates,
+    MendScatterElements,
+    RefuseNegativeGroups,
+    SerialiseScatterND,
+)
 from opferry.exporter.passes.small_sigmoid import SpellOutSmallSigmoids
 from opferry.exporter.passes.special_values import GuardMaxPools, KeepNegativeZeros
 from opferry.exporter.request.options import Request

@@ -1,13 +1,23 @@
-"""Nodes that ONNX Runtime's optimisers would round, crash on, or make saturate."""
+"""Nodes that a runtime's optimisers would round, crash on, make saturate, or fail to fuse."""
 
 import numpy as np
 import onnx_ir as ir
 
 from opferry.graph.builder import INT32, Traced, constant, op, trace
-from opferry.graph.editing import NodePass, copied_from, fixed_array, made_by, replace
+from opferry.graph.editing import (
+    NodePass,
+    attribute,
+    copied_from,
+    fixed_array,
+    inputs_of,
+    made_by,
+    rank,
+    replace,
+)
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast")
+_SWAP = [0, 2, 1, 3]
 
 
 class HideFloat64Nodes(NodePass):
@@ -81,3 +91,38 @@ def _from_unsigned(node: ir.Node, x: Traced, scale: Traced, zero: Traced | None 
     zero = op.Expand(constant(0), op.Shape(scale)) if zero is None else zero
     x, zero = ((each.to(INT32) + 128).to(ir.DataType.UINT8) for each in (x, zero))
     return op.DequantizeLinear(x, scale, zero, **node.attributes)
+
+
+class ScaleJoinedHeads(NodePass):
+    """Scale the rows of an attention's result after its heads are joined, and not before.
+
+    That keeps the factor out of the nodes that other tools fuse into one attention.
+    """
+
+    op_types = ("Reshape",)
+
+    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
+        source, sizes, result = *inputs_of(node, 2), node.outputs[0]
+        swap = made_by(source, "Transpose")
+        product = made_by(swap.inputs[0], "Mul") if swap else None
+        if not (swap and product) or list(attribute(swap, "perm", ())) != _SWAP:
+            return
+        heads, factor = inputs_of(product, 2)
+        if not (made_by(heads, "MatMul", "Attention") and rank(heads) == rank(factor) == 4):
+            return
+        batch, count, length, width = heads.shape
+        is_fixed = isinstance(count, int) and isinstance(width, int) and factor.shape[3] == 1
+        is_fixed &= heads.shape == product.outputs[0].shape and not heads.shape.has_unknown_dim()
+        if not is_fixed or result.shape != [batch, length, count * width]:
+            return
+
+        def build() -> Traced:
+            swapped = op.Transpose(trace(heads), perm=_SWAP)
+            joined = op.Reshape(swapped, sizes, allowzero=attribute(node, "allowzero", 0))
+            swapped.shape, joined.shape = source.shape, result.shape
+            if factor.shape[1] == 1:
+                return joined * op.Squeeze(factor, [1])
+            spread = op.Expand(op.Transpose(factor, perm=_SWAP), [count, width])
+            return joined * op.Reshape(spread, [0, 0, count * width])
+
+        replace(node, build)

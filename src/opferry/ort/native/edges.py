@@ -5,17 +5,12 @@ that has a native scatter, and all give identical results.
 
 import onnx_ir as ir
 
-from opferry.graph.editing import fixed_array, made_by
+from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, only_user, rank
 from opferry.ort.native.matching import (
     DOMAIN,
     TYPES,
-    Input,
     as_int64,
-    attribute,
-    inputs_of,
     insert,
-    only_user,
-    rank,
     replace,
     row_numbers,
     set_inputs,

@@ -12,14 +12,8 @@ This is the standard form that :func:`opferry.export` writes::
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import copied_from, fixed_array, made_by
-from opferry.ort.native.matching import (
-    FLOATS,
-    Input,
-    attribute,
-    inputs_of,
-    replace,
-)
+from opferry.graph.editing import Input, attribute, copied_from, fixed_array, inputs_of, made_by
+from opferry.ort.native.matching import FLOATS, replace
 from opferry.ort.native.scatter import insert_scatter
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opferry.graph.editing import fixed_array, made_by
-from opferry.ort.native.matching import FLOATS, Input, attribute, inputs_of, rank
+from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, rank
+from opferry.ort.native.matching import FLOATS
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from opferry.ort.native.matching import DOMAIN, inputs_of, insert, replace
+from opferry.graph.editing import inputs_of
+from opferry.ort.native.matching import DOMAIN, insert, replace
 
 
 def rewrite(node: ir.Node) -> bool:

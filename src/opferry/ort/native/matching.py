@@ -7,39 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph import builder
-from opferry.graph.editing import fixed_array, made_by, subgraphs
+from opferry.graph.editing import Input, attribute, fixed_array, made_by, rank, subgraphs
 
 DOMAIN = "opferry"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 TYPES = (*FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # Of a scatter or a Take.
-
-# A node's input, which its schema may let be absent.
-Input = Any
-
-
-def is_standard(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
-
-
-def only_user(value: ir.Value, op_type: str) -> ir.Node | None:
-    """The one node that reads a value, if it has this type and lies in the same graph."""
-    users = value.consumers()
-    if len(users) != 1 or value.is_graph_output() or users[0].graph is not value.graph:
-        return None
-    return users[0] if is_standard(users[0], op_type) else None
-
-
-def inputs_of(node: ir.Node, count: int) -> list[Input]:
-    """The first ``count`` inputs, with None for those left out."""
-    return [*node.inputs, *[None] * count][:count]
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def rank(value: Input) -> int | None:
-    return None if value is None or value.shape is None else len(value.shape)
 
 
 def uniform_value(value: Input) -> np.ndarray | None:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from opferry.graph import editing
 from opferry.graph.builder import Traced, recording, trace
-from opferry.graph.editing import copied_from, fixed_array, made_by
+from opferry.graph.editing import Input, attribute, copied_from, fixed_array, made_by
 from opferry.graph.sums import PLAIN_KEY, Reduction
-from opferry.ort.native.matching import Input, attribute, replace
+from opferry.ort.native.matching import replace
 
 _STEPS = ("If", "Identity", "Reshape", "Concat", "Mul", "Div", "ReduceSum", "ReduceMean")
 

@@ -6,10 +6,10 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.graph.editing import NameSubgraphsApart, subgraphs
+from opferry.graph.editing import NameSubgraphsApart, is_standard, subgraphs
 from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, kept_nan, log, messages, scatter, variance
-from opferry.ort.native.matching import DOMAIN, is_standard
+from opferry.ort.native.matching import DOMAIN
 from opferry.ort.native.plain_sums import plain_sums
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.

@@ -6,17 +6,13 @@ The result is that of ONNX Runtime on one thread, bit for bit, in its treatment 
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import fixed_array, made_by
+from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, rank
 from opferry.ort.native.lengths import count_along, product_in
 from opferry.ort.native.matching import (
     DOMAIN,
     TYPES,
-    Input,
     as_int64,
-    attribute,
-    inputs_of,
     insert,
-    rank,
     replace,
     row_numbers,
     uniform_value,

@@ -7,20 +7,19 @@ leaves a normalisation alone, which uses the distances again, and which ORT fuse
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import copied_from, fixed_array, made_by
-from opferry.graph.sums import PLAIN_KEY
-from opferry.ort.native.lengths import Product, count_along, product_in
-from opferry.ort.native.matching import (
-    DOMAIN,
-    FLOATS,
+from opferry.graph.editing import (
     Input,
     attribute,
+    copied_from,
+    fixed_array,
     inputs_of,
-    insert,
+    made_by,
     only_user,
     rank,
-    replace,
 )
+from opferry.graph.sums import PLAIN_KEY
+from opferry.ort.native.lengths import Product, count_along, product_in
+from opferry.ort.native.matching import DOMAIN, FLOATS, insert, replace
 
 
 def rewrite(reduction: ir.Node) -> bool:

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from opferry.compat.operators import OpOverload
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
-from opferry.exporter.registry import complex_rule
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, complex_rule
 
 _MOST_SQUARINGS = 6
 

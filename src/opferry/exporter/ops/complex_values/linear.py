@@ -8,9 +8,7 @@ from torch import Tensor
 
 from opferry.compat.operators import OpOverload, pytree, schema
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts
-from opferry.exporter.registry import complex_rule
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, complex_rule
 
 _LINEAR = """
     alias clone detach lift_fresh_copy view view_copy _unsafe_view expand permute transpose.int t

@@ -10,13 +10,9 @@ import torch
 from torch import Tensor, linalg
 
 from opferry.exporter.ops.complex_values.pairs import pair, parts, widened
-from opferry.exporter.ops.linalg.elimination import exchanged
+from opferry.exporter.ops.linalg.lu import exchanged
 from opferry.exporter.ops.linalg.norms import matrix_norm
-from opferry.exporter.ops.linalg.solve import (
-    holds_vectors,
-    inv,
-    tensorinv,
-)
+from opferry.exporter.ops.linalg.solve import holds_vectors, inv, tensorinv
 from opferry.exporter.ops.linalg.stacks import (
     Batch,
     diagonal,
@@ -28,10 +24,8 @@ from opferry.exporter.ops.linalg.stacks import (
     take_rows,
     transposed,
 )
-from opferry.exporter.registry import complex_rule, primitive
+from opferry.exporter.registry import aten, complex_rule, primitive
 from opferry.graph.builder import INT64, Traced, loop, op
-
-aten = torch.ops.aten
 
 
 def _columns(z: Tensor) -> Tensor:

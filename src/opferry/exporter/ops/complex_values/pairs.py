@@ -11,10 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opferry.exporter.registry import complex_rule, decomposition, primitive
+from opferry.exporter.registry import aten, complex_rule, decomposition, primitive
 from opferry.graph.builder import Traced, op, untyped_copy
-
-aten = torch.ops.aten
 
 _PARTS = WeakIdKeyDictionary()  # Of each complex tensor that a rule has made.
 _VIEWED = WeakIdKeyDictionary()  # The complex tensor behind each result of view_as_real.

@@ -1,4 +1,7 @@
-"""Operators that are linear in each factor: a sum of real products of the factors' parts."""
+"""Products, and the reductions that are not linear.
+
+An operator that is linear in each factor is a sum of real products of the factors' parts.
+"""
 
 import functools
 import itertools
@@ -10,10 +13,8 @@ import torch
 from torch import Tensor
 
 from opferry.compat.operators import OpOverload
-from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts
-from opferry.exporter.registry import complex_rule
-
-aten = torch.ops.aten
+from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
+from opferry.exporter.registry import aten, complex_rule
 
 
 def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
@@ -89,3 +90,46 @@ def stft(
     frames = z.unfold(-1, n_fft, hop or n_fft // 4) * window
     spectrum = torch.fft.fft(frames, norm="ortho" if normalized else None).mT
     return torch.view_as_real(spectrum) if return_complex is False else spectrum
+
+
+def _multiply(multiply: Any, add: Any, z: Tensor, *args: Any, dtype: torch.dtype | None) -> Tensor:
+    """Sizes multiply and angles add. In float64, so that a long sum of angles keeps its digits."""
+    dtype = dtype or z.dtype
+    if not dtype.is_complex:
+        return multiply(z.to(dtype), *args)
+    wide = widened(z)
+    return torch.polar(multiply(wide.abs(), *args), add(wide.angle(), *args)).to(dtype)
+
+
+complex_rule(aten.prod.default, aten.prod.dim_int)(
+    functools.partial(_multiply, torch.prod, torch.sum)
+)
+complex_rule(aten.cumprod.default)(functools.partial(_multiply, torch.cumprod, torch.cumsum))
+
+
+@complex_rule(aten.var_mean.correction)
+def var_mean(z: Tensor, dim: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    (first, a), (second, b) = (aten.var_mean.correction(x, dim, **options) for x in parts(z))
+    return first + second, pair(a, b)
+
+
+@complex_rule(aten.std_mean.correction)
+def std_mean(z: Tensor, dim: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(z, dim, **options)
+    return variance.sqrt(), mean
+
+
+complex_rule(aten.var.correction)(lambda z, dim, **options: var_mean(z, dim, **options)[0])
+complex_rule(aten.std.correction)(lambda z, dim, **options: std_mean(z, dim, **options)[0])
+
+
+@complex_rule(aten.logsumexp.default)
+def logsumexp(z: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    shift = parts(z)[0].logsumexp(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    total = (z - shift).exp().sum(dim, keepdim=True).log() + shift
+    return total if keepdim else total.squeeze(dim)
+
+
+@complex_rule(aten.linalg_vector_norm.default)
+def vector_norm(z: Tensor, order: float, dim: Any, keepdim: bool, *, dtype: Any) -> Tensor:
+    return torch.linalg.vector_norm(z.to(dtype or z.dtype).abs(), order, dim, keepdim)

@@ -9,10 +9,8 @@ from torch import SymInt, Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.ops.float64 import pytorchs_for_float64
-from opferry.exporter.registry import decomposition, prefer_pytorchs, translation
+from opferry.exporter.registry import aten, decomposition, prefer_pytorchs, translation
 from opferry.graph.builder import INT64, Traced, checked, constant, op
-
-aten = torch.ops.aten
 
 
 def _divide(a: Any, b: Any, quotient: bool) -> Any:

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import finite, formula
 from opferry.exporter.ops.float64 import for_float64
-from opferry.exporter.registry import decomposition
+from opferry.exporter.registry import aten, decomposition
 from opferry.graph.builder import Traced, constant, op
-
-aten = torch.ops.aten
 
 
 @formula(aten.log1p.default)

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import formula, is_negative, with_sign
 from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
-
-aten = torch.ops.aten
 
 
 def _arctangent(slope: Traced) -> Traced:

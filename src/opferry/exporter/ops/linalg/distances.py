@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.linalg.elimination import broadcast_batch
+from opferry.exporter.ops.linalg.lu import broadcast_batch
 from opferry.exporter.ops.linalg.stacks import transposed
-from opferry.exporter.registry import capture_patch, translation
+from opferry.exporter.registry import aten, capture_patch, translation
 from opferry.graph.builder import DOUBLE, Traced, constant, loop, op
-
-aten = torch.ops.aten
 
 _BLOCK = 2**18  # Differences held at one time, unless there are more pairs than this.
 

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from opferry.exporter.ops.flow import only_if
 from opferry.exporter.ops.linalg.solve import holds_vectors
-from opferry.exporter.ops.requirements import only_if
-from opferry.exporter.registry import capture_patch, decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 Tolerance = Tensor | float | None
 

@@ -1,26 +1,138 @@
-"""LU factors, and the determinants that follow from them."""
+"""LU factors by elimination, one row a step; substitution; and the determinants that follow."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.linalg.elimination import exchanged, factor, solve_on_a_side
 from opferry.exporter.ops.linalg.stacks import (
+    EPSILON,
     Batch,
     diagonal,
+    filled,
+    first_flag,
     identity,
+    not_finite,
     positions,
     row_numbers,
     spoiled,
     stacked,
     steps,
+    take_rows,
     transposed,
 )
-from opferry.exporter.registry import Unsupported, decomposition, primitive, translation
+from opferry.exporter.registry import Unsupported, aten, decomposition, primitive, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, loop, op
 
-aten = torch.ops.aten
+
+class Factors(NamedTuple):
+    """``A[order] = L @ U``, for a stack."""
+
+    packed: Traced  # L below the diagonal, and U from the diagonal up.
+    swaps: Traced  # A row: step k exchanged row k with row swaps[k].
+    order: Traced  # A column.
+    info: Traced
+
+
+def noise_level(dtype: ir.DataType | None) -> float:
+    """A pivot below this share of what was subtracted from it is a rounded zero.
+
+    Narrower input leaves room for a wide margin: its own rounding is far above this.
+    """
+    return EPSILON if dtype == DOUBLE else 2.0**-43
+
+
+def exchanged(rows: Traced, k: Traced, other: Traced) -> Traced:
+    """Row numbers, with ``k`` and ``other`` exchanged."""
+    return op.Where(op.Equal(rows, k), other, op.Where(op.Equal(rows, other), k, rows))
+
+
+def eliminate(a: Traced, k: Traced, rows: Traced, columns: Traced) -> Traced:
+    """Subtract row ``k`` (a list of one) from those below it, to the right of column ``k``."""
+    row = op.Gather(a, k, axis=1)
+    pivot = op.Gather(row, k, axis=2)
+    below = (rows > k) & (abs(pivot) > 0.0)
+    multipliers = op.Where(below, op.Gather(a, k, axis=2) / pivot, 0.0)
+    return a - multipliers * op.Where(columns > k, row, 0.0)
+
+
+def factor(batch: Batch) -> Factors:
+    """LU with partial pivoting. A matrix that is not finite gives NaN."""
+    a = batch.stack
+    height, width = a.size(1), a.size(2)
+    count = op.Min(height, width)
+    rows, columns, places = row_numbers(height), positions(width), positions(count)
+
+    def step(index: Traced, a: Traced, swaps: Traced, order: Traced) -> list[Traced]:
+        k = op.Unsqueeze(index, [0])
+        candidates = op.Where(rows >= k, abs(op.Gather(a, k, axis=2)), -1.0)
+        best = op.Max(op.ArgMax(candidates, axis=1), k)  # All of them may be NaN.
+        exchange = exchanged(rows, k, best)
+        return [
+            eliminate(take_rows(a, exchange), k, rows, columns),
+            op.Where(op.Equal(places, k), best, swaps),
+            op.GatherElements(order, exchange, axis=1),
+        ]
+
+    unmoved = op.Expand(places, [a.size(0), 1, count]), op.Expand(rows, [a.size(0), height, 1])
+    reduced, swaps, order = loop(steps(count, a), step, a, *unmoved)
+    pivots = diagonal(reduced)
+    divisors = op.Where(op.Equal(pivots, 0.0), 1.0, pivots)
+    divisors = op.Concat(divisors, filled([a.size(0), 1, width - count], 1.0), axis=2)
+    packed = op.Where(rows > columns, reduced / divisors, reduced)
+
+    square = abs(op.Slice(packed, [0, 0], [count, count], [1, 2]))
+    subtracted = op.ReduceSum(op.Trilu(square, 1) * transposed(square), [1])
+    # An overflow is no zero, and shows by itself.
+    noise = op.Where(op.IsInf(subtracted), 0.0, subtracted * noise_level(batch.dtype))
+    vanished = (abs(pivots) < noise) | op.Equal(pivots, 0.0)
+    # The factors must agree with info, and so must the determinant.
+    keep = op.Concat(op.Where(vanished, 0.0, pivots), filled([a.size(0), 1, width - count]), axis=2)
+    packed = op.Where(op.Equal(rows, columns), keep, packed)
+    return Factors(spoiled(not_finite(a), packed), swaps, order, first_flag(vanished))
+
+
+def broadcast_batch(b: Traced, a: Traced) -> Traced:
+    """``b``, with the batch axes of ``a`` as well."""
+    return op.Expand(b, op.Concat(op.Shape(a, end=-2), [1, 1], axis=0))
+
+
+def substitute(t: Traced, b: Traced, *, upper: bool, unit: bool = False) -> Traced:
+    """Solve ``t @ x = b``, reading one triangle. The batch axes of ``t`` broadcast to ``b``'s."""
+    size = t.size(-1)
+    rows, columns = row_numbers(size), positions(size)
+
+    def step(index: Traced, x: Traced) -> Traced:
+        k = op.Unsqueeze(size - 1 - index if upper else index, [0])
+        row = op.Gather(t, k, axis=-2)
+        known = op.Where(columns > k if upper else columns < k, row, 0.0)
+        value = op.Gather(b, k, axis=-2) - known @ x
+        value = value if unit else value / op.Gather(row, k, axis=-1)
+        return op.Where(op.Equal(rows, k), value, x)
+
+    return loop(steps(size, b), step, filled(op.Shape(b)))
+
+
+def solve_factored(packed: Traced, order: Traced, b: Traced) -> Traced:
+    """Solve ``A @ x = b`` from the factors of ``A``."""
+    y = substitute(packed, take_rows(broadcast_batch(b, packed), order), upper=False, unit=True)
+    return substitute(packed, y, upper=True)
+
+
+def solve_on_a_side(
+    packed: Traced, order: Traced, rank: int, b: Traced, left: bool, adjoint: bool = False
+) -> Traced:
+    """Solve ``A @ x = b`` or ``x @ A = b``, or with ``A.T``. The factors have ``rank`` axes."""
+    wide = (b if left else transposed(b, b.rank)).to(DOUBLE)
+    if adjoint != left:
+        x = solve_factored(packed, order, wide)
+    else:
+        packed = transposed(packed, rank)
+        y = substitute(packed, broadcast_batch(wide, packed), upper=False)
+        z = substitute(packed, y, upper=True, unit=True)
+        x = op.ScatterElements(z, op.Expand(order, op.Shape(z)), z, axis=-2)
+    return (x if left else transposed(x, max(rank, b.rank))).to(b.dtype)
 
 
 def _require_pivoting(pivot: bool) -> None:

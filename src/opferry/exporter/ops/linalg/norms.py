@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opferry.exporter.ops.reductions import extremes
-from opferry.exporter.registry import capture_patch, decomposition, translation
+from opferry.exporter.registry import aten, capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, constant, op, widened
-
-aten = torch.ops.aten
 
 _EXTREMES = (1, -1, 2, -2, math.inf, -math.inf)  # The matrix norms that have no name.
 

@@ -1,16 +1,22 @@
-"""Matrix products with a scaled term added, and ``einsum``."""
+"""Matrix products: with a scaled term added, ``einsum``, by groups of rows, and the exponential."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from opferry.compat.modules import grouped_mm
 from opferry.exporter.ops.float64 import for_float64
-from opferry.exporter.registry import decomposition
+from opferry.exporter.ops.linalg.stacks import Batch, identities, not_finite, spoiled, steps
+from opferry.exporter.registry import aten, capture_patch, decomposition, primitive, translation
+from opferry.graph.builder import DOUBLE, INT64, Traced, branch, constant, loop, op
 
-aten = torch.ops.aten
+_TERMS = 18  # For a norm of at most 1, the rest of Taylor's series is below 1e-17.
+_MAX_HALVINGS = 1060.0  # Enough for any finite matrix, even if its norm overflows.
 
 
 def _add_product(
@@ -42,3 +48,59 @@ def einsum(equation: str, operands: Sequence[Tensor], *, path: Any) -> Any:
         for _ in range(widest - span):
             padded[i] = padded[i].unsqueeze(terms[i].index("..."))
     return torch.einsum(equation, padded)
+
+
+def _in_pytorch(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    *runs, rest = x.tensor_split(ends.tolist())
+    products = torch.cat([run @ weight for run, weight in zip(runs, weights, strict=True)])
+    return functional.pad(products, (0, 0, 0, len(rest)))
+
+
+@primitive(
+    "(Tensor x, Tensor weights, Tensor ends) -> Tensor",
+    lambda x, weights, _: x.new_empty(x.shape[0], weights.shape[2]),
+    _in_pytorch,
+)
+def _grouped_product(x: Traced, weights: Traced, ends: Traced) -> Traced:
+    """Runs of rows that each have their own matrix, as the experts of a mixture do.
+
+    An idle expert is skipped, since picking its matrix would copy it.
+    """
+
+    def step(group: Traced, done: Traced) -> Traced:
+        start, end = done.size(0), op.Gather(ends, group).to(INT64)
+        return branch(
+            start < end,
+            lambda: op.Concat(done, x.slice(0, start, end) @ op.Gather(weights, group), axis=0),
+            lambda: done,
+        )
+
+    nothing = op.Expand(constant(0, x.dtype), [0, weights.size(2)])
+    done = loop(weights.size(0), step, nothing)
+    return op.Pad(done, [0, 0, x.size(0) - done.size(0), 0])
+
+
+@capture_patch("transformers::grouped_mm_fallback", grouped_mm)
+def _grouped_mm(mat_a: Tensor, mat_b: Tensor, offs: Tensor | None = None, **options: Any) -> Any:
+    is_plain = all(option is None for option in options.values())
+    if offs is None or (mat_a.dim(), mat_b.dim()) != (2, 3) or not is_plain:
+        return NotImplemented
+    return _grouped_product(mat_a, mat_b, offs)
+
+
+@translation(aten.linalg_matrix_exp.default)
+def matrix_exp(matrices: Traced) -> Traced:
+    """By scaling and squaring."""
+    batch, size = Batch(matrices), matrices.size(-1)
+    invalid = not_finite(batch.stack)
+    a = op.Where(invalid, 0.0, batch.stack)
+    norm = op.Max(op.ReduceMax(op.ReduceL1(a, [1]), [2]), 1.0)
+    halvings = op.Min(op.Ceil(op.Log(norm) / math.log(2)), _MAX_HALVINGS)
+    small = a * op.Pow(constant(0.5), halvings)
+    one = identities(a, size, size)
+    series = loop(
+        steps(_TERMS, a), lambda k, tail: one + small @ tail / (_TERMS - k).to(DOUBLE), one
+    )
+    most = op.Max(op.ReduceMax(halvings, keepdims=0), 0.0).to(size.dtype)
+    power = loop(most, lambda k, x: op.Where(k.to(DOUBLE) < halvings, x @ x, x), series)
+    return batch.restore(spoiled(invalid, power))

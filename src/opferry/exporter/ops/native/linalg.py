@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from opferry.exporter.ops.linalg import least_squares, lu, solve  # noqa: F401  (They define operators.)
-from opferry.exporter.ops.linalg.elimination import broadcast_batch
+from opferry.exporter.ops.linalg.lu import broadcast_batch
 from opferry.exporter.ops.linalg.stacks import spoiled, transposed
 from opferry.exporter.ops.native.node import native
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, op, widened
 
-aten, ours = torch.ops.aten, torch.ops.opferry
+ours = torch.ops.opferry
 natively = functools.partial(translation, native=True)
 
 

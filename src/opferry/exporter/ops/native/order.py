@@ -10,10 +10,9 @@ from opferry.exporter.ops.native.node import native
 from opferry.exporter.ops.order.axes import is_floating
 from opferry.exporter.ops.order.scans import as_factors
 from opferry.exporter.ops.order.sort import median_of_all, middle_rank
-from opferry.exporter.registry import decomposition, primitive, translation
+from opferry.exporter.registry import aten, decomposition, primitive, translation
 from opferry.graph.builder import INT64, Traced, constant, op, widened
 
-aten = torch.ops.aten
 natively = functools.partial(translation, native=True)
 
 

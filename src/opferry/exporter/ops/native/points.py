@@ -1,8 +1,7 @@
 """Sampling and neighbour search on point clouds."""
 
 from opferry.exporter.ops.native.node import native
-from opferry.exporter.ops.points.neighbors import nearest_neighbors, radius_neighbors
-from opferry.exporter.ops.points.sampling import farthest_points
+from opferry.exporter.ops.points.clouds import farthest_points, nearest_neighbors, radius_neighbors
 from opferry.exporter.registry import translation
 from opferry.graph.builder import INT64, Traced, constant
 

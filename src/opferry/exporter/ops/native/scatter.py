@@ -7,11 +7,9 @@ from torch import Tensor
 
 from opferry.exporter.ops.native.node import native
 from opferry.exporter.ops.scatter import extreme  # noqa: F401  (It defines opferry::scatter_extreme.)
-from opferry.exporter.passes.negative_groups import from_zero
-from opferry.exporter.registry import decomposition, primitive, translation
+from opferry.exporter.passes.scatters import from_zero
+from opferry.exporter.registry import aten, decomposition, primitive, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, op
-
-aten = torch.ops.aten
 
 _TYPES = (FLOAT, DOUBLE, INT32, INT64)
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.native.node import native
-from opferry.exporter.registry import decomposition, primitive
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import Traced
-
-aten = torch.ops.aten
 
 
 def _like_moments(x: Tensor, axes: list[int], keepdim: bool, *_: Any) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,8 @@ from torch import Tensor
 from opferry.exporter.ops.elementwise.formulas import formula
 from opferry.exporter.ops.elementwise.logarithms import log1p
 from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import DOUBLE, Traced, op
-
-aten = torch.ops.aten
-
 
 pytorchs_for_float64(aten.elu.default, aten.leaky_relu.default, aten.mish.default)
 pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hardtanh.default)

@@ -8,10 +8,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import decomposition, primitive
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import FLOAT, Traced, constant, op, widened
-
-aten = torch.ops.aten
 
 _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
 

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opferry.exporter.registry import decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, decomposition
 
 
 @decomposition(aten.convolution.default)

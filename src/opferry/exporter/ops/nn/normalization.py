@@ -7,9 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from opferry.compat.operators import native_batch_norm_legit
-from opferry.exporter.registry import capture_patch, decomposition, prefer_pytorchs
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition, prefer_pytorchs
 
 # The stock translation uses the running statistics, even in training, which is argument 5.
 prefer_pytorchs(aten._native_batch_norm_legit_functional.default, when=lambda *args: args[5])

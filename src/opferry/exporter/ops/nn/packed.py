@@ -17,7 +17,7 @@ from opferry.compat.modules import flat_weights, pack_padded
 from opferry.compat.operators import assume
 from opferry.compat.patching import patched
 from opferry.exporter.ops.nn.recurrent import over_padded, run_layers
-from opferry.exporter.ops.scatter.groups import with_trailing_axes
+from opferry.exporter.ops.scatter.segments import with_trailing_axes
 from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
 
 

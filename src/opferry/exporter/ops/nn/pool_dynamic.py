@@ -9,9 +9,7 @@ from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-from opferry.exporter.registry import capture_patch
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch
 
 _REST: dict[str, dict[str, Any]] = {
     "max": {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},

@@ -20,14 +20,13 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import (
     WHOLE_CAPTURE,
     Unsupported,
+    aten,
     capture_patch,
     decomposition,
     primitive,
     translation,
 )
 from opferry.graph.builder import FLOAT, Traced, constant, op
-
-aten = torch.ops.aten
 
 _BYTES = {torch.uint8: (0, 255), torch.int8: (-128, 127)}
 _STOCK_RANGES = (*_BYTES.values(), (0, 127))

@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from opferry.exporter.ops.nn.windows import dims
-from opferry.exporter.registry import decomposition, primitive
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import DOUBLE, INT32, Traced, emit, op, scan, widened
-
-aten = torch.ops.aten
 
 # The ONNX operator, and PyTorch's gates in its order.
 _NODES = {

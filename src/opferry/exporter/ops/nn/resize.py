@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, op
 
-aten = torch.ops.aten
 UINT8 = ir.DataType.UINT8
 
 

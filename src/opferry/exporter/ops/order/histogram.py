@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import capture_patch, decomposition
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
-aten = torch.ops.aten
 Range = Sequence[float] | None
 
 

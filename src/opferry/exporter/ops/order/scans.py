@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
-import torch
 
 from opferry.exporter.ops.elementwise.formulas import times_power_of_two
 from opferry.exporter.ops.elementwise.logarithms import logaddexp
 from opferry.exporter.ops.order.axes import comparable, is_floating
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, loop, op, widened
 from opferry.graph.editing import copied_from
 
-aten = torch.ops.aten
 Combine = Callable[[Traced, Traced], Traced]
 
 

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.order.axes import comparable, filled, flattened
-from opferry.exporter.registry import decomposition, primitive
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import INT32, INT64, Traced, constant, loop, op
-
-aten = torch.ops.aten
 
 
 def bisect(rows: Traced, values: Traced, right: bool) -> Traced:

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.ops.order.axes import comparable, flattened, run_starts
-from opferry.exporter.registry import capture_patch, translation
+from opferry.exporter.registry import aten, capture_patch, translation
 from opferry.graph.builder import INT64, Traced, constant, op
-
-aten = torch.ops.aten
 
 
 @translation(aten.masked_select.default)

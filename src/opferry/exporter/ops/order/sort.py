@@ -18,11 +18,8 @@ from opferry.exporter.ops.order.axes import (
     may_hold_nan,
     run_starts,
 )
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import INT32, INT64, Traced, constant, guarded, op
-
-aten = torch.ops.aten
-
 
 Pair = tuple[Traced, Traced]
 

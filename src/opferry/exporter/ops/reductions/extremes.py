@@ -9,13 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
-import torch
 
 from opferry.exporter.ops.order.axes import comparable, flattened, is_floating, may_hold_nan
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, guarded, op
-
-aten = torch.ops.aten
 
 
 def extreme(reduce: Any, x: Traced, dim: Sequence[int] = (), keepdim: bool = False) -> Any:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import floating_type
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import FLOAT, INT64, Traced, guarded, op, widened
 from opferry.graph.editing import copied_from
-
-aten = torch.ops.aten
 
 _HALF = 2**31 - 1  # Some runtimes hold an int64 in 32 bits.
 

@@ -1,4 +1,4 @@
-"""Variance and standard deviation, from the distances to the mean.
+"""Variance, standard deviation and covariance, from the distances to the mean.
 
 Far from zero, a float32 mean is rounded by more than such data may spread. The mean of the
 distances is that error, and taking its square from the result cancels it.
@@ -13,13 +13,13 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, capture_patch, translation
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, guarded, listed, op, widened
 from opferry.graph.sums import Reduction, count
 
-aten = torch.ops.aten
 Mean = Callable[[Reduction, Traced], Traced]
 
 
@@ -92,3 +92,44 @@ translation(aten.var.correction)(functools.partial(_moments, False, False))
 translation(aten.std.correction)(functools.partial(_moments, True, False))
 translation(aten.var_mean.correction)(functools.partial(_moments, False, True))
 translation(aten.std_mean.correction)(functools.partial(_moments, True, True))
+
+
+def _wide_rows(x: Tensor) -> Tensor:
+    return torch.atleast_2d(x).to(torch.promote_types(x.dtype, torch.float64))
+
+
+@capture_patch(torch.cov, Tensor.cov)
+def _cov(
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Any:
+    """PyTorch reads the values here, and in ``corrcoef``, only to raise an error."""
+    given = [each for each in (fweights, aweights) if each is not None]
+    if input.dim() > 2 or any(each.dim() > 1 for each in given):
+        return NotImplemented
+    dtype = torch.result_type(input, 1.0)
+    rows = _wide_rows(input)
+    weights = rows.new_ones(rows.shape[1], dtype=torch.float64)
+    for each in given:
+        weights = weights * torch.where(each < 0, torch.nan, each.double())
+    total = weights.sum()
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    return (
+        (centred @ (centred * weights).conj().T / (total - lost).clamp(min=0)).to(dtype).squeeze()
+    )
+
+
+@capture_patch(torch.corrcoef, Tensor.corrcoef)
+def _corrcoef(input: Tensor) -> Any:
+    if input.dim() > 2:
+        return NotImplemented
+    rows = _wide_rows(input)
+    centred = rows - rows.mean(1, keepdim=True)
+    units = centred / torch.linalg.vector_norm(centred, dim=1, keepdim=True)
+    products = units @ units.conj().T
+    products = products if input.is_complex() else products.clamp(-1, 1)
+    return products.to(torch.result_type(input, 1.0)).squeeze()

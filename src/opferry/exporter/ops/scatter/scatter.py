@@ -1,4 +1,4 @@
-"""``gather``, ``scatter`` and their reductions, which the other group operators come down to.
+"""``gather``, ``scatter`` and their reductions, and the index operators that come down to them.
 
 The stock translations take no mean, start an extreme from the largest finite number, and need an
 index of the source's shape. What ONNX Runtime itself gets wrong is mended in ``passes``.
@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch import SymInt, Tensor
 
 from opferry.exporter.ops.nn.windows import dims
-from opferry.exporter.passes.negative_groups import from_zero
-from opferry.exporter.registry import translation
+from opferry.exporter.ops.scatter.extreme import broadcast_index
+from opferry.exporter.passes.scatters import from_zero
+from opferry.exporter.registry import aten, capture_patch, decomposition, translation
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
-
-aten = torch.ops.aten
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _OLD_NAMES = {"add": "sum", "multiply": "prod"}
@@ -120,3 +120,46 @@ def gather(x: Traced, dim: int, index: Traced, *, sparse_grad: bool) -> Any:
     if 0 in dims(index):  # An empty index may have any rank.
         return op.Expand(constant(0, x.dtype), op.Shape(index))
     return NotImplemented
+
+
+def _along(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[int, Tensor, Tensor]:
+    """The arguments of the scatter that writes slices of ``source`` to ``x``."""
+    dim %= max(x.dim(), 1)
+    source = source if source.dim() else source[None]
+    index = index if index.dim() else index[None]
+    return dim, broadcast_index(index.long(), source, dim), source
+
+
+@decomposition(aten.index_add.default)
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+    if not isinstance(alpha, int | float) or alpha != 1:
+        source = (source * alpha).to(x.dtype)
+    return x.scatter_add(*_along(x, dim, index, source))
+
+
+@decomposition(aten.index_reduce.default)
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    return x.scatter_reduce(*_along(x, dim, index, source), reduce, include_self=include_self)
+
+
+@decomposition(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat, index = x.flatten(), index.flatten()
+    index = torch.where(index < 0, index + flat.shape[0], index)
+    write = flat.scatter_add if accumulate else flat.scatter
+    return write(0, index, source.flatten()).view(x.shape)
+
+
+@decomposition(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    # ONNX counts a negative index from the end, as take does.
+    return x.flatten().index_select(0, index.flatten()).view(index.shape)
+
+
+@capture_patch(torch.nn.functional.one_hot)
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    if not isinstance(num_classes, SymInt):
+        return NotImplemented
+    return (input[..., None] == aten.arange(num_classes, device=input.device)).long()

@@ -1,4 +1,4 @@
-"""Splitting, rolling and repeating, by a count that may be a dynamic size."""
+"""Splitting, rolling and repeating by a count that may be a dynamic size; padding and cropping."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.nn.functional import pad
 
-from opferry.exporter.registry import capture_patch, decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:
@@ -53,3 +52,13 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: 
         return NotImplemented
     x, axis = (x.flatten(), 0) if dim is None else (x, dim)
     return x.index_select(axis, aten.arange(x.shape[axis] * repeats, device=x.device) // repeats)
+
+
+@decomposition(aten.pad.default)
+def pad_and_crop(x: Tensor, sides: Sequence[Any], mode: str, value: float | None) -> Any:
+    """ONNX crops first. PyTorch repeats or mirrors the edge that it had before the crop."""
+    if mode not in ("reflect", "replicate") or not all(isinstance(side, int) for side in sides):
+        return NotImplemented
+    if min(sides) >= 0:
+        return NotImplemented
+    return pad(pad(x, [max(side, 0) for side in sides], mode), [min(side, 0) for side in sides])

@@ -9,12 +9,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opferry.compat.operators import assume
 from opferry.exporter.ops.float64 import pytorchs_for_float64
+from opferry.exporter.ops.flow import only_if
 from opferry.exporter.ops.nn.windows import dims
-from opferry.exporter.ops.requirements import only_if
-from opferry.exporter.registry import capture_patch, decomposition, translation
+from opferry.exporter.registry import aten, capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, op
-
-aten = torch.ops.aten
 
 
 @decomposition(aten.diagonal_scatter.default)

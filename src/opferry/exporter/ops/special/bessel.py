@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import finite, fitted, formula
+from opferry.exporter.registry import aten
 from opferry.graph.builder import Traced, op
-
-aten = torch.ops.aten
 
 _MIDDLE = 6.0  # (x - _MIDDLE) / (x + _MIDDLE) maps all x >= 0 to [-1, 1].
 

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import fitted, formula, tolerance_of, with_sign
 from opferry.exporter.ops.elementwise.logarithms import log1p
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, Traced, op
-
-aten = torch.ops.aten
 
 _MIDDLE = 4.0  # (x - _MIDDLE) / (x + _MIDDLE) maps all x >= 0 to [-1, 1].
 # log(-log(tail)) for tails from one half to the smallest double.

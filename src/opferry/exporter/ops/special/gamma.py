@@ -7,7 +7,6 @@ import functools
 import math
 from fractions import Fraction
 
-import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import (
@@ -18,10 +17,8 @@ from opferry.exporter.ops.elementwise.formulas import (
     polynomial,
     tolerance_of,
 )
-from opferry.exporter.registry import translation
+from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, Traced, branch, constant, loop, op
-
-aten = torch.ops.aten
 
 _LARGE = 9  # From here on, the series below reach float64's precision...
 _ORDERS = range(2, 18, 2)  # ...with the Bernoulli numbers of these orders.

@@ -1,10 +1,13 @@
-"""``tensor.data``, through which a write would otherwise pass capture unseen."""
+"""``tensor.data`` and ``module.to``, through which a write would otherwise pass capture unseen."""
+
+import contextlib
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from opferry.exporter.registry import capture_patch
+from opferry.compat.modules import without_idle_conversions
+from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
 
 
 @capture_patch(Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -19,3 +22,9 @@ def write_data(tensor: Tensor, new: Tensor) -> None:
     else:
         with torch.no_grad():
             tensor.set_(new.detach())  # type: ignore[call-overload]
+
+
+@capture_patch(WHOLE_CAPTURE)
+def _to_the_same_type(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """A layer that is converted in ``forward``, as in ``self.router.to(self.dtype)``."""
+    return without_idle_conversions()

@@ -1,4 +1,4 @@
-"""The backward operators of convolution, pooling, padding and resizing."""
+"""What only a backward pass calls: of convolution, pooling, padding, resizing and distances."""
 
 import functools
 import math
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.functional import jacobian
 from torch.nn.functional import pad
 
-from opferry.exporter.registry import decomposition
-
-aten = torch.ops.aten
+from opferry.compat.gradients import is_in_functional_gradient
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 def _each_axis(values: Sequence[int], count: int) -> list[int]:
@@ -147,3 +147,54 @@ for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register(f"reflection_pad{_count}d", _pad_backward, "reflect")
     _register(f"replication_pad{_count}d", _pad_backward, "replicate")
 _register("upsample_bicubic2d", _resize_backward, "bicubic")
+
+
+def _slopes(gaps: Tensor, p: float, distances: Tensor) -> Tensor:
+    """Of each distance by each of its gaps. It is zero between a point and itself."""
+    distances = distances.unsqueeze(-1)
+    if p in (0, 1):
+        return gaps.sign() * p
+    if p == math.inf:
+        return gaps.sign() * (gaps.abs() == gaps.abs().amax(-1, keepdim=True))
+    slopes = gaps / distances if p == 2 else gaps.sign() * (gaps.abs() / distances) ** (p - 1)
+    return torch.where(gaps == 0, 0, slopes)
+
+
+@decomposition(aten._cdist_backward.default)
+def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
+    gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    return (grad.unsqueeze(-1) * _slopes(gaps, p, cdist)).sum(-2)
+
+
+@decomposition(aten._pdist_backward.default)
+def pdist_backward(grad: Tensor, self: Tensor, p: float, pdist: Tensor) -> Tensor:
+    numbers = torch.arange(self.shape[0], device=self.device)
+    low, high = torch.minimum(numbers[:, None], numbers), torch.maximum(numbers[:, None], numbers)
+    # Each pair's place in the result. The diagonal gets another's, which its gaps of zero cancel.
+    places = (low * (2 * self.shape[0] - low - 3) // 2 + high - 1).clamp(0, pdist.shape[0] - 1)
+    return cdist_backward(grad[places], self, self, p, pdist[places])
+
+
+@capture_patch(torch.nn.functional.layer_norm, torch.layer_norm)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """Under ``vmap``, PyTorch's backward operator freezes the batch size."""
+    if not is_in_functional_gradient():
+        return NotImplemented
+    axes = list(range(-len(normalized_shape), 0))
+    centred = input - input.mean(axes, keepdim=True)
+    result = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
+@capture_patch("torch.autograd.functional.jacobian")
+def all_rows_at_once(**arguments: Any) -> Any:
+    """By default it loops over the rows in Python, which fixes their number."""
+    return jacobian(**arguments | {"vectorize": not arguments["strict"]})

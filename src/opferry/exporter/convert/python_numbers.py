@@ -1,6 +1,6 @@
-"""Compute in float64 the Python floats that a model derives from sizes or from ``.item()``.
+"""Compute as Python does the numbers that a model derives from sizes or from ``.item()``.
 
-``torch.onnx`` holds them as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
+``torch.onnx`` holds floats as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
 Each stays float32 for the translations that expect it, as a ``Cast`` behind which we can look.
 Some runtimes lack float64, so it is used only where neither float32 nor integers give the same.
 """
@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 
 from opferry.compat.operators import pytree, sym_sqrt
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, op, trace
 
 _DOUBLE = ir.DataType.DOUBLE
 _AS_THEY_ARE = "add sub mul truediv neg abs lt le gt ge"
@@ -117,3 +117,27 @@ def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
         _exact(value) if is_double and isinstance(_example(traced), torch.SymFloat) else value
         for traced, value in zip(node.args, args, strict=True)
     ]
+
+
+def _may_be_negative(argument: Any) -> bool:
+    number: Any = argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
+    if not isinstance(number, torch.SymInt):
+        return number < 0
+    env, expression = number.node.shape_env, number.node.expr
+    # Take an input's size to be at least 1, so that a convolution's (n - 1) // 2 stays one node.
+    sizes = expression.free_symbols & env.backed_var_to_val.keys()
+    from_one = {size: size + 1 for size in sizes if env.bound_sympy(size).lower == 0}
+    return bool(env.bound_sympy(expression.xreplace(from_one)).lower < 0)
+
+
+def is_signed_division(node: torch.fx.Node) -> bool:
+    is_division = node.target is operator.floordiv and isinstance(
+        node.meta.get("val"), torch.SymInt
+    )
+    return is_division and any(map(_may_be_negative, node.args))
+
+
+def signed_division(args: Any) -> Traced:
+    """Python's ``//`` on sizes. ``torch.onnx`` rounds towards zero, and spoils ``-(-n // 3)``."""
+    dividend, divisor = trace(args)
+    return (dividend - op.Mod(dividend, divisor)) / divisor

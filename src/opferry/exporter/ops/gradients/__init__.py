@@ -1,1 +1,0 @@
-"""The operators that only a backward pass calls."""

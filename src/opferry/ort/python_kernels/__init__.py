@@ -1,1 +1,0 @@
-"""Run Python functions as nodes inside ONNX Runtime."""
