@@ -14,7 +14,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from opferry.comparing.report import Step
-from opferry.graph.editing import fixed_array, inputs_of, subgraphs
+from opferry.graph.editing import fixed_array, inputs_of, nodes_within
 from opferry.ort.session import InferenceSession
 
 Held = dict[ir.Value, np.ndarray]
@@ -35,7 +35,7 @@ def quiet_options() -> onnxruntime.SessionOptions:
 
 def _reads(nodes: list[ir.Node]) -> set[ir.Value]:
     """The values of their own graph that the nodes read, in their subgraphs too."""
-    inner = (each for node in nodes for graph in subgraphs(node) for each in graph.all_nodes())
+    inner = (each for node in nodes for each in nodes_within(node))
     values = (value for node in (*nodes, *inner) for value in node.inputs)
     return {value for value in values if value is not None and value.graph is nodes[0].graph}
 

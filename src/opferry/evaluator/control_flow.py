@@ -83,14 +83,10 @@ def _sequence_map(attributes: Attributes, *inputs: Any) -> list[Any]:
     return [[row[k] for row in rows] for k in range(len(body.outputs))]
 
 
-def _optional(attributes: Attributes, value: Any = None) -> list[Any]:
-    return [value]
-
-
 OPERATORS: dict[str, Callable[..., list[Any]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,
-    "Optional": _optional,
+    "Optional": lambda attributes, value=None: [value],
 }

@@ -11,7 +11,6 @@ import onnx
 
 from opferry.evaluator import reference
 from opferry.evaluator.control_flow import OPERATORS, Body
-from opferry.evaluator.graphs import Graph, Step, opsets_of
 from opferry.evaluator.kernels import (
     BoundKernel,
     Expected,
@@ -24,7 +23,73 @@ from opferry.evaluator.kernels import (
     name_of,
 )
 from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
-from opferry.graph.loading import ModelLike, densified, load_model
+from opferry.evaluator.reference import ReferenceKernel
+from opferry.graph.loading import ModelLike, all_nodes, densified, load_model
+
+
+def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {key_of(entry.domain, "")[0]: entry.version for entry in proto.opset_import}
+
+
+class Graph:
+    """A graph or a function body: its constants, and one step for each node."""
+
+    def __init__(self, proto: onnx.GraphProto | onnx.FunctionProto, opsets: Mapping[str, int]):
+        declared = {info.name: Expected.of(info.type) for info in proto.value_info}
+        self.constants: dict[str, np.ndarray] = {}
+        if isinstance(proto, onnx.FunctionProto):
+            self.inputs, self.outputs = list(proto.input), list(proto.output)
+        else:
+            self.inputs = [info.name for info in proto.input]
+            self.outputs = [info.name for info in proto.output]
+            declared |= {info.name: Expected.of(info.type) for info in proto.output}
+            for tensor in proto.initializer:
+                self.constants[tensor.name] = onnx.numpy_helper.to_array(tensor)
+        self.output_types = [declared.get(name, Expected()) for name in self.outputs]
+        # Models often declare an output of unknown shape as a scalar, and runtimes let them.
+        for name, expected in zip(self.outputs, self.output_types, strict=True):
+            if expected.shape == ():
+                declared[name] = Expected(expected.dtype)
+        self.steps = [Step(node, opsets, declared) for node in proto.node]
+
+
+class Step:
+    """One node, with whatever may run it."""
+
+    def __init__(
+        self, node: onnx.NodeProto, opsets: Mapping[str, int], declared: Mapping[str, Expected]
+    ) -> None:
+        self.node, self.opsets = node, opsets
+        self.key = key_of(node.domain, node.op_type)
+        self.inputs, self.outputs = list(node.input), list(node.output)
+        self.declared = [declared.get(name, Expected()) for name in node.output]
+        self.subgraphs = {a.name: Graph(a.g, opsets) for a in node.attribute if a.HasField("g")}
+        self._body: Graph | None = None
+
+    @functools.cached_property
+    def reference(self) -> ReferenceKernel:
+        return ReferenceKernel(self.node, self.opsets)
+
+    def body(self, function: onnx.FunctionProto) -> Graph:
+        """The function's body, with this call's attributes in place of the references."""
+        if self._body is None:
+            body = onnx.FunctionProto()
+            body.CopyFrom(function)
+            given = {a.name: a for a in (*function.attribute_proto, *self.node.attribute)}
+            for node in list(all_nodes(body.node)):
+                _resolve(node, given)
+            self._body = Graph(body, {**self.opsets, **opsets_of(function)})
+        return self._body
+
+
+def _resolve(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+    for index, attribute in reversed(list(enumerate(node.attribute))):
+        name, reference = attribute.name, attribute.ref_attr_name
+        if reference in given:
+            attribute.CopyFrom(given[reference])
+            attribute.name = name
+        elif reference:
+            del node.attribute[index]
 
 
 class Evaluator:
@@ -184,7 +249,7 @@ class Evaluator:
                 attributes[name] = Body(run, len(graph.inputs), graph.output_types)
             return OPERATORS[op_type](attributes, *inputs)
         if onnx.defs.has(op_type, domain):
-            return step.reference()(step.node, *inputs)
+            return step.reference(step.node, *inputs)
         function = self._functions[domain, op_type, step.node.overload]
         return self._call(step.body(function), {}, inputs)
 

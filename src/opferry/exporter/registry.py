@@ -19,7 +19,7 @@ Decompositions and translations get every argument of the operator's schema, def
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload | OpOverloadPacket
+Axes = Sequence[int] | None
 aten = torch.ops.aten
 
 

@@ -22,6 +22,8 @@ INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 GUARD_KEY = "opferry.guard"
 #: The name of the branch of such an ``If`` that only rare inputs take.
 CAREFUL_WAY = "careful"
+#: The value of ``GUARD_KEY`` where the careful way puts back the NaN that a scatter has lost.
+KEEPS_NAN = "keeps_nan"
 
 _END = np.iinfo(np.int64).max
 _TYPE_NAMES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
@@ -46,11 +48,12 @@ class Traced(ir.Value):
     __and__, __or__, __invert__ = _operator("And"), _operator("Or"), _operator("Not")
     __neg__, __abs__, __matmul__ = _operator("Neg"), _operator("Abs"), _operator("MatMul")
 
+    dtype: ir.DataType
+
     @property
     def rank(self) -> int:
         """The number of axes of a translation's argument."""
-        assert self.shape is not None
-        return len(self.shape)
+        return len(dims(self))
 
     def to(self, dtype: ir.DataType | None) -> "Traced":
         return self if dtype == self.dtype else op.Cast(self, to=dtype)
@@ -61,6 +64,12 @@ class Traced(ir.Value):
 
     def slice(self, axis: int, start: Any = 0, stop: Any = _END, step: int = 1) -> "Traced":
         return op.Slice(self, [start], [stop], [axis], [step])
+
+
+def dims(x: ir.Value) -> list[Any]:
+    """The sizes of a translation's argument; those that are fixed are ``int``."""
+    assert x.shape is not None
+    return list(x.shape)
 
 
 def constant(value: Any, dtype: ir.DataType | None = None) -> Traced:
@@ -187,6 +196,17 @@ def _subgraph(name: str, build: Callable[..., Any], inputs: Sequence[Traced]) ->
     return ir.Graph(inputs, outputs, nodes=nodes, name=name)
 
 
+def _loop(
+    count: Traced | None, start: Traced, body: Callable[..., Any], state: Sequence[Traced]
+) -> list[Traced]:
+    """``body(index, going, *state)`` returns whether to go on, the state, and what to stack."""
+    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *(v.dtype for v in state))]
+    inputs[0].shape, inputs[1].shape = ir.Shape([]), ir.Shape([])
+    graph = _subgraph("body", body, inputs)
+    dtypes = [value.dtype for value in (*state, *graph.outputs[1 + len(state) :])]
+    return emit("Loop", [count, start, *state], {"body": graph}, dtypes)
+
+
 def loop(
     count: Any,
     step: Callable[..., Any],
@@ -196,46 +216,23 @@ def loop(
     """``for i in range(count): state = step(i, *state)``, as one ``Loop`` node.
 
     ``step`` may use outer values. It ends early once ``proceed(*state)``, asked after each
-    step, is false. Returns the last state: one value, or a list of them.
+    step, is false. Returns the last state: one value, or a list of them. If ``step`` returns more
+    values than it takes, their stacks follow.
     """
 
     def body(index: Traced, going: Traced, *carried: Traced) -> list[Traced]:
-        index.shape = going.shape = ir.Shape([])
         result = listed(step(index, *carried))
         return [proceed(*result) if proceed else going, *result]
 
-    dtypes = [value.dtype for value in state]
-    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *dtypes)]
-    trips = count if isinstance(count, ir.Value) else constant(count)
-    attributes = {"body": _subgraph("body", body, inputs)}
-    outputs = emit("Loop", [trips, constant(True), *state], attributes, dtypes)
+    trips: Any = count if isinstance(count, ir.Value) else constant(count)
+    outputs = _loop(trips, constant(True), body, state)
     return outputs[0] if len(outputs) == 1 else outputs
-
-
-def scan(count: Traced, step: Callable[..., Any], *state: Traced) -> list[Traced]:
-    """As ``loop``, but ``step`` returns one more value, whose stack follows the last state."""
-
-    def body(index: Traced, going: Traced, *carried: Traced) -> list[Traced]:
-        index.shape = going.shape = ir.Shape([])
-        return [going, *step(index, *carried)]
-
-    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *(v.dtype for v in state))]
-    graph = _subgraph("body", body, inputs)
-    dtypes = [value.dtype for value in graph.outputs[1:]]
-    return emit("Loop", [count, constant(True), *state], {"body": graph}, dtypes)
 
 
 def while_loop(start: Any, step: Callable[..., Sequence[Traced]], *state: Traced) -> list[Traced]:
     """``while start: start, *state = step(*state)``, as one ``Loop`` node."""
-
-    def body(index: Traced, going: Traced, *carried: Traced) -> Sequence[Traced]:
-        index.shape = going.shape = ir.Shape([])
-        return step(*carried)
-
-    dtypes = [value.dtype for value in state]
-    inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *dtypes)]
-    going = start if isinstance(start, ir.Value) else constant(start)
-    return emit("Loop", [None, going, *state], {"body": _subgraph("body", body, inputs)}, dtypes)
+    going: Any = start if isinstance(start, ir.Value) else constant(start)
+    return _loop(None, going, lambda _index, _going, *carried: step(*carried), state)
 
 
 def failing_unless(condition: Any, zero: Traced, message: str) -> Traced:
@@ -272,9 +269,11 @@ def branch(condition: Traced, then: Callable[[], Any], otherwise: Callable[[], A
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def guarded(condition: Traced, careful: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+def guarded(
+    condition: Traced, careful: Callable[[], Any], plain: Callable[[], Any], kind: str = "1"
+) -> Any:
     """A ``branch`` to a slow way for rare inputs. ``exact=False`` keeps only the plain way."""
     outputs = branch(condition, careful, plain)
     node = _RECORDED.get()[-1]
-    node.metadata_props[GUARD_KEY], node.attributes["then_branch"].value.name = "1", CAREFUL_WAY
+    node.metadata_props[GUARD_KEY], node.attributes["then_branch"].value.name = kind, CAREFUL_WAY
     return outputs

@@ -107,6 +107,17 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
+def nodes_within(node: ir.Node) -> list[ir.Node]:
+    """Those of its subgraphs, at any depth."""
+    return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
+
+
+def every_node(model: ir.Model) -> list[ir.Node]:
+    """Those of its subgraphs and local functions too."""
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return [node for graph in graphs for node in graph.all_nodes()]
+
+
 def values_of(graph: ir.Graph) -> list[ir.Value]:
     """Those that the graph itself defines, each once."""
     computed = (value for node in graph for value in node.outputs)

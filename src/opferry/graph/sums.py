@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opferry.graph.builder import FLOAT, Traced, branch, constant, guarded, op
+from opferry.graph.builder import FLOAT, Traced, branch, constant, dims, guarded, op
 
 #: The most terms that a plain node may add, for an error of at most about 5e-6.
 SHORT = 512
@@ -184,11 +184,6 @@ class _Cut:
             zeros = op.Expand(constant(0, x.dtype), _vector(before, self.padding, after))
             x = op.Concat(x, zeros, axis=axis)
         return _reshape(x, before, self.blocks, self.size, after)
-
-
-def dims(x: ir.Value) -> list[Any]:
-    assert x.shape is not None
-    return list(x.shape)
 
 
 def count(x: Traced, axes: Sequence[int]) -> Length:

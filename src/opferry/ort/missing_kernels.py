@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as ort_internals
 
+from opferry.graph.editing import every_node
 from opferry.ort.types import formals, infer_types, inline_functions, schema_of, type_name
 
 _ORIGIN = "opferry.origin"
@@ -22,18 +23,13 @@ def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
     Subgraphs and local functions are searched too. The model is not changed.
     """
     copy = model.clone()
-    originals = _every_node(model)
-    for index, node in enumerate(_every_node(copy)):
+    originals = every_node(model)
+    for index, node in enumerate(every_node(copy)):
         node.metadata_props[_ORIGIN] = str(index)
     inline_functions(copy, keep=lambda function: False)
     infer_types(copy, is_served=lambda node: False)
     missing = (node for node in copy.graph.all_nodes() if lacks_kernel(node, copy))
     return [originals[i] for i in sorted({int(node.metadata_props[_ORIGIN]) for node in missing})]
-
-
-def _every_node(model: ir.Model) -> list[ir.Node]:
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    return [node for graph in graphs for node in graph.all_nodes()]
 
 
 def lacks_kernel(node: ir.Node, model: ir.Model, providers: Sequence[Any] | None = None) -> bool:

@@ -16,6 +16,7 @@ import onnxruntime
 from opferry.compat.sessions import SteadySession
 from opferry.evaluator.kernels import Kernel, KernelError, Key, checked_kernels, describe
 from opferry.evaluator.native_kernels import KERNELS as NATIVE_KERNELS
+from opferry.graph.editing import every_node
 from opferry.graph.loading import ModelLike, load_ir
 from opferry.ort import bridge, options, weights
 from opferry.ort.library import library_path
@@ -207,8 +208,7 @@ class InferenceSession(SteadySession):
 
 def _libraries_for(model: ir.Model) -> list[tuple[str, str, str]]:
     """The path, domain and one operator of each that it needs. An installation may have neither."""
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    domains = {node.domain for graph in graphs for node in graph.all_nodes()}
+    domains = {node.domain for node in every_node(model)}
     ours = (library_path, _NATIVE, "Log"), (bridge.bridge_path, bridge.DOMAIN, bridge.OP_TYPE)
     return [(path(), domain, op_type) for path, domain, op_type in ours if domain in domains]
 

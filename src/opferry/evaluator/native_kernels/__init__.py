@@ -35,4 +35,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "Take": scatter.take,
     "Variance": elementwise.variance,
 }
-KERNELS = {("opferry", name): kernel for name, kernel in _BY_NAME.items()}
+# Infinities and NaNs are results here, as in the library.
+KERNELS = {
+    ("opferry", name): np.errstate(all="ignore")(kernel) for name, kernel in _BY_NAME.items()
+}

@@ -84,25 +84,21 @@ def _solve(a: np.ndarray, b: np.ndarray) -> Results:
     return _substitute(packed, _substitute(packed, b, False, True), True, False), info
 
 
-@np.errstate(all="ignore")
 def inverse(node: onnx.NodeProto, a: np.ndarray) -> Results:
     attributes(node)
     return _outputs(node, a, *_solve(a, np.eye(_read(a).shape[-1])))
 
 
-@np.errstate(all="ignore")
 def solve(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray) -> Results:
     attributes(node)
     return _outputs(node, a, _solve(a, b)[0])
 
 
-@np.errstate(all="ignore")
 def solve_triangular(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray) -> Results:
     upper, unit = attributes(node, upper=False, unit=False)
     return _outputs(node, a, _substitute(_read(a, b), b, upper, unit))
 
 
-@np.errstate(all="ignore")
 def determinant(node: onnx.NodeProto, a: np.ndarray) -> Results:
     attributes(node)
     packed, _, sign = _factor(_read(a), _noise(a))
@@ -113,7 +109,6 @@ def determinant(node: onnx.NodeProto, a: np.ndarray) -> Results:
     return _outputs(node, a, np.where(in_range, product, sign * np.exp(logarithm)), sign, logarithm)
 
 
-@np.errstate(all="ignore")
 def cholesky(node: onnx.NodeProto, a: np.ndarray) -> Results:
     (upper,) = attributes(node, upper=False)
     rest = _read(a).mT if upper else _read(a)
@@ -127,7 +122,6 @@ def cholesky(node: onnx.NodeProto, a: np.ndarray) -> Results:
     return _outputs(node, a, lower.mT if upper else lower, info)
 
 
-@np.errstate(all="ignore")
 def qr(node: onnx.NodeProto, a: np.ndarray) -> Results:
     (full,) = attributes(node, full=False)
     q, r = np.linalg.qr(_read(a, square=False), "complete" if full else "reduced")
@@ -140,7 +134,6 @@ def _orientation(rows: np.ndarray) -> np.ndarray:
     return np.where(highest + lowest < 0, -1.0, 1.0)
 
 
-@np.errstate(all="ignore")
 def eigh(node: onnx.NodeProto, a: np.ndarray) -> Results:
     (upper,) = attributes(node, upper=False)
     lower, failed = _finite(np.tril(_read(a).mT if upper else _read(a)))
@@ -149,7 +142,6 @@ def eigh(node: onnx.NodeProto, a: np.ndarray) -> Results:
     return _outputs(node, a, _spoiled(failed, values), _spoiled(failed, vectors))
 
 
-@np.errstate(all="ignore")
 def svd(node: onnx.NodeProto, a: np.ndarray) -> Results:
     (full,) = attributes(node, full=False)
     finite, failed = _finite(_read(a, square=False))
@@ -160,7 +152,6 @@ def svd(node: onnx.NodeProto, a: np.ndarray) -> Results:
     return _outputs(node, a, *(_spoiled(failed, each) for each in (values, u, vh)))
 
 
-@np.errstate(all="ignore")
 def least_squares(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray, rcond: np.ndarray) -> Results:
     attributes(node)
     finite, failed = _finite(_read(a, b, square=False))

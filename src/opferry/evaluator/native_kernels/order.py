@@ -34,17 +34,14 @@ def _axis(node: onnx.NodeProto, x: np.ndarray) -> int:
     return normalize_axis_index(attributes(node, axis=-1)[0], x.ndim)
 
 
-@np.errstate(all="ignore")
 def running_product(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
     return x.cumprod(_axis(node, x), np.float64 if x.dtype.kind == "f" else None).astype(x.dtype)
 
 
-@np.errstate(all="ignore")
 def running_log_sum(node: onnx.NodeProto, x: np.ndarray) -> np.ndarray:
     return np.logaddexp.accumulate(x, _axis(node, x), np.float64).astype(x.dtype)
 
 
-@np.errstate(all="ignore")
 def running_extreme(
     better: np.ufunc, node: onnx.NodeProto, x: np.ndarray
 ) -> tuple[np.ndarray, ...]:

@@ -18,7 +18,6 @@ def _require_same_width(x: np.ndarray, y: np.ndarray) -> None:
         raise ValueError("x and y differ in their number of coordinates")
 
 
-@np.errstate(all="ignore")
 def distances(node: onnx.NodeProto, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     (p,) = attributes(node, p=2.0)
     if p not in (1, 2, np.inf):
@@ -43,7 +42,6 @@ def _clouds(name: str, points: np.ndarray, pointers: np.ndarray) -> list[np.ndar
     return [np.arange(*ends) for ends in itertools.pairwise(pointers)]
 
 
-@np.errstate(all="ignore")
 def farthest_points(
     node: onnx.NodeProto, x: np.ndarray, pointers: np.ndarray, counts: Any, starts: Any
 ) -> np.ndarray:
@@ -112,7 +110,6 @@ def _squared_lengths(gaps: np.ndarray) -> np.ndarray:
     return sum([*fours, *squares[whole:]], np.zeros(len(gaps), gaps.dtype))
 
 
-@np.errstate(all="ignore")
 def _neighbors(inputs: tuple[np.ndarray, ...], limit: Any, skip_same: bool) -> np.ndarray:
     x, y, ptr_x, ptr_y, wanted = inputs
     clouds = zip(_clouds("x", x, ptr_x), _clouds("y", y, ptr_y), strict=False)

@@ -41,8 +41,7 @@ def _messages(
             raise ValueError(f"rows {rows.shape} must have rank 1")
         messages = messages.take(_checked("rows", rows, updates.shape[axis]), axis)
     if weights is not None:
-        with np.errstate(all="ignore"):
-            messages = messages * weights
+        messages = messages * weights
 
     if shape is not None:
         indices = np.broadcast_to(indices, np.broadcast_shapes(indices.shape, tuple(shape)))
@@ -89,8 +88,7 @@ def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
         output[cells[afresh]] = messages[afresh]
         messages, cells = messages[later], cells[later]
 
-    with np.errstate(all="ignore"):
-        combine[reduction].at(output, cells, messages)
+    combine[reduction].at(output, cells, messages)
     if reduction == b"mean":
         has_start = len(inputs) > 5 and inputs[5] is not None
         counts = np.maximum(np.bincount(cells.ravel(), minlength=output.size) + (not has_start), 1)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.nn.windows import dims, scalar
+from opferry.exporter.ops.nn.windows import scalar
 from opferry.exporter.registry import capture_patch, decomposition, primitive, translation
-from opferry.graph.builder import DOUBLE, Traced, op
+from opferry.graph.builder import DOUBLE, Traced, dims, op
 
 
 @translation(torch.ops.aten._fft_c2r.default, takes_complex=True)

@@ -11,11 +11,8 @@ from torch.autograd.functional import jacobian
 from torch.nn.functional import pad
 
 from opferry.compat.gradients import is_in_functional_gradient
+from opferry.exporter.ops.nn.windows import each_axis
 from opferry.exporter.registry import aten, capture_patch, decomposition
-
-
-def _each_axis(values: Sequence[int], count: int) -> list[int]:
-    return list(values) * (count // len(values))
 
 
 def _weight_gradient(
@@ -49,7 +46,7 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     count = weight.dim() - 2
-    settings = steps, margins, gaps = [_each_axis(v, count) for v in (stride, padding, dilation)]
+    settings = steps, margins, gaps = [each_axis(v, count) for v in (stride, padding, dilation)]
     zeros = [0] * count
     results: list[Tensor | None] = [None] * 3
     if wanted[0]:
@@ -90,7 +87,7 @@ def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
 
 def _average_backward(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     kernel, stride, padding, ceil_mode, include_padding, divisor = args
-    windows = [_each_axis(values, count) for values in (kernel, stride or kernel, padding)]
+    windows = [each_axis(values, count) for values in (kernel, stride or kernel, padding)]
 
     def pool(rows: Tensor, axis: int) -> Tensor:
         size, step, margin = (values[axis] for values in windows)

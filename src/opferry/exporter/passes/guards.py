@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
 from opferry.graph.builder import GUARD_KEY
-from opferry.graph.editing import ModelPass, NodePass, subgraphs, typical_size
+from opferry.graph.editing import ModelPass, NodePass, nodes_within, subgraphs, typical_size
 
 # ONNX Runtime's converter to float16 breaks a subgraph in which one of these works on floats.
 _KEPT_IN_FLOAT32 = ("CumSum", "TopK", "Min", "Max", "Range")
@@ -49,12 +49,8 @@ def _is_guard(node: ir.Node) -> bool:
     return node.op_type == "If" and GUARD_KEY in node.metadata_props
 
 
-def _inside(node: ir.Node) -> list[ir.Node]:
-    return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
-
-
 def _converts(guard: ir.Node) -> bool:
-    first_inputs = (n.inputs[0] for n in _inside(guard) if n.op_type in _KEPT_IN_FLOAT32)
+    first_inputs = (n.inputs[0] for n in nodes_within(guard) if n.op_type in _KEPT_IN_FLOAT32)
     return all(x is None or x.dtype != ir.DataType.FLOAT for x in first_inputs)
 
 
@@ -75,7 +71,7 @@ def _is_beyond_tract(model: ir.Model) -> bool:
 
 def _saving(node: ir.Node) -> float:
     """A rough measure of the work that the careful way adds."""
-    nodes = [node, *_inside(node)]
+    nodes = [node, *nodes_within(node)]
     sizes = (typical_size(x) for each in nodes for x in each.inputs if x is not None and x.shape)
     return max(sizes, default=0) * (5 if any(each.op_type in _SLOW for each in nodes) else 1)
 

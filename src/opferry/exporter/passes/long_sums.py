@@ -18,6 +18,7 @@ from opferry.graph.builder import (
     FLOAT,
     GUARD_KEY,
     Traced,
+    dims,
     emit,
     guarded,
     op,
@@ -25,7 +26,7 @@ from opferry.graph.builder import (
     widened,
 )
 from opferry.graph.editing import fixed_array, replace
-from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, dims, running_sum
+from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, running_sum
 
 _NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
@@ -135,8 +136,7 @@ def _axes(node: ir.Node, shape: ir.Shape | None) -> list[int] | None:
 def _in_float64(node: ir.Node, model: ir.Model) -> Any:
     if node.op_type == "ReduceMean":  # That of nothing is 0, where PyTorch gives NaN.
         x, *axes = trace(list(node.inputs))
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        total = op.ReduceSum(x.to(DOUBLE), *axes, **attributes)
+        total = op.ReduceSum(x.to(DOUBLE), *axes, **node.attributes)
         return (total / (op.Size(x).to(DOUBLE) / op.Size(total).to(DOUBLE))).to(x.dtype)
     # The statistics that LayerNormalization returns, of type U, cannot be float64.
     own = types_of(node, model)

@@ -142,10 +142,6 @@ def _before(opset: int, *op_types: str, only: Test = lambda node: True) -> Calla
     return register
 
 
-def _attributes(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
-
-
 def _fixed(node: ir.Node, place: int) -> Any:
     """The array of a constant input."""
     return fixed_array(node.inputs[place]) if place < len(node.inputs) else None
@@ -238,7 +234,7 @@ def _softmax(node: ir.Node, x: Traced) -> Traced:
 @_before(13, "Resize", only=lambda node: None in node.inputs[:3])
 def _resize(node: ir.Node, *inputs: Traced | None) -> Traced:
     filled = [constant(np.zeros(0, np.float32)) if x is None else x for x in inputs[:3]]
-    return op.Resize(*filled, *inputs[3:], **_attributes(node))
+    return op.Resize(*filled, *inputs[3:], **node.attributes)
 
 
 @_before(12, "Constant", only=lambda node: "value" not in node.attributes)
@@ -271,12 +267,12 @@ def _power(node: ir.Node, x: Any, exponent: Traced) -> Traced:
 def _in_int32(node: ir.Node, *inputs: Traced) -> Traced:
     dtype = inputs[0].dtype
     wide = [x.to(INT32) if x.dtype == dtype else x for x in inputs]
-    return emit(node.op_type, wide, _attributes(node), [INT32])[0].to(dtype)
+    return emit(node.op_type, wide, dict(node.attributes), [INT32])[0].to(dtype)
 
 
 @_before(11, "Gemm", only=lambda node: len(node.inputs) == 2)
 def _gemm(node: ir.Node, a: Traced, b: Traced) -> Traced:
-    return emit("Gemm", [a, b, constant(0, a.dtype)], _attributes(node), [a.dtype])[0]
+    return emit("Gemm", [a, b, constant(0, a.dtype)], dict(node.attributes), [a.dtype])[0]
 
 
 _before(18, "Mish")(lambda node, x: x * op.Tanh(op.Softplus(x)))

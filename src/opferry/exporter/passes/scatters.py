@@ -6,7 +6,17 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.diagnostics.origin import origin_of_onnx
-from opferry.graph.builder import FLOAT, INT32, Traced, constant, guarded, op, recording, trace
+from opferry.graph.builder import (
+    FLOAT,
+    INT32,
+    KEEPS_NAN,
+    Traced,
+    constant,
+    guarded,
+    op,
+    recording,
+    trace,
+)
 from opferry.graph.editing import ModelPass, NodePass, replace
 
 #: In the metadata of a scatter node whose indices, its second input, must not be negative.
@@ -191,7 +201,7 @@ def _reduce(node: ir.Node) -> Traced:
 
     # A sum finds out at a small part of the cost of a second scatter.
     total = op.ReduceSum(data, keepdims=0) + op.ReduceSum(updates, keepdims=0)
-    return guarded(op.IsNaN(total), with_nan, lambda: result).to(dtype)
+    return guarded(op.IsNaN(total), with_nan, lambda: result, KEEPS_NAN).to(dtype)
 
 
 class MakeRoomForUpdates(NodePass):

@@ -1,1 +1,1 @@
-"""Passes that move a graph onto the operators of domain ``opferry``, one rule a file."""
+"""Passes that move a graph onto the operators of domain ``opferry``."""

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph import builder
-from opferry.graph.editing import Input, attribute, fixed_array, made_by, rank, subgraphs
+from opferry.graph.editing import Input, attribute, fixed_array, made_by, nodes_within, rank
 
 DOMAIN = "opferry"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -81,10 +81,6 @@ def set_inputs(node: ir.Node, inputs: Sequence[Input]) -> None:
     remove_unused(old)
 
 
-def _inside(node: ir.Node) -> list[tuple[Any, ir.Node]]:
-    return [(inner.graph, inner) for body in subgraphs(node) for inner in body.all_nodes()]
-
-
 def remove_unused(values: Iterable[Input]) -> None:
     """Remove whatever served only to compute these values, if nothing reads them."""
 
@@ -101,9 +97,9 @@ def remove_unused(values: Iterable[Input]) -> None:
             value.graph.initializers.pop(value.name, None)
         elif all(map(is_unused, node.outputs)):
             # The nodes of its subgraphs hold on to values of this graph too.
-            for graph, inner in _inside(node):
+            for inner in nodes_within(node):
                 pending += inner.inputs
                 inner.resize_inputs(0)
-                graph.remove(inner)
+                inner.graph.remove(inner)  # type: ignore[union-attr]
             pending += node.inputs
             value.graph.remove(node, safe=True)

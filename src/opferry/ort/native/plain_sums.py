@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from opferry.graph import editing
 from opferry.graph.builder import Traced, recording, trace
-from opferry.graph.editing import Input, attribute, copied_from, fixed_array, made_by
+from opferry.graph.editing import Input, attribute, copied_from, fixed_array, made_by, nodes_within
 from opferry.graph.sums import PLAIN_KEY, Reduction
 from opferry.ort.native.matching import replace
 
@@ -56,7 +55,7 @@ def _recognise(node: ir.Node) -> tuple[Reduction, ir.Value] | None:
 
 
 def _forget(node: ir.Node) -> None:
-    for each in (node, *(n for graph in editing.subgraphs(node) for n in graph.all_nodes())):
+    for each in (node, *nodes_within(node)):
         each.resize_inputs(0)
 
 

@@ -6,15 +6,25 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.graph.editing import NameSubgraphsApart, is_standard, subgraphs
+from opferry.graph.editing import NameSubgraphsApart, inputs_of, is_standard, subgraphs
 from opferry.graph.loading import ModelLike, densified, load_model
-from opferry.ort.native import edges, kept_nan, log, messages, scatter, variance
-from opferry.ort.native.matching import DOMAIN
+from opferry.ort.native import edges, messages, scatter, variance
+from opferry.ort.native.matching import DOMAIN, insert, replace
 from opferry.ort.native.plain_sums import plain_sums
+
+
+def _log(node: ir.Node) -> bool:
+    """A float32 ``Log`` becomes the native one. For float64, ORT's own is as fast."""
+    (x,) = inputs_of(node, 1)
+    if x.dtype != ir.DataType.FLOAT:
+        return False
+    replace(node, insert(node, "Log", x, domain=DOMAIN))
+    return True
+
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
 _RULES = {
-    "Log": log.rewrite,
+    "Log": _log,
     "ScatterElements": scatter.rewrite_elements,
     "ScatterND": scatter.rewrite_rows,
 }
@@ -61,7 +71,7 @@ def _rewrite(model: ir.Model) -> bool:
     with plain_sums(model):
         changed = _apply(_VARIANCE_RULES, model)
     changed |= _apply({"Slice": scatter.drop_room}, model)
-    changed |= _apply({"If": kept_nan.rewrite}, model)  # Before the nodes in it change.
+    changed |= _apply({"If": scatter.rewrite_guarded}, model)  # Before the nodes in it change.
     changed |= _apply(_RULES, model)
     native = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     if native:

@@ -6,7 +6,16 @@ The result is that of ONNX Runtime on one thread, bit for bit, in its treatment 
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, rank
+from opferry.graph.builder import GUARD_KEY, KEEPS_NAN
+from opferry.graph.editing import (
+    Input,
+    attribute,
+    copied_from,
+    fixed_array,
+    inputs_of,
+    made_by,
+    rank,
+)
 from opferry.ort.native.lengths import count_along, product_in
 from opferry.ort.native.matching import (
     DOMAIN,
@@ -29,11 +38,23 @@ def rewrite_elements(node: ir.Node) -> bool:
     attributes = _attributes(node)
     if attributes is None:
         return False
-    replace(node, insert_scatter(node, node, attributes))
+    replace(node, _insert_scatter(node, node, attributes))
     return True
 
 
-def insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> ir.Value:
+def rewrite_guarded(guard: ir.Node) -> bool:
+    """The native extremes keep NaN, and so need no ``If`` that ``opferry.export`` marked for it."""
+    if guard.metadata_props.get(GUARD_KEY) != KEEPS_NAN or len(guard.outputs) != 1:
+        return False
+    node = made_by(copied_from(attribute(guard, "else_branch").outputs[0]), "ScatterElements")
+    attributes = _attributes(node) if node and node.graph is guard.graph else None
+    if node is None or attributes is None or attributes.pop("propagate_nan", None) is None:
+        return False
+    replace(guard, _insert_scatter(guard, node, attributes))
+    return True
+
+
+def _insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> ir.Value:
     """Add a native scatter that reads what a ``ScatterElements`` reads."""
     data, indices, updates = inputs_of(node, 3)
     data, start = _without_reset(data, indices, attribute(node, "axis", 0))

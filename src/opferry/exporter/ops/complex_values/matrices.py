@@ -11,8 +11,7 @@ from torch import Tensor, linalg
 
 from opferry.exporter.ops.complex_values.pairs import pair, parts, widened
 from opferry.exporter.ops.linalg.lu import exchanged
-from opferry.exporter.ops.linalg.norms import matrix_norm
-from opferry.exporter.ops.linalg.solve import holds_vectors, inv, tensorinv
+from opferry.exporter.ops.linalg.solve import holds_vectors
 from opferry.exporter.ops.linalg.stacks import (
     Batch,
     diagonal,
@@ -93,13 +92,6 @@ def solve_triangular(z: Tensor, b: Tensor, *, upper: bool, left: bool, unitriang
         strict, b = strict / pivots, b / pivots
     x = linalg.solve_triangular(_blocks(strict), _columns(b), upper=upper, unitriangular=True)
     return _from_columns(x)
-
-
-@complex_rule(aten.triangular_solve.default)
-def triangular_solve(b: Tensor, z: Tensor, upper: bool, transpose: bool, unit: bool) -> Any:
-    t = z.mT if transpose else z
-    x = solve_triangular(t, b, upper=upper != transpose, left=True, unitriangular=unit)
-    return x, z.expand(*x.shape[:-2], -1, -1)
 
 
 @complex_rule(aten.linalg_cholesky_ex.default)
@@ -239,16 +231,10 @@ def cond(z: Tensor, order: Any) -> Tensor:
     return torch.where(info > 0, torch.inf, ratio)
 
 
-complex_rule(aten.linalg_inv.default)(inv)
-complex_rule(aten.linalg_tensorinv.default)(tensorinv)
-complex_rule(aten.linalg_matrix_norm.default)(matrix_norm)
 complex_rule(aten.linalg_solve.default)(lambda z, b, *, left: solve_ex(z, b, left=left)[0])
-complex_rule(aten.linalg_cholesky.default)(lambda z, *, upper: cholesky_ex(z, upper=upper)[0])
 complex_rule(aten.linalg_det.default, aten.det.default)(lambda z: _pivots(z).prod(-1).to(z.dtype))
 complex_rule(aten.linalg_svdvals.default)(lambda z, **_: _once(linalg.svdvals(_blocks(z))))
 complex_rule(aten.linalg_matrix_exp.default)(lambda z: _from_blocks(linalg.matrix_exp(_blocks(z))))
 complex_rule(aten.linalg_matrix_power.default)(
     lambda z, count: _from_blocks(linalg.matrix_power(_blocks(z), count))
 )
-if hasattr(aten, "cholesky"):
-    complex_rule(aten.cholesky.default)(lambda z, upper: cholesky_ex(z, upper=upper)[0])

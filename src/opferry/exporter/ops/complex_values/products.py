@@ -92,7 +92,9 @@ def stft(
     return torch.view_as_real(spectrum) if return_complex is False else spectrum
 
 
-def _multiply(multiply: Any, add: Any, z: Tensor, *args: Any, dtype: torch.dtype | None) -> Tensor:
+def _in_polar_form(
+    multiply: Any, add: Any, z: Tensor, *args: Any, dtype: torch.dtype | None
+) -> Tensor:
     """Sizes multiply and angles add. In float64, so that a long sum of angles keeps its digits."""
     dtype = dtype or z.dtype
     if not dtype.is_complex:
@@ -102,9 +104,9 @@ def _multiply(multiply: Any, add: Any, z: Tensor, *args: Any, dtype: torch.dtype
 
 
 complex_rule(aten.prod.default, aten.prod.dim_int)(
-    functools.partial(_multiply, torch.prod, torch.sum)
+    functools.partial(_in_polar_form, torch.prod, torch.sum)
 )
-complex_rule(aten.cumprod.default)(functools.partial(_multiply, torch.cumprod, torch.cumsum))
+complex_rule(aten.cumprod.default)(functools.partial(_in_polar_form, torch.cumprod, torch.cumsum))
 
 
 @complex_rule(aten.var_mean.correction)

@@ -233,13 +233,10 @@ def _slogdet(a: Traced) -> list[Traced]:
     return [batch.restore(each, 0) for each in _sign_and_log(_signed_pivots(batch))]
 
 
-@decomposition(aten.linalg_slogdet.default)
-def slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
-    return _slogdet(a)
+decomposition(aten.linalg_slogdet.default)(_slogdet)
 
 
-@translation(aten.logdet.default)
-def logdet(a: Traced) -> Traced:
-    batch = Batch(a)
-    sign, log = _sign_and_log(_signed_pivots(batch))
-    return batch.restore(spoiled(sign < 0.0, log), 0)
+@decomposition(aten.logdet.default)
+def logdet(a: Tensor) -> Tensor:
+    sign, log = _slogdet(a)
+    return torch.where(sign < 0, torch.nan, log)

@@ -57,7 +57,7 @@ def vector_norm(
     return norm.to(x.dtype)
 
 
-@decomposition(aten.linalg_matrix_norm.default)
+@decomposition(aten.linalg_matrix_norm.default, takes_complex=True)
 def matrix_norm(
     a: Tensor, order: float, dim: Sequence[int], keepdim: bool, *, dtype: torch.dtype | None
 ) -> Any:

@@ -6,6 +6,7 @@ A singular matrix gives NaN, and so does the Cholesky factor of one that is not 
 import math
 
 import torch
+from torch import Tensor
 
 from opferry.exporter.ops.linalg.lu import (
     broadcast_batch,
@@ -40,19 +41,19 @@ def inv_ex(a: Traced, *, check_errors: bool) -> tuple[Traced, Traced]:
     return batch.restore(inverse), batch.restore(info, 0, INT32)
 
 
-@decomposition(aten.linalg_inv.default)
-def inv(a: torch.Tensor) -> torch.Tensor:
+@decomposition(aten.linalg_inv.default, takes_complex=True)
+def inv(a: Tensor) -> Tensor:
     return torch.linalg.inv_ex(a)[0]
 
 
-@decomposition(aten.linalg_tensorinv.default)
-def tensorinv(a: torch.Tensor, ind: int) -> torch.Tensor:
+@decomposition(aten.linalg_tensorinv.default, takes_complex=True)
+def tensorinv(a: Tensor, ind: int) -> Tensor:
     rows, columns = a.shape[:ind], a.shape[ind:]
     return inv(a.reshape(math.prod(rows), math.prod(columns))).reshape(*columns, *rows)
 
 
 @decomposition(aten.linalg_matrix_power.default)
-def matrix_power(a: torch.Tensor, exponent: int) -> torch.Tensor:
+def matrix_power(a: Tensor, exponent: int) -> Tensor:
     if exponent < 0:
         return torch.linalg.matrix_power(inv(a.double()), -exponent).to(a.dtype)
     if exponent == 0:
@@ -60,7 +61,7 @@ def matrix_power(a: torch.Tensor, exponent: int) -> torch.Tensor:
     return NotImplemented
 
 
-def _like_solution(a: torch.Tensor, b: torch.Tensor, left: bool) -> tuple[torch.Tensor, ...]:
+def _like_solution(a: Tensor, b: Tensor, left: bool) -> tuple[Tensor, ...]:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return b.new_empty(*batch, *b.shape[-2:]), a.new_empty(a.shape[:-2], dtype=torch.int32)
 
@@ -75,9 +76,7 @@ def _solve(a: Traced, b: Traced, left: bool) -> tuple[Traced, Traced]:
 
 
 @decomposition(aten.linalg_solve_ex.default)
-def solve_ex(
-    a: torch.Tensor, b: torch.Tensor, *, left: bool, check_errors: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def solve_ex(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
     if not holds_vectors(a, b):
         return _solve(a, b, left)
     x, info = _solve(a, b.unsqueeze(-1), left)
@@ -85,11 +84,11 @@ def solve_ex(
 
 
 @decomposition(aten.linalg_solve.default)
-def solve(a: torch.Tensor, b: torch.Tensor, *, left: bool) -> torch.Tensor:
+def solve(a: Tensor, b: Tensor, *, left: bool) -> Tensor:
     return solve_ex(a, b, left=left, check_errors=True)[0]
 
 
-def holds_vectors(a: torch.Tensor, b: torch.Tensor) -> bool:
+def holds_vectors(a: Tensor, b: Tensor) -> bool:
     """PyTorch's rule for a right-hand side. The example's sizes decide, as they did in capture."""
     return b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
 
@@ -106,14 +105,13 @@ def solve_triangular(
     return (x if left else transposed(x, rank)).to(b.dtype)
 
 
-@translation(aten.triangular_solve.default)
+@decomposition(aten.triangular_solve.default, takes_complex=True)
 def triangular_solve(
-    b: Traced, a: Traced, upper: bool, transpose: bool, unitriangular: bool
-) -> tuple[Traced, Traced]:
-    t = transposed(a, a.rank) if transpose else a
-    wide = broadcast_batch(b.to(DOUBLE), t)
-    x = substitute(t.to(DOUBLE), wide, upper=upper != transpose, unit=unitriangular)
-    return x.to(b.dtype), broadcast_batch(a, b)
+    b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool
+) -> tuple[Tensor, Tensor]:
+    t = a.mT if transpose else a
+    x = torch.linalg.solve_triangular(t, b, upper=upper != transpose, unitriangular=unit)
+    return x, a.expand(*x.shape[:-2], -1, -1)
 
 
 @translation(aten.linalg_cholesky_ex.default)
@@ -135,16 +133,13 @@ def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, 
     return batch.restore(result), batch.restore(info, 0, INT32)
 
 
-if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
-
-    @translation(aten.cholesky.default)
-    def cholesky(a: Traced, upper: bool) -> Traced:
-        return cholesky_ex(a, upper=upper, check_errors=True)[0]
-
-
-@decomposition(aten.linalg_cholesky.default)
-def linalg_cholesky(a: torch.Tensor, *, upper: bool) -> torch.Tensor:
+@decomposition(aten.linalg_cholesky.default, takes_complex=True)
+def cholesky(a: Tensor, upper: bool) -> Tensor:
     return torch.linalg.cholesky_ex(a, upper=upper)[0]
+
+
+if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
+    decomposition(aten.cholesky.default, takes_complex=True)(cholesky)
 
 
 def _solve_by_triangles(given: Traced, b: Traced, upper: bool, rank: int) -> Traced:

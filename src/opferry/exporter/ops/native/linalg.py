@@ -1,6 +1,5 @@
 """Solves, factorisations and ``cdist``, with the results of the standard nodes in ``linalg``."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,14 +7,12 @@ import numpy as np
 import torch
 
 from opferry.exporter.ops.linalg import least_squares, lu, solve  # noqa: F401  (They define operators.)
-from opferry.exporter.ops.linalg.lu import broadcast_batch
-from opferry.exporter.ops.linalg.stacks import spoiled, transposed
-from opferry.exporter.ops.native.node import native
-from opferry.exporter.registry import aten, translation
+from opferry.exporter.ops.linalg.stacks import transposed
+from opferry.exporter.ops.native.node import native, natively
+from opferry.exporter.registry import aten
 from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, op, widened
 
 ours = torch.ops.opferry
-natively = functools.partial(translation, native=True)
 
 
 def _call(op_type: str, *operands: Traced, results: int = 1, **attributes: Any) -> list[Traced]:
@@ -64,15 +61,6 @@ def solve_triangular(
     return x if left else transposed(x, rank)
 
 
-@natively(aten.triangular_solve.default)
-def triangular_solve(
-    b: Traced, a: Traced, upper: bool, transpose: bool, unitriangular: bool
-) -> tuple[Traced, Traced]:
-    t = transposed(a, a.rank) if transpose else a
-    (x,) = _call("SolveTriangular", t, b, upper=upper != transpose, unit=unitriangular)
-    return x, broadcast_batch(a, b)
-
-
 @natively(aten.linalg_det.default, aten.det.default)
 def det(a: Traced) -> Traced:
     return _call("Determinant", a)[0]
@@ -83,22 +71,9 @@ def slogdet(a: Traced) -> list[Traced]:
     return _call("Determinant", a, results=3)[1:]
 
 
-@natively(aten.logdet.default)
-def logdet(a: Traced) -> Traced:
-    sign, log = slogdet(a)
-    return spoiled(sign < 0.0, log)
-
-
 @natively(aten.linalg_cholesky_ex.default)
 def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, Traced]:
     return _with_info("Cholesky", a, upper=upper)
-
-
-if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
-
-    @natively(aten.cholesky.default)
-    def cholesky(a: Traced, upper: bool) -> Traced:
-        return _with_info("Cholesky", a, upper=upper)[0]
 
 
 @natively(aten.cholesky_solve.default)
@@ -133,7 +108,6 @@ def svd(a: Traced, full: bool, compute_uv: bool, *, driver: str | None) -> list[
 @natively(ours.least_squares.default)
 def lstsq(a: Traced, b: Traced, rcond: float) -> tuple[Traced, Traced]:
     wide = widened(a)
-    assert wide.dtype is not None
     cutoff = constant(rcond, DOUBLE)
     if rcond < 0:
         cutoff = op.Max(a.size(-2), a.size(-1)).to(DOUBLE) * float(np.finfo(wide.dtype.numpy()).eps)

@@ -1,11 +1,15 @@
 """A node of the plugin's domain. docs/format.rst specifies the operators."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from opferry.exporter.registry import translation
 from opferry.graph.builder import Traced, emit
+
+natively = functools.partial(translation, native=True)
 
 
 def native(

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.native.node import native
+from opferry.exporter.ops.native.node import native, natively
 from opferry.exporter.ops.order.axes import is_floating
 from opferry.exporter.ops.order.scans import as_factors
 from opferry.exporter.ops.order.sort import median_of_all, middle_rank
-from opferry.exporter.registry import aten, decomposition, primitive, translation
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import INT64, Traced, constant, op, widened
-
-natively = functools.partial(translation, native=True)
 
 
 def _supported(x: Traced) -> Traced:

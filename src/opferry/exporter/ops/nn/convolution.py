@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opferry.exporter.ops.nn.windows import each_axis
 from opferry.exporter.registry import aten, decomposition
 
 
@@ -23,7 +24,7 @@ def transposed_convolution(
 ) -> Any:
     """With a dilation, PyTorch lets the output's padding reach the stride. ONNX does not."""
     count = weight.dim() - 2
-    steps, cuts, extras = (list(v) * (count // len(v)) for v in (stride, padding, output_padding))
+    steps, cuts, extras = (each_axis(v, count) for v in (stride, padding, output_padding))
     if not transposed or all(extra < step for extra, step in zip(extras, steps, strict=True)):
         return NotImplemented
     full = aten.convolution(

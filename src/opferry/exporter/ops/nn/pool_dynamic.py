@@ -1,7 +1,6 @@
 """Pooling calls in which PyTorch takes a dynamic size for a plain integer, and so freezes it."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,17 +8,13 @@ from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from opferry.exporter.ops.nn.windows import each_axis
 from opferry.exporter.registry import aten, capture_patch
 
 _REST: dict[str, dict[str, Any]] = {
     "max": {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},
     "avg": {"padding": 0, "ceil_mode": False, "count_include_pad": True, "divisor_override": None},
 }
-
-
-def _each_axis(setting: Any, count: int) -> list[Any]:
-    given = list(setting) if isinstance(setting, Sequence) else [setting]
-    return given * (count // len(given))
 
 
 def _is_dynamic(sizes: Any) -> bool:
@@ -37,8 +32,8 @@ def _pool(
 ) -> Any:
     """A window of a dynamic width, as in ``avg_pool2d(x, x.shape[2:])``."""
     rest = _REST[kind] | dict(zip(_REST[kind], args, strict=False)) | kw
-    widths = _each_axis(kernel_size, count)
-    steps = widths if stride is None or stride in ((), []) else _each_axis(stride, count)
+    widths = each_axis(kernel_size, count)
+    steps = widths if stride is None or stride in ((), []) else each_axis(stride, count)
     if not _is_dynamic(widths + steps):
         return (
             _max_pool1d(input, widths, steps, **rest)
@@ -47,7 +42,7 @@ def _pool(
         )
     ceil_mode = rest.pop("ceil_mode")
     rest.pop("count_include_pad", None)
-    if ceil_mode or any(set(_each_axis(rest[name], count)) != {_REST[kind][name]} for name in rest):
+    if ceil_mode or any(set(each_axis(rest[name], count)) != {_REST[kind][name]} for name in rest):
         return NotImplemented
     x, reduce = input, torch.amax if kind == "max" else torch.mean
     for axis, width, step in zip(range(-count, 0), widths, steps, strict=True):
@@ -70,7 +65,7 @@ def _max_pool1d(
 ) -> Any:
     if return_indices or not _is_dynamic(x.shape):
         return NotImplemented
-    settings = [1, *width], [1, *step], [0, *_each_axis(padding, 1)], [1, *_each_axis(dilation, 1)]
+    settings = [1, *width], [1, *step], [0, *each_axis(padding, 1)], [1, *each_axis(dilation, 1)]
     return aten.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
 
 
@@ -78,7 +73,7 @@ def _adaptive_max_pool(
     count: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
     """``None`` leaves an axis as it is."""
-    sizes = _each_axis(output_size, count)
+    sizes = each_axis(output_size, count)
     kept = [input.shape[axis] for axis, size in enumerate(sizes, -count) if size is None]
     if return_indices or not _is_dynamic(kept):
         return NotImplemented
@@ -93,7 +88,7 @@ def _adaptive_max_pool(
 
 @capture_patch(functional.adaptive_avg_pool1d)
 def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
-    sizes = _each_axis(output_size, 1)
+    sizes = each_axis(output_size, 1)
     if not _is_dynamic(sizes):
         return NotImplemented
     return aten._adaptive_avg_pool2d(input.unsqueeze(-2), [1, *sizes]).squeeze(-2)

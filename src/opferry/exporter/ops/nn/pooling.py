@@ -7,13 +7,9 @@ from typing import Any
 
 import torch
 
-from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
+from opferry.exporter.ops.nn.windows import along, column, each_axis, scalar, windows
 from opferry.exporter.registry import aten, decomposition, translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, op, widened
-
-
-def _each_axis(values: Sequence[int], count: int) -> list[int]:
-    return list(values) * (count // len(values))
+from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, dims, op, widened
 
 
 def _average_pool(
@@ -26,7 +22,7 @@ def _average_pool(
     count_include_pad: bool,
     divisor_override: int | None = None,
 ) -> Any:
-    settings = [_each_axis(each, count) for each in (kernel, stride or kernel, padding)]
+    settings = [each_axis(each, count) for each in (kernel, stride or kernel, padding)]
     # Where rounding up can start a window in the padding, ONNX and PyTorch disagree on the size.
     overhangs = ceil_mode and any(p + s > k for k, s, p in zip(*settings, strict=True))
     spelled_out = len(kernel) == count and len(stride) in (0, count)
@@ -84,7 +80,6 @@ def _maxima(x: Traced, tables: Sequence[Traced | None]) -> tuple[Traced, Traced]
     Going from the last axis to the first finds PyTorch's winner: the first maximum in row-major
     order, or the last NaN. The optimiser drops the work on positions that nobody reads.
     """
-    assert x.dtype is not None
     is_float = x.dtype.is_floating_point()
     values = x.to(FLOAT) if is_float and x.dtype.itemsize < 4 else x
     plane = op.Shape(x, start=-len(tables))
@@ -137,11 +132,11 @@ def _max_pool(
     ceil_mode: bool,
 ) -> Any:
     given = (kernel, stride or kernel, padding, dilation)
-    settings = list(zip(*(list(each) * (count // len(each)) for each in given), strict=True))
+    settings = list(zip(*(each_axis(each, count) for each in given), strict=True))
     # Where rounding up can start a window in the padding, ONNX and PyTorch disagree on the size.
     overhangs = ceil_mode and any(p + s > (k - 1) * d + 1 for k, s, p, d in settings)
     spelled_out = all(len(each) == count for each in (kernel, stride or kernel, dilation))
-    has_kernel = x.dtype is not None and (x.dtype.is_floating_point() or x.dtype.itemsize == 1)
+    has_kernel = x.dtype.is_floating_point() or x.dtype.itemsize == 1
     if has_kernel and spelled_out and not overhangs:
         return NotImplemented
     tables = []

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.registry import aten, decomposition, primitive
-from opferry.graph.builder import DOUBLE, INT32, Traced, emit, op, scan, widened
+from opferry.graph.builder import DOUBLE, INT32, Traced, dims, emit, loop, op, widened
 
 # The ONNX operator, and PyTorch's gates in its order.
 _NODES = {
@@ -58,7 +57,7 @@ def _step_by_step(
             new = [op.Where(running, *pair) for pair in zip(new, old, strict=True)]
         return [*new, new[0]]
 
-    *last, y = scan(steps, step, *state)
+    *last, y = loop(steps, step, *state)
     return [y.slice(0, -1, -(2**63), -1) if backward else y, *last]
 
 

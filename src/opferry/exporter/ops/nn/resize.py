@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
+from opferry.exporter.ops.nn.windows import along, column, scalar, windows
 from opferry.exporter.registry import aten, translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, op
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, dims, guarded, op
 
 UINT8 = ir.DataType.UINT8
 
@@ -133,7 +133,6 @@ class _Filter(NamedTuple):
 
 def _taps(x: Traced, axis: _Axis, kernel: _Filter, align_corners: bool) -> tuple[Traced, Traced]:
     """The samples that each result reads, and their weights."""
-    assert x.dtype is not None
     length, results = scalar(axis.length), column(axis.size).to(x.dtype)
     scale = axis.scale(x.dtype, align_corners)
     if kernel.antialias or kernel.radius == 1:  # These copy an axis that keeps its length.

@@ -3,6 +3,7 @@
 A window is a row of positions. Gathering them puts the window's own axis after the pooled one.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,15 +11,15 @@ import onnx_ir as ir
 from opferry.graph.builder import INT64, Traced, constant, op
 
 
-def dims(x: Traced) -> list[Any]:
-    """The sizes of a translation's argument; those that are fixed are ``int``."""
-    assert x.shape is not None
-    return list(x.shape)
-
-
 def scalar(size: Any) -> Traced:
     """A fixed or run-time size as an int64 scalar."""
     return op.Reshape(size, []) if isinstance(size, ir.Value) else constant(size, INT64)
+
+
+def each_axis(setting: Any, count: int) -> list[Any]:
+    """A setting that is given once stands for all ``count`` axes."""
+    given = list(setting) if isinstance(setting, Sequence) else [setting]
+    return given * (count // len(given))
 
 
 def column(count: Any) -> Traced:

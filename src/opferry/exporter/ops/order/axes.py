@@ -9,7 +9,7 @@ _NARROW_INTEGERS = (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8, ir.Da
 
 
 def is_floating(x: Traced) -> bool:
-    return x.dtype is not None and x.dtype.is_floating_point()
+    return x.dtype.is_floating_point()
 
 
 def comparable(x: Traced) -> Traced:

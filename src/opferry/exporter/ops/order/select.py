@@ -6,10 +6,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.ops.order.axes import comparable, flattened, run_starts
 from opferry.exporter.registry import aten, capture_patch, translation
-from opferry.graph.builder import INT64, Traced, constant, op
+from opferry.graph.builder import INT64, Traced, constant, dims, op
 
 
 @translation(aten.masked_select.default)

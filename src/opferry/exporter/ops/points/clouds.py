@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opferry.exporter.ops.points import kd_tree
 from opferry.exporter.registry import primitive
-from opferry.graph.builder import Traced, constant, loop, op
+from opferry.graph.builder import Traced, constant, dims, loop, op
 
 _BLOCK = 2**19  # Pairs held at one time.
 
@@ -27,8 +27,7 @@ def some_count() -> torch.SymInt:
 
 def width_of(points: Traced) -> int | None:
     """The number of coordinates of a translation's argument, if it is fixed."""
-    assert points.shape is not None
-    width = points.shape[1]
+    width = dims(points)[1]
     return width if isinstance(width, int) else None
 
 
@@ -98,7 +97,6 @@ class _Sieve:
     """Bounds from below on the squared distances to the points of one cloud."""
 
     def __init__(self, points: Traced) -> None:
-        assert points.dtype is not None
         self.limits = np.finfo(points.dtype.numpy())
         # The share of two squared lengths that rounding can take from their distance.
         self.slack = (points.size(1) * 2 + 32).to(points.dtype) * float(self.limits.eps)

@@ -8,7 +8,7 @@ PyTorch squares in float64, so data whose squares would leave float32's range is
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.registry import aten, capture_patch, translation
+from opferry.exporter.registry import Axes, aten, capture_patch, translation
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, guarded, listed, op, widened
 from opferry.graph.sums import Reduction, count
 
@@ -24,13 +24,7 @@ Mean = Callable[[Reduction, Traced], Traced]
 
 
 def _moments(
-    root: bool,
-    with_mean: bool,
-    x: Traced,
-    dim: Sequence[int] | None,
-    *,
-    correction: Any,
-    keepdim: bool,
+    root: bool, with_mean: bool, x: Traced, dim: Axes, *, correction: Any, keepdim: bool
 ) -> Any:
     wide = widened(x) if x.rank else op.Reshape(widened(x), [1])
     axes = sorted(axis % x.rank for axis in dim or range(x.rank)) if x.rank else [0]

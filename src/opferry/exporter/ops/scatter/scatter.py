@@ -12,11 +12,10 @@ import onnx_ir as ir
 import torch
 from torch import SymInt, Tensor
 
-from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.ops.scatter.extreme import broadcast_index
 from opferry.exporter.passes.scatters import from_zero
 from opferry.exporter.registry import aten, capture_patch, decomposition, translation
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, dims, op
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _OLD_NAMES = {"add": "sum", "multiply": "prod"}
@@ -26,16 +25,14 @@ def _at_least_1d(x: Traced) -> Traced:
     return x if dims(x) else op.Reshape(x, [1])
 
 
-def _filled(like: Traced, value: Any, dtype: ir.DataType | None) -> Traced:
-    assert dtype is not None
+def _filled(like: Traced, value: Any, dtype: ir.DataType) -> Traced:
     if isinstance(value, ir.Value):
         return op.Expand(op.Cast(value, to=dtype), op.Shape(like))
     fill = ir.tensor(np.array([value]).astype(dtype.numpy()))
     return op.ConstantOfShape(op.Shape(like), value=fill)
 
 
-def _neutral(reduce: str, dtype: ir.DataType | None) -> Any:
-    assert dtype is not None
+def neutral(reduce: str, dtype: ir.DataType) -> Any:
     if reduce not in ("amax", "amin"):
         return int(reduce == "prod")
     if dtype == ir.DataType.BOOL:
@@ -56,7 +53,6 @@ def _updates(x: Traced, index: Traced, src: Any, is_number: bool) -> Traced:
 
 def _divided(total: Traced, count: Traced) -> Traced:
     count = count.to(total.dtype)
-    assert total.dtype is not None
     if total.dtype.is_floating_point():
         return total / count
     return (total - op.Mod(total, count)) / count  # An integer mean rounds down.
@@ -78,7 +74,7 @@ def _scatter(
     if reduce == "mean" and x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         result, src = result.to(FLOAT), src.to(FLOAT)
     if reduce and not include_self:
-        start = _filled(src, _neutral(reduce, src.dtype), src.dtype)
+        start = _filled(src, neutral(reduce, src.dtype), src.dtype)
         result = op.ScatterElements(result, index, start, axis=dim)
     reduction = _REDUCTIONS[reduce] if reduce else "none"
     result = op.ScatterElements(result, index, src, axis=dim, reduction=reduction)

@@ -10,9 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opferry.compat.operators import assume
 from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.ops.flow import only_if
-from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.registry import aten, capture_patch, decomposition, translation
-from opferry.graph.builder import Traced, op
+from opferry.graph.builder import Traced, dims, op
 
 
 @decomposition(aten.diagonal_scatter.default)
