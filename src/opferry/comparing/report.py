@@ -38,10 +38,8 @@ class Finding:
 
 def _two_lines(text: str) -> list[str]:
     """Wrap once: a finding stays within five lines, and loses no word."""
-    first, *rest = textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False) or [
-        ""
-    ]
-    return [f"  {line}" for line in (first, " ".join(rest)) if line]
+    lines = textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [f"  {line}" for line in (*lines[:1], " ".join(lines[1:])) if line]
 
 
 class Caution(str):

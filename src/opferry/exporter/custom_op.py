@@ -33,10 +33,8 @@ def custom_op(
     :raises ValueError: If ``name`` does not have the form ``"namespace::name"``.
     :raises TypeError: From the decorator, if a parameter of the function has no annotation.
     """
-    if (
-        not isinstance(name, str)
-        or [part.isidentifier() for part in name.split("::")] != [True] * 2
-    ):
+    parts = name.split("::") if isinstance(name, str) else []
+    if len(parts) != 2 or not all(part.isidentifier() for part in parts):
         raise ValueError(f'custom_op needs a name such as "mylib::my_op", not {name!r}.')
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,9 +65,8 @@ def custom_op(
         def fake(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return (shape or functools.partial(_like_first, overload()))(
-                *bound.args, **bound.kwargs
-            )
+            like_results = shape or functools.partial(_like_first, overload())
+            return like_results(*bound.args, **bound.kwargs)
 
         defined.register_autograd(functools.partial(_backward, run), setup_context=_save_arguments)
         CUSTOM_OPS[name] = onnx

@@ -137,9 +137,8 @@ def _sparse_parts(
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.put(
-        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values
-    )
+    cells = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+    dense.put(cells, values)
     return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 

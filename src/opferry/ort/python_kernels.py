@@ -92,13 +92,8 @@ def _torch_kernels(nodes: list[ir.Node], allowed: bool) -> dict[ir.Node, tuple[K
         )
     from opferry.ort.torch_fallback.kernel import TorchKernel
 
-    return {
-        node: (
-            TorchKernel(ir.serde.serialize_node(node)),
-            name_of(None, (node.domain, node.op_type), "torch"),
-        )
-        for node in nodes
-    }
+    names = {node: name_of(None, (node.domain, node.op_type), "torch") for node in nodes}
+    return {node: (TorchKernel(ir.serde.serialize_node(node)), names[node]) for node in nodes}
 
 
 def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> dict[ir.Node, tuple[Kernel, str]]:

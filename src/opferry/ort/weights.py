@@ -116,9 +116,7 @@ def as_inputs(graph: ir.Graph) -> dict[Any, onnxruntime.OrtValue]:
             array = array.T
             source = ir.Value(name=f"{value.name}.T", type=dtype, shape=ir.Shape(array.shape))
             order = list(reversed(range(array.ndim)))
-            graph.insert_before(
-                graph[0], ir.node("Transpose", [source], {"perm": order}, outputs=[value])
-            )
+            graph[0].prepend(ir.node("Transpose", [source], {"perm": order}, outputs=[value]))
             value = source
         graph.inputs.append(value)
         feeds[value.name] = ort_value(array)

@@ -51,10 +51,8 @@ def _factor(a: np.ndarray, noise: float) -> Results:
         best = k + np.abs(a[..., k:, k]).argmax(-1, keepdims=True)
         exchange = np.where(rows == k, best, np.where(rows == best, k, rows))
         a = np.take_along_axis(a, exchange[..., None], -2)
-        order, sign = (
-            np.take_along_axis(order, exchange, -1),
-            np.where(best[..., 0] == k, sign, -sign),
-        )
+        order = np.take_along_axis(order, exchange, -1)
+        sign = np.where(best[..., 0] == k, sign, -sign)
         a[..., k + 1 :, k] /= np.where(a[..., k, k, None] == 0, 1, a[..., k, k, None])
         a[..., k + 1 :, k + 1 :] -= a[..., k + 1 :, k, None] * a[..., k, None, k + 1 :]
     subtracted = np.abs(np.tril(a, -1) * a.mT).sum(-1)

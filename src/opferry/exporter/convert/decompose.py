@@ -8,34 +8,21 @@ from typing import Any
 import torch
 from torch.fx import traceback as fx_traceback
 
-from opferry.compat.decomposing import (
-    decomposed,
-    decompositions_down_to,
-    listing_operators_once,
-    translated_by,
-)
+from opferry.compat import decomposing
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
 from opferry.compat.shapes import expression
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
+from opferry.exporter import registry
 from opferry.exporter.convert import complex_values
-from opferry.exporter.convert.complex_values import has_complex
+from opferry.exporter.convert.complex_values import has_complex, is_complex_call
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import EXPORTED_FOR, Assumptions, assumptions_of
 from opferry.exporter.program.size_questions import retracing
 from opferry.exporter.program.structure import structure
-from opferry.exporter.registry import (
-    COMPLEX_RULES,
-    DECOMPOSITIONS,
-    TRANSLATIONS,
-    Rule,
-    Unsupported,
-    overloads,
-    rules_for,
-    with_defaults,
-)
+from opferry.exporter.registry import Rule, Unsupported, rules_for
 from opferry.exporter.request.options import Request
 
 # Why an operator was left whole. Translation reports it, or falls back.
@@ -59,18 +46,15 @@ class _Decomposer:
 
     def decompose(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         self.depth += 1
-        is_complex = bool(self.for_complex) and complex_values.is_complex_call(
-            operator, args, kwargs
-        )
+        is_complex = bool(self.for_complex) and is_complex_call(operator, args, kwargs)
         try:
             for rule in self._rules(operator, is_complex):
                 if rule.takes_complex or not has_complex(pytree.tree_leaves((args, kwargs))):
                     result = _apply(rule, operator, args, kwargs)
                     if result is not NotImplemented:
                         return self._checked(result)
-            if theirs := (is_complex and self.for_complex.get(operator)) or self.stock.get(
-                operator
-            ):
+            theirs = (is_complex and self.for_complex.get(operator)) or self.stock.get(operator)
+            if theirs:
                 return self._checked(theirs(*args, **kwargs))
         except _DeadEnd:
             pass  # The public operator makes a better report, and a better fallback node.
@@ -102,15 +86,15 @@ class _Decomposer:
 
     def _rules(self, operator: OpOverload, is_complex: bool) -> list[Rule]:
         native = self.request.native
-        if is_complex and (operator, False) in COMPLEX_RULES:
-            return [COMPLEX_RULES[operator, False]]
-        if any(rule.native for rule in rules_for(TRANSLATIONS, operator, native)):
+        if is_complex and (operator, False) in registry.COMPLEX_RULES:
+            return [registry.COMPLEX_RULES[operator, False]]
+        if any(rule.native for rule in rules_for(registry.TRANSLATIONS, operator, native)):
             return []
-        return rules_for(DECOMPOSITIONS, operator, native)
+        return rules_for(registry.DECOMPOSITIONS, operator, native)
 
 
 def _apply(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
-    positional, named = with_defaults(operator, args, kwargs)
+    positional, named = registry.with_defaults(operator, args, kwargs)
     try:
         return rule.function(*positional, **named)
     except (_DeadEnd, Unsupported):
@@ -123,21 +107,21 @@ def _apply(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _primitives() -> set[OpOverload]:
     packets = (getattr(torch.ops.prims, name) for name in torch.ops.prims)
-    return {o for p in packets if isinstance(p, OpOverloadPacket) for o in overloads(p)}
+    return {o for p in packets if isinstance(p, OpOverloadPacket) for o in registry.overloads(p)}
 
 
-@listing_operators_once()
+@decomposing.listing_operators_once()
 def decompose(
     captured: torch.export.ExportedProgram, request: Request
 ) -> tuple[torch.export.ExportedProgram, Failures]:
     translated = {
-        *translated_by(stock_registry(request.opset)),
+        *decomposing.translated_by(stock_registry(request.opset)),
         *request.translations,
-        *(operator for operator, native in TRANSLATIONS if request.native or not native),
+        *(operator for operator, native in registry.TRANSLATIONS if request.native or not native),
     }
     decomposer = _Decomposer(
         request,
-        decompositions_down_to(translated),
+        decomposing.decompositions_down_to(translated),
         complex_values.prepare(captured),
         assumptions_of(captured),
     )
@@ -145,12 +129,12 @@ def decompose(
     for operator in {
         *decomposer.stock,
         *decomposer.for_complex,
-        *(key[0] for key in DECOMPOSITIONS),
+        *(key[0] for key in registry.DECOMPOSITIONS),
     } - request.translations.keys():
         table[operator] = functools.partial(decomposer.decompose, operator)
     table[torch.ops.aten._linalg_check_errors.default] = decomposer.check_errors
     with symbolic_sizes(request.dynamic_shapes), retracing(captured):
-        program = decomposed(captured, table)
+        program = decomposing.decomposed(captured, table)
         structure(program.graph_module)
     if left := decomposer.assumptions.unenforced:
         raise RuntimeError(

@@ -15,9 +15,8 @@ import onnx_ir as ir
 import torch
 
 from opferry.compat.operators import pytree, sym_sqrt
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, op, trace
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op, trace
 
-_DOUBLE = ir.DataType.DOUBLE
 _AS_THEY_ARE = "add sub mul truediv neg abs lt le gt ge"
 _ARITHMETIC: dict[Any, Callable[..., Traced]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _AS_THEY_ARE.split()},
@@ -41,18 +40,14 @@ _ROUNDINGS: dict[Any, Callable[..., Traced]] = {
 }
 _SMALL = 1024  # The bound on a constant's numerator and denominator, so that no product rounds.
 _SINGLES = (torch.float32, torch.float16, torch.bfloat16)
-_TYPES = {
-    torch.SymFloat: ir.DataType.FLOAT,
-    torch.SymInt: ir.DataType.INT64,
-    torch.SymBool: ir.DataType.BOOL,
-}
+_TYPES = {torch.SymFloat: FLOAT, torch.SymInt: INT64, torch.SymBool: ir.DataType.BOOL}
 
 
 def _example(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
-def _exact(value: Any, dtype: ir.DataType = _DOUBLE) -> Traced:
+def _exact(value: Any, dtype: ir.DataType = DOUBLE) -> Traced:
     if not isinstance(value, ir.Value):
         return constant(value, dtype)
     cast = value.producer()
@@ -74,7 +69,7 @@ def arithmetic(node: torch.fx.Node, args: Any) -> Traced:
     operands = [value for value in args if value is not None]
     if node.target in _ROUNDINGS and (ratio := _as_ratio(_exact(operands[0]), may_round=True)):
         return _ROUNDINGS[node.target](*ratio)
-    operands = [_exact(each, FLOAT if _ends_in_float32(node) else _DOUBLE) for each in operands]
+    operands = [_exact(each, FLOAT if _ends_in_float32(node) else DOUBLE) for each in operands]
     return _ARITHMETIC[node.target](*operands).to(_TYPES[type(_example(node))])
 
 
@@ -98,7 +93,7 @@ def _as_ratio(value: Any, may_round: bool = False) -> tuple[Any, Any] | None:
         number = tensor.numpy().item()
         ratio = number.as_integer_ratio() if abs(number) < _SMALL else None
         return ratio if ratio and ratio[1] <= _SMALL else None
-    if node is None or value.dtype != _DOUBLE or node.op_type not in ("Cast", "Mul", "Div"):
+    if node is None or value.dtype != DOUBLE or node.op_type not in ("Cast", "Mul", "Div"):
         return None
     if node.op_type == "Cast":
         return _as_ratio(node.inputs[0], may_round)
@@ -120,7 +115,7 @@ def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
 
 
 def _may_be_negative(argument: Any) -> bool:
-    number: Any = argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
+    number = _example(argument)
     if not isinstance(number, torch.SymInt):
         return number < 0
     env, expression = number.node.shape_env, number.node.expr
@@ -131,9 +126,7 @@ def _may_be_negative(argument: Any) -> bool:
 
 
 def is_signed_division(node: torch.fx.Node) -> bool:
-    is_division = node.target is operator.floordiv and isinstance(
-        node.meta.get("val"), torch.SymInt
-    )
+    is_division = node.target is operator.floordiv and isinstance(_example(node), torch.SymInt)
     return is_division and any(map(_may_be_negative, node.args))
 
 

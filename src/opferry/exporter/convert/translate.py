@@ -136,9 +136,8 @@ class _Site:
         target, is_complex = self.target, self._is_complex()
         if theirs := self.request.translation_of(target):
             yield functools.partial(self._through_onnxscript, theirs)
-        if onnx_function := isinstance(target, OpOverload) and CUSTOM_OPS.get(
-            qualified_name(target)
-        ):
+        is_operator = isinstance(target, OpOverload)
+        if onnx_function := is_operator and CUSTOM_OPS.get(qualified_name(target)):
             yield lambda args, kwargs: self._through_onnxscript(
                 onnx_function, *with_defaults(target, args, kwargs)
             )
@@ -148,7 +147,7 @@ class _Site:
         for meta in stock_registry(self.request.opset).get_decomps(target):
             if meta.is_complex == is_complex:
                 yield functools.partial(self._through_onnxscript, meta.onnx_function)
-        if symbolic := isinstance(target, OpOverload) and symbolics.registered(target):
+        if symbolic := is_operator and symbolics.registered(target):
             yield functools.partial(self._through_rule, symbolics.as_rule(symbolic, self.node))
 
     def _through_rule(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -214,9 +213,8 @@ def translate(
     gaps: list[Gap] = []
     # A Python number among the results is no ONNX output, and torch.onnx skips only None.
     output = program.graph.output_node()
-    output.args = (
-        tuple(x if isinstance(x, torch.fx.Node) else None for x in pytree.tree_leaves(output.args)),
-    )
+    results = pytree.tree_leaves(output.args)
+    output.args = (tuple(x if isinstance(x, torch.fx.Node) else None for x in results),)
     for node in call_nodes(program):
         set_operator_aside(node)
         is_onnx = isinstance(node.target, OpOverload) and node.target.namespace == "onnx"

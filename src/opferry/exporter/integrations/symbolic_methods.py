@@ -69,17 +69,12 @@ def _inferred(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[Any]
     for node in model.graph:
         for value in () if node.domain else node.outputs:
             value.shape = None
-    graph = ir.from_proto(
-        onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
-    ).graph
+    inferred = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
     return [
-        (
-            _DTYPES[value.dtype],
-            [n if isinstance(n, int) else named.get(n.value) for n in value.shape],
-        )
-        if value.dtype in _DTYPES and value.shape is not None
+        (_DTYPES[x.dtype], [n if isinstance(n, int) else named.get(n.value) for n in x.shape])
+        if x.dtype in _DTYPES and x.shape is not None
         else None
-        for value in graph.outputs
+        for x in ir.from_proto(inferred).graph.outputs
     ]
 
 

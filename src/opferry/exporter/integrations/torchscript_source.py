@@ -22,10 +22,8 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import Unsupported
 
 _ARITHMETIC = {
-    **{
-        name: getattr(operator, name)
-        for name in ["add", "sub", "mul", "neg", "floordiv", "abs", "pow"]
-    },
+    **{name: vars(operator)[name] for name in ("add", "sub", "mul", "neg", "floordiv", "pow")},
+    "abs": operator.abs,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "rsub": lambda a, b: b - a,

@@ -110,10 +110,8 @@ def _resize_backward(mode: str, grad: Tensor, wide: Any, narrow: Any, *args: Any
 
     def resize(rows: Tensor, axis: int) -> Tensor:
         if mode == "bicubic":
-            size = [1, wide[axis]]
-            return aten.upsample_bicubic2d(rows[:, :, None], size, *corners, None, scales[axis])[
-                :, :, 0
-            ]
+            image, size = rows[:, :, None], [1, wide[axis]]
+            return aten.upsample_bicubic2d(image, size, *corners, None, scales[axis])[:, :, 0]
         return getattr(aten, mode)(rows, [wide[axis]], *corners, scales[axis])
 
     return _transposed(grad, narrow[2:], resize)

@@ -48,9 +48,8 @@ def integers(low: Any, high: Any, size: Any, *, dtype: Any, device: Any, **_: An
     """The stock translations round in float32, so that they skip integers and reach ``high``."""
     is_long = isinstance(high - low, int) and high - low > _MOST_INTEGERS_IN_FLOAT32
     draws = torch.rand(size, dtype=torch.float64 if is_long else torch.float32, device=device)
-    return ((draws * (high - low)).long() + low).to(
-        dtype if isinstance(dtype, torch.dtype) else torch.int64
-    )
+    numbers = (draws * (high - low)).long() + low
+    return numbers.to(dtype if isinstance(dtype, torch.dtype) else torch.int64)
 
 
 @decomposition(aten.randint.default, aten.randint.generator)

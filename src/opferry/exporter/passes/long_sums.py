@@ -140,9 +140,8 @@ def _in_float64(node: ir.Node, model: ir.Model) -> Any:
         return (total / (op.Size(x).to(DOUBLE) / op.Size(total).to(DOUBLE))).to(x.dtype)
     # The statistics that LayerNormalization returns, of type U, cannot be float64.
     own = types_of(node, model)
-    return retyped(
-        node, model, {name: DOUBLE for name in own.keys() - {"U"} if own[name] in _NARROW}
-    )
+    narrow = [name for name in own.keys() - {"U"} if own[name] in _NARROW]
+    return retyped(node, model, dict.fromkeys(narrow, DOUBLE))
 
 
 def _in_blocks(node: ir.Node, axes: list[int], branches: bool) -> Any:

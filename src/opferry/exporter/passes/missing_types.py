@@ -151,9 +151,8 @@ def _instance_norm(node: ir.Node, x: Traced, scale: Traced, bias: Traced) -> Tra
     rows = op.Reshape(x, [x.size(0), x.size(1), plane], allowzero=1)
     centred = rows - op.ReduceMean(rows, [2])
     variance = op.ReduceMean(centred * centred, [2])
-    factor = op.Unsqueeze(scale, [1]) / op.Sqrt(
-        variance + node.attributes.get_float("epsilon", 1e-5)
-    )
+    epsilon = node.attributes.get_float("epsilon", 1e-5)
+    factor = op.Unsqueeze(scale, [1]) / op.Sqrt(variance + epsilon)
     return op.Reshape(centred * factor + op.Unsqueeze(bias, [1]), op.Shape(x), allowzero=1)
 
 

@@ -190,11 +190,8 @@ def _part_of_shape(node: ir.Node, x: Traced) -> Traced:
 
 def _may_copy_an_axis(node: ir.Node) -> bool:
     """Whether a 0 can stand in the shape, at an axis that is not empty in the input."""
-    old, new, target = (
-        node.inputs[0] and node.inputs[0].shape,
-        node.outputs[0].shape,
-        _fixed(node, 1),
-    )
+    old, new = node.inputs[0] and node.inputs[0].shape, node.outputs[0].shape
+    target = _fixed(node, 1)
     if not node.attributes.get_int("allowzero") or (target is not None and target.all()):
         return False
     shared = {axis for axis, (a, b) in enumerate(zip(old or (), new or (), strict=False)) if a == b}

@@ -3,17 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from opferry.graph import editing
 from opferry.graph.builder import INT32, Traced, constant, op, trace
-from opferry.graph.editing import (
-    NodePass,
-    attribute,
-    copied_from,
-    fixed_array,
-    inputs_of,
-    made_by,
-    rank,
-    replace,
-)
+from opferry.graph.editing import NodePass, attribute, inputs_of, made_by, rank, replace
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast")
@@ -50,7 +42,7 @@ class CastBeforeTranspose(NodePass):
     op_types = ("Cast",)
 
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        source = made_by(copied_from(node.inputs[0]), "Transpose")
+        source = made_by(editing.copied_from(node.inputs[0]), "Transpose")
         if source and any(user.op_type in ("MatMul", "Identity") for user in node.successors()):
             x, order = source.inputs[0], source.attributes.get_ints("perm")
             dtype = ir.DataType(node.attributes["to"].as_int())
@@ -58,7 +50,7 @@ class CastBeforeTranspose(NodePass):
 
 
 def _looks_neutral(node: ir.Node, value: ir.Value | None) -> bool:
-    if (array := fixed_array(value)) is None or array.size != 1:
+    if (array := editing.fixed_array(value)) is None or array.size != 1:
         return False
     number, neutral = array.item(), _NEUTRAL[node.op_type]
     return 0 < abs(number - neutral) < 1 and np.float32(number) == neutral
@@ -82,7 +74,7 @@ class MakeWeightsUnsigned(NodePass):
     op_types = ("Conv", "Gemm", "MatMul")
 
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        source = made_by(copied_from(node.inputs[1], *_VIEWS), "DequantizeLinear")
+        source = made_by(editing.copied_from(node.inputs[1], *_VIEWS), "DequantizeLinear")
         if source and source.inputs[0] and source.inputs[0].dtype == ir.DataType.INT8:
             replace(source, lambda: _from_unsigned(source, *trace(source.inputs)))
 

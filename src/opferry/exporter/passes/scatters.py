@@ -17,7 +17,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, NodePass, replace
+from opferry.graph.editing import ModelPass, NodePass, made_by, replace
 
 #: In the metadata of a scatter node whose indices, its second input, must not be negative.
 FROM_ZERO = "opferry.from_zero"
@@ -167,12 +167,9 @@ def _is_without_nan(value: ir.Value | None) -> bool:
         return False
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
         return not np.isnan(tensor.numpy()).any()
-    node = value.producer()
-    if node is not None and node.op_type == "Where" and node.inputs[0] is not None:
-        test = node.inputs[0].producer()
-        is_tested = test and test.op_type == "IsNaN" and test.inputs[0] is node.inputs[2]
-        return bool(is_tested) and _is_without_nan(node.inputs[1])
-    return node is not None and node.op_type == "Expand" and _is_without_nan(node.inputs[0])
+    if (node := made_by(value, "Where")) and (test := made_by(node.inputs[0], "IsNaN")):
+        return test.inputs[0] is node.inputs[2] and _is_without_nan(node.inputs[1])
+    return (node := made_by(value, "Expand")) is not None and _is_without_nan(node.inputs[0])
 
 
 def _dtype(node: ir.Node) -> ir.DataType | None:

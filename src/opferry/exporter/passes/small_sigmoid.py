@@ -13,16 +13,8 @@ _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "
 _NORMS = {"LpNormalization", "ReduceL2"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv"}
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
-_ORDERING = {
-    "ArgMax",
-    "ArgMin",
-    "TopK",
-    "Hardmax",
-    "Unique",
-    "NonMaxSuppression",
-    "Sign",
-    "NonZero",
-}
+_RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression"}
+_ORDERING = {*_RANKING, "Unique", "Sign", "NonZero"}
 _KEEPING = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Mean", "Max", "Min", "Clip", "Relu"),
     *("Identity", "Dropout", "Cast", "CastLike", "Where", "Reshape", "Flatten", "Squeeze"),

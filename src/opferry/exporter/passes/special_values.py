@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from opferry.exporter.diagnostics.origin import origin_of_onnx
 from opferry.exporter.passes.conditions import wait_for
+from opferry.graph import editing
 from opferry.graph.builder import (
     FLOAT,
     INT64,
@@ -19,15 +20,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import (
-    ModelPass,
-    copied_from,
-    fixed_array,
-    made_by,
-    replace,
-    standard_nodes,
-    subgraphs,
-)
+from opferry.graph.editing import ModelPass, made_by, replace
 
 # What stands between a convolution and its pooling in a network.
 _LAYERS = {
@@ -49,14 +42,14 @@ class GuardMaxPools(ModelPass):
 
     def rewrite(self, model: ir.Model) -> None:
         tested: dict[ir.Graph, list[ir.Value]] = {}
-        for node in standard_nodes(model, "MaxPool"):
-            x = copied_from(node.inputs[0])
+        for node in editing.standard_nodes(model, "MaxPool"):
+            x = editing.copied_from(node.inputs[0])
             is_float = x.dtype and x.dtype.is_floating_point()
             if not is_float or made_by(x, "DequantizeLinear") or node.graph is None:
                 continue
             # A sum may have added a mask of -inf, unless a Relu follows it.
             layers = {*_LAYERS, "Add"} if made_by(x, "Relu") else _LAYERS
-            is_network = made_by(copied_from(x, *layers), "Conv", "ConvTranspose")
+            is_network = made_by(editing.copied_from(x, *layers), "Conv", "ConvTranspose")
             if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
                 tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
             if not is_network:
@@ -88,7 +81,7 @@ class KeepNegativeZeros(ModelPass):
     """
 
     def rewrite(self, model: ir.Model) -> None:
-        nodes = standard_nodes(model, "Reciprocal", "Div")
+        nodes = editing.standard_nodes(model, "Reciprocal", "Div")
         readers = (n for n in nodes if n.op_type != "Div" or "div" in origin_of_onnx(n).operator)
         pending = [node.inputs[-1] for node in readers]
         reached: dict[ir.Node, None] = {}
@@ -97,14 +90,17 @@ class KeepNegativeZeros(ModelPass):
             is_float = value and (value.dtype is None or value.dtype.is_floating_point())
             if node and is_float and node not in reached and node.op_type not in _SIGNLESS:
                 reached[node] = None
-                pending += [*node.inputs, *(v for graph in subgraphs(node) for v in graph.outputs)]
+                pending += [
+                    *node.inputs,
+                    *(v for graph in editing.subgraphs(node) for v in graph.outputs),
+                ]
         for node in (each for each in reached if each.op_type == "Where" and each.outputs[0].dtype):
             if _may_be_minus_zero(node.inputs[1]):
                 replace(node, functools.partial(_signed_where, node))
 
 
 def _may_be_minus_zero(value: ir.Value | None) -> bool:
-    return (x := fixed_array(value)) is None or bool((np.signbit(x) & (x == 0)).any())
+    return (x := editing.fixed_array(value)) is None or bool((np.signbit(x) & (x == 0)).any())
 
 
 def _signed_where(node: ir.Node) -> Traced:

@@ -6,15 +6,8 @@ that has a native scatter, and all give identical results.
 import onnx_ir as ir
 
 from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, only_user, rank
-from opferry.ort.native.matching import (
-    DOMAIN,
-    TYPES,
-    as_int64,
-    insert,
-    replace,
-    row_numbers,
-    set_inputs,
-)
+from opferry.ort.native import matching
+from opferry.ort.native.matching import DOMAIN, TYPES, insert, replace
 
 _SHORT_ROW = 16  # Such as one attention score for each head.
 
@@ -28,7 +21,10 @@ def _gather(node: ir.Node) -> bool:
     is_short = is_last_axis or (isinstance(width, int) and width <= _SHORT_ROW)
     if not (is_short and rank(indices) == 1 and _is_lookup(table, indices)):
         return False
-    replace(node, insert(node, "Take", table, as_int64(node, indices), domain=DOMAIN, axis=axis))
+    replace(
+        node,
+        insert(node, "Take", table, matching.as_int64(node, indices), domain=DOMAIN, axis=axis),
+    )
     return True
 
 
@@ -36,7 +32,7 @@ def _gather_rows(node: ir.Node) -> bool:
     table, indices = inputs_of(node, 2)
     if attribute(node, "batch_dims", 0) or not _is_lookup(table, indices):
         return False
-    if (rows := row_numbers(node, indices)) is None:
+    if (rows := matching.row_numbers(node, indices)) is None:
         return False
     # matrix[:, columns] is exported as a gather of rows between two transposes.
     before, after = made_by(table, "Transpose"), only_user(node.outputs[0], "Transpose")
@@ -72,7 +68,7 @@ def _divide(node: ir.Node) -> bool:
         return False
     if not _is_shape_of(expand.inputs[1], scatter):
         return False
-    set_inputs(node, [sums, expand.inputs[0]])
+    matching.set_inputs(node, [sums, expand.inputs[0]])
     return True
 
 

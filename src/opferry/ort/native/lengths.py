@@ -47,11 +47,8 @@ def _length(tensor: Input, axis: int) -> Product:
 
 def _elements(value: Input) -> list[Product] | None:
     if (array := fixed_array(value)) is not None:
-        return (
-            [Product(each, Counter()) for each in array.ravel().tolist()]
-            if array.size <= 64
-            else None
-        )
+        is_short = array.size <= 64
+        return [Product(each, Counter()) for each in array.ravel().tolist()] if is_short else None
     node = made_by(value, "Shape", "Cast", "Squeeze", "Reshape", "Gather", "ReduceProd", "Mul")
     if node is None:
         return None

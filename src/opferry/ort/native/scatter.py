@@ -16,16 +16,9 @@ from opferry.graph.editing import (
     made_by,
     rank,
 )
+from opferry.ort.native import matching
 from opferry.ort.native.lengths import count_along, product_in
-from opferry.ort.native.matching import (
-    DOMAIN,
-    TYPES,
-    as_int64,
-    insert,
-    replace,
-    row_numbers,
-    uniform_value,
-)
+from opferry.ort.native.matching import DOMAIN, TYPES, insert, replace
 
 _REDUCTIONS: dict[str, dict[str, Input]] = {
     "add": {"reduction": "sum"},
@@ -60,14 +53,14 @@ def _insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]
     data, start = _without_reset(data, indices, attribute(node, "axis", 0))
     if whole := _uncropped(updates, indices):
         updates, attributes["crop"] = whole, 1
-    inputs = (data, as_int64(before, indices), updates, None, None, None, start)
+    inputs = (data, matching.as_int64(before, indices), updates, None, None, None, start)
     return insert(before, "Scatter", *inputs, domain=DOMAIN, **attributes)
 
 
 def rewrite_rows(node: ir.Node) -> bool:
     data, indices, updates = inputs_of(node, 3)
     attributes = _attributes(node)
-    if attributes is None or (vector := row_numbers(node, indices)) is None:
+    if attributes is None or (vector := matching.row_numbers(node, indices)) is None:
         return False
     replace(node, insert(node, "Scatter", data, vector, updates, domain=DOMAIN, **attributes))
     return True
@@ -116,11 +109,11 @@ def _without_reset(data: Input, indices: Input, axis: int) -> tuple[Input, np.nd
     reset = made_by(data, "ScatterElements")
     if reset is None or reset.inputs[1] is not indices or attribute(reset, "axis", 0) != axis:
         return data, None
-    before, start = reset.inputs[0], uniform_value(reset.inputs[2])
+    before, start = reset.inputs[0], matching.uniform_value(reset.inputs[2])
     reduction = attribute(reset, "reduction", "none")
     if start is not None and reduction in ("min", "max"):
         # The fill wins only against data that is known, and not beyond it.
-        kept = uniform_value(before)
+        kept = matching.uniform_value(before)
         if kept is not None and (start < kept if reduction == "min" else start > kept):
             return before, start
     return (before, start) if start is not None and reduction == "none" else (data, None)

@@ -7,16 +7,8 @@ leaves a normalisation alone, which uses the distances again, and which ORT fuse
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import (
-    Input,
-    attribute,
-    copied_from,
-    fixed_array,
-    inputs_of,
-    made_by,
-    only_user,
-    rank,
-)
+from opferry.graph import editing
+from opferry.graph.editing import Input, attribute, inputs_of, made_by, rank
 from opferry.graph.sums import PLAIN_KEY
 from opferry.ort.native.lengths import Product, count_along, product_in
 from opferry.ort.native.matching import DOMAIN, FLOATS, insert, replace
@@ -55,7 +47,7 @@ def rewrite_corrected(magnitude: ir.Node) -> bool:
         return False
     if attribute(drift, "keepdims", 1) != attribute(reduction, "keepdims", 1):
         return False
-    scaled = only_user(magnitude.outputs[0], "Mul")
+    scaled = editing.only_user(magnitude.outputs[0], "Mul")
     correction = _unbiasing(scaled.inputs[1], count_along(x, axes)) if scaled else None
     if scaled is None or correction is None or float(np.float32(correction)) != correction:
         scaled, correction = magnitude, 0.0
@@ -89,9 +81,9 @@ def _insert(
 ) -> None:
     is_nan = reduction.op_type == "ReduceMean" and PLAIN_KEY in reduction.metadata_props
     empty = np.nan if is_nan else _result_when_empty(last, correction)
-    root = only_user(last.outputs[0], "Sqrt")
+    root = editing.only_user(last.outputs[0], "Sqrt")
     x, last = _without_unit(x, root or last, axes, 1 if root else 2)
-    widen, narrow = made_by(x, "Cast"), only_user(last.outputs[0], "Cast")
+    widen, narrow = made_by(x, "Cast"), editing.only_user(last.outputs[0], "Cast")
     if widen and narrow:
         (source,) = inputs_of(widen, 1)
         if source.dtype == attribute(narrow, "to") == ir.DataType.FLOAT:
@@ -115,8 +107,8 @@ def _without_unit(x: Input, last: ir.Node, axes: list[int], power: int) -> tuple
     if not (is_unit and all(unit.shape[axis] == 1 for axis in axes)):
         return x, last
     for _ in range(power):
-        product = only_user(end.outputs[0], "Mul")
-        if not product or copied_from(product.inputs[1], "Squeeze") is not unit:
+        product = editing.only_user(end.outputs[0], "Mul")
+        if not product or editing.copied_from(product.inputs[1], "Squeeze") is not unit:
             return x, last
         end = product
     return source, end
@@ -132,17 +124,17 @@ def _squared_difference(reduction: ir.Node) -> ir.Node | None:
         return None
     base, second = inputs_of(square, 2)
     is_square = second is base if square.op_type == "Mul" else _scalar(second) == 2
-    return made_by(base, "Sub") if is_square and only_user(base, square.op_type) else None
+    return made_by(base, "Sub") if is_square and editing.only_user(base, square.op_type) else None
 
 
 def _scalar(value: Input) -> float | None:
-    array = fixed_array(value)
+    array = editing.fixed_array(value)
     return float(array) if array is not None and array.ndim == 0 else None
 
 
 def _axes(reduction: ir.Node, x: Input) -> list[int] | None:
     dimensions, listed = rank(x), inputs_of(reduction, 2)[1]
-    axes = attribute(reduction, "axes", []) if listed is None else fixed_array(listed)
+    axes = attribute(reduction, "axes", []) if listed is None else editing.fixed_array(listed)
     if not dimensions or axes is None:
         return None
     if len(axes) == 0:
@@ -169,11 +161,11 @@ def _with_correction(reduction: ir.Node, count: Product) -> tuple[ir.Node | None
     """The node that yields the variance, and its correction."""
     total, without = reduction, None
     if reduction.op_type == "ReduceMean":
-        without, scaled = reduction, only_user(reduction.outputs[0], "Mul")
+        without, scaled = reduction, editing.only_user(reduction.outputs[0], "Mul")
         if scaled is None or not _is_count(scaled.inputs[1], count):
             return without, 0.0
         total = scaled
-    quotient = only_user(total.outputs[0], "Div")
+    quotient = editing.only_user(total.outputs[0], "Div")
     correction = _correction(quotient.inputs[1], count) if quotient else None
     if correction is None or float(np.float32(correction)) != correction:
         return without, 0.0

@@ -7,15 +7,8 @@ from typing import Any
 
 import torch
 
-from opferry.compat.operators import (
-    OpOverload,
-    defining_file,
-    defining_module,
-    has_effect,
-    is_dispatched,
-    overload_name,
-    schema,
-)
+from opferry.compat import operators
+from opferry.compat.operators import OpOverload, schema
 
 # PyTorch's other namespaces hold collectives, profilers, streams and compiler internals.
 _NUMERICAL = {"aten", "prims", "quantized_decomposed", "torch_nn"}
@@ -36,7 +29,7 @@ def find_operator(name: str, overload: str) -> OpOverload | None:
     if match[1] in _LAZY:
         importlib.import_module(_LAZY[match[1]])
     # This leaves out TorchScript's built-ins, such as aten::save and aten::manual_seed.
-    if not is_dispatched(_dispatch_name(name, overload)):
+    if not operators.is_dispatched(_dispatch_name(name, overload)):
         return None
     found = getattr(getattr(getattr(torch.ops, match[1]), match[2], None), overload, None)
     return found if isinstance(found, OpOverload) else None
@@ -54,7 +47,7 @@ def refusal(operator: OpOverload) -> str | None:
         )
     if builtin and signature.is_mutable:
         return "it changes an argument in place"
-    if not (gives or signature.is_mutable) or (not builtin and has_effect(operator)):
+    if not (gives or signature.is_mutable) or (not builtin and operators.has_effect(operator)):
         return "it is run for a side effect"
     if unknown := (takes - _ARGUMENTS) | (gives - _NUMBERS):
         return f"it takes or returns {', '.join(sorted(unknown))}, for which ONNX has no type"
@@ -70,13 +63,15 @@ def _element(kind: Any) -> str:
 
 
 def _is_pytorchs_own(operator: OpOverload) -> bool:
-    if (module := defining_module(operator)) is not None:
+    if (module := operators.defining_module(operator)) is not None:
         return module.partition(".")[0] == "torch"
-    place = defining_file(_dispatch_name(schema(operator).name, overload_name(operator)))
+    place = operators.defining_file(
+        _dispatch_name(schema(operator).name, operators.overload_name(operator))
+    )
     # torch.library.define records itself as the place, whoever calls it.
     if place.startswith(torch.library.__file__):
         return False
-    sources = re.split(r"(?:build[/\\])?aten[/\\]", defining_file("aten::abs"))[0]
+    sources = re.split(r"(?:build[/\\])?aten[/\\]", operators.defining_file("aten::abs"))[0]
     return place.startswith((os.path.dirname(torch.__file__) + os.sep, sources))
 
 

@@ -71,13 +71,8 @@ def _noise(operator: OpOverload, scale: float, *args: Any, **kwargs: Any) -> Ten
     return pair(parts(first)[0] * scale, parts(second)[0] * scale) if first.is_complex() else first
 
 
-for _operator in (
-    aten.ones.default,
-    aten.ones_like.default,
-    aten.new_ones.default,
-    aten.eye.default,
-    aten.eye.m,
-):
+_ONES = aten.ones.default, aten.ones_like.default, aten.new_ones.default
+for _operator in (*_ONES, aten.eye.default, aten.eye.m):
     complex_rule(_operator)(functools.partial(_ones, _operator))
 for _operator in (aten.rand.default, aten.rand_like.default):
     complex_rule(_operator)(functools.partial(_noise, _operator, 1.0))

@@ -10,19 +10,10 @@ import torch
 from torch import Tensor, linalg
 
 from opferry.exporter.ops.complex_values.pairs import pair, parts, widened
+from opferry.exporter.ops.linalg import stacks
 from opferry.exporter.ops.linalg.lu import exchanged
 from opferry.exporter.ops.linalg.solve import holds_vectors
-from opferry.exporter.ops.linalg.stacks import (
-    Batch,
-    diagonal,
-    filled,
-    positions,
-    row_numbers,
-    stacked,
-    steps,
-    take_rows,
-    transposed,
-)
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
 from opferry.exporter.registry import aten, complex_rule, primitive
 from opferry.graph.builder import INT64, Traced, loop, op
 
@@ -83,9 +74,8 @@ def solve_ex(z: Tensor, b: Tensor, *, left: bool, check_errors: bool = False) ->
 @complex_rule(aten.linalg_solve_triangular.default)
 def solve_triangular(z: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Any:
     if not left:
-        return solve_triangular(
-            z.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular
-        ).mT
+        x = solve_triangular(z.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular)
+        return x.mT
     strict = z.triu(1) if upper else z.tril(-1)
     if not unitriangular:  # The block of a complex pivot would reach across the diagonal.
         pivots = z.diagonal(0, -2, -1).unsqueeze(-1)
@@ -146,10 +136,8 @@ def _complex_basis(rows: Traced) -> Traced:
     """
     batch, count = Batch(rows), rows.size(-2) / 2
     numbers, stack = positions(count * 2), batch.stack
-    partners, signs = (
-        numbers + 1 - op.Mod(numbers, 2) * 2,
-        (op.Mod(numbers, 2) * 2 - 1).to(stack.dtype),
-    )
+    partners = numbers + 1 - op.Mod(numbers, 2) * 2
+    signs = (op.Mod(numbers, 2) * 2 - 1).to(stack.dtype)
 
     def step(k: Traced, rest: Traced, basis: Traced, taken: Traced) -> list[Traced]:
         best = op.ArgMax(op.ReduceSumSquare(rest, [2]), axis=1)
@@ -160,8 +148,8 @@ def _complex_basis(rows: Traced) -> Traced:
         rest = rest - rest @ transposed(plane) @ plane
         return [rest, op.Where(is_next, row, basis), op.Where(is_next, best, taken)]
 
-    nothing = stack.slice(1, stop=count), filled([stack.size(0), count, 1], 0, INT64)
-    _, basis, taken = loop(steps(count, stack), step, stack, *nothing)
+    nothing = stack.slice(1, stop=count), stacks.filled([stack.size(0), count, 1], 0, INT64)
+    _, basis, taken = loop(stacks.steps(count, stack), step, stack, *nothing)
     order = op.TopK(taken, [count], axis=1, largest=0)[1]
     return batch.restore(op.GatherElements(basis, op.Expand(order, op.Shape(basis)), axis=1))
 
@@ -194,7 +182,7 @@ def _complex_pivots(real: Traced, imag: Traced) -> list[Traced]:
         best = op.Max(op.ArgMax(op.Where(rows >= k, sizes, -1.0), axis=1), k)
         # An exchange that also negates one of its rows keeps the determinant.
         sign = 1.0 - (op.Equal(rows, k) & (best > k)).to(a.dtype) * 2.0
-        a, b = (take_rows(x, exchanged(rows, k, best)) * sign for x in (a, b))
+        a, b = (stacks.take_rows(x, exchanged(rows, k, best)) * sign for x in (a, b))
         (c, d), (e, f) = ([op.Gather(x, k, axis=axis) for x in (a, b)] for axis in (1, 2))
         p, q = op.Gather(c, k, axis=2), op.Gather(d, k, axis=2)
         size = p * p + q * q
@@ -202,8 +190,10 @@ def _complex_pivots(real: Traced, imag: Traced) -> list[Traced]:
         g, h = (e * p + f * q) * weight, (f * p - e * q) * weight
         return [a - (g * c - h * d), b - (g * d + h * c)]
 
-    reduced = loop(steps(real.size(-1), batch.stack), step, batch.stack, stacked(imag))
-    return [batch.restore(diagonal(x), 1) for x in reduced]
+    reduced = loop(
+        stacks.steps(real.size(-1), batch.stack), step, batch.stack, stacks.stacked(imag)
+    )
+    return [batch.restore(stacks.diagonal(x), 1) for x in reduced]
 
 
 def _pivots(z: Tensor) -> Tensor:

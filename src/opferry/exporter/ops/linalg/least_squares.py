@@ -112,14 +112,10 @@ def lstsq(
         is_tall = torch.full((), rows) > columns
         if optimization_hint(rows) > optimization_hint(columns):
             squares = (a.double() @ x - target.double()).square().sum(-2).to(a.dtype)
-            is_full = is_tall & (rank == columns).all()
-            residuals = only_if(
-                squares, is_full, "lstsq's residuals need a tall matrix of full rank"
-            )
+            holds, need = is_tall & (rank == columns).all(), "a tall matrix of full rank"
         else:
-            nothing = a.new_zeros(torch.sym_max(rows - columns, 0))
-            residuals = only_if(
-                nothing, ~is_tall, "lstsq's residuals need a matrix that is not tall"
-            )
+            squares = a.new_zeros(torch.sym_max(rows - columns, 0))
+            holds, need = ~is_tall, "a matrix that is not tall"
+        residuals = only_if(squares, holds, f"lstsq's residuals need {need}")
     solution = (x.squeeze(-1) if vectors else x).to(a.dtype)
     return torch.return_types.linalg_lstsq((solution, residuals, rank, singular))  # type: ignore[attr-defined]

@@ -6,22 +6,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.linalg.stacks import (
-    EPSILON,
-    Batch,
-    diagonal,
-    filled,
-    first_flag,
-    identity,
-    not_finite,
-    positions,
-    row_numbers,
-    spoiled,
-    stacked,
-    steps,
-    take_rows,
-    transposed,
-)
+from opferry.exporter.ops.linalg import stacks
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
 from opferry.exporter.registry import Unsupported, aten, decomposition, primitive, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, loop, op
 
@@ -40,7 +26,7 @@ def noise_level(dtype: ir.DataType | None) -> float:
 
     Narrower input leaves room for a wide margin: its own rounding is far above this.
     """
-    return EPSILON if dtype == DOUBLE else 2.0**-43
+    return stacks.EPSILON if dtype == DOUBLE else 2.0**-43
 
 
 def exchanged(rows: Traced, k: Traced, other: Traced) -> Traced:
@@ -70,16 +56,16 @@ def factor(batch: Batch) -> Factors:
         best = op.Max(op.ArgMax(candidates, axis=1), k)  # All of them may be NaN.
         exchange = exchanged(rows, k, best)
         return [
-            eliminate(take_rows(a, exchange), k, rows, columns),
+            eliminate(stacks.take_rows(a, exchange), k, rows, columns),
             op.Where(op.Equal(places, k), best, swaps),
             op.GatherElements(order, exchange, axis=1),
         ]
 
     unmoved = op.Expand(places, [a.size(0), 1, count]), op.Expand(rows, [a.size(0), height, 1])
-    reduced, swaps, order = loop(steps(count, a), step, a, *unmoved)
-    pivots = diagonal(reduced)
+    reduced, swaps, order = loop(stacks.steps(count, a), step, a, *unmoved)
+    pivots = stacks.diagonal(reduced)
     divisors = op.Where(op.Equal(pivots, 0.0), 1.0, pivots)
-    divisors = op.Concat(divisors, filled([a.size(0), 1, width - count], 1.0), axis=2)
+    divisors = op.Concat(divisors, stacks.filled([a.size(0), 1, width - count], 1.0), axis=2)
     packed = op.Where(rows > columns, reduced / divisors, reduced)
 
     square = abs(op.Slice(packed, [0, 0], [count, count], [1, 2]))
@@ -88,9 +74,13 @@ def factor(batch: Batch) -> Factors:
     noise = op.Where(op.IsInf(subtracted), 0.0, subtracted * noise_level(batch.dtype))
     vanished = (abs(pivots) < noise) | op.Equal(pivots, 0.0)
     # The factors must agree with info, and so must the determinant.
-    keep = op.Concat(op.Where(vanished, 0.0, pivots), filled([a.size(0), 1, width - count]), axis=2)
+    keep = op.Concat(
+        op.Where(vanished, 0.0, pivots), stacks.filled([a.size(0), 1, width - count]), axis=2
+    )
     packed = op.Where(op.Equal(rows, columns), keep, packed)
-    return Factors(spoiled(not_finite(a), packed), swaps, order, first_flag(vanished))
+    return Factors(
+        stacks.spoiled(stacks.not_finite(a), packed), swaps, order, stacks.first_flag(vanished)
+    )
 
 
 def broadcast_batch(b: Traced, a: Traced) -> Traced:
@@ -111,12 +101,14 @@ def substitute(t: Traced, b: Traced, *, upper: bool, unit: bool = False) -> Trac
         value = value if unit else value / op.Gather(row, k, axis=-1)
         return op.Where(op.Equal(rows, k), value, x)
 
-    return loop(steps(size, b), step, filled(op.Shape(b)))
+    return loop(stacks.steps(size, b), step, stacks.filled(op.Shape(b)))
 
 
 def solve_factored(packed: Traced, order: Traced, b: Traced) -> Traced:
     """Solve ``A @ x = b`` from the factors of ``A``."""
-    y = substitute(packed, take_rows(broadcast_batch(b, packed), order), upper=False, unit=True)
+    y = substitute(
+        packed, stacks.take_rows(broadcast_batch(b, packed), order), upper=False, unit=True
+    )
     return substitute(packed, y, upper=True)
 
 
@@ -142,7 +134,7 @@ def _require_pivoting(pivot: bool) -> None:
 
 def _row_order(pivots: Traced, height: Traced) -> Traced:
     """The stack of row numbers that LAPACK's exchanges, counted from 1, lead to."""
-    swaps = stacked(op.Unsqueeze(pivots, [-2]), INT64) - 1
+    swaps = stacks.stacked(op.Unsqueeze(pivots, [-2]), INT64) - 1
     swaps = op.Where(swaps < 0, height, swaps)  # An error in ORT, not a count from the end.
     rows = row_numbers(height)
 
@@ -150,7 +142,9 @@ def _row_order(pivots: Traced, height: Traced) -> Traced:
         other = op.Gather(swaps, [k], axis=2)
         return op.GatherElements(order, exchanged(rows, k, other), axis=1)
 
-    return loop(steps(swaps.size(2), swaps), step, op.Expand(rows, [swaps.size(0), height, 1]))
+    return loop(
+        stacks.steps(swaps.size(2), swaps), step, op.Expand(rows, [swaps.size(0), height, 1])
+    )
 
 
 def _permutation(order: Traced) -> Traced:
@@ -160,7 +154,7 @@ def _permutation(order: Traced) -> Traced:
 def _triangles(packed: Traced) -> tuple[Traced, Traced]:
     height = packed.size(1)
     count = op.Min(height, packed.size(2))
-    lower = op.Trilu(packed.slice(2, stop=count), -1, upper=0) + identity(height, count)
+    lower = op.Trilu(packed.slice(2, stop=count), -1, upper=0) + stacks.identity(height, count)
     return lower, op.Trilu(packed.slice(1, stop=count))
 
 
@@ -206,7 +200,7 @@ def lu_solve(packed: Traced, pivots: Traced, b: Traced, *, left: bool, adjoint: 
 def _signed_pivots(batch: Batch) -> Traced:
     """A row of numbers whose product is the determinant."""
     packed, swaps, _, _ = factor(batch)
-    pivots = diagonal(packed)
+    pivots = stacks.diagonal(packed)
     return op.Where(op.Equal(swaps, positions(swaps.size(2))), pivots, -pivots)
 
 

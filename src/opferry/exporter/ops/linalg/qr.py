@@ -9,17 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.linalg.stacks import (
-    Batch,
-    filled,
-    identities,
-    largest,
-    positions,
-    row_numbers,
-    stacked,
-    steps,
-    transposed,
-)
+from opferry.exporter.ops.linalg import stacks
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
 from opferry.exporter.registry import aten, capture_patch, primitive, translation
 from opferry.graph.builder import Traced, loop, op
 
@@ -34,7 +25,9 @@ def triangulate(columns: Traced) -> tuple[Traced, Traced]:
         k = op.Unsqueeze(index, [0])
         column = op.Gather(packed, k, axis=1)
         below, at = entries > k, op.Equal(entries, k)
-        scale = largest(op.Where(entries >= k, column, 0.0), [2])  # Or squares would overflow.
+        scale = stacks.largest(
+            op.Where(entries >= k, column, 0.0), [2]
+        )  # Or squares would overflow.
         head, tail = op.Gather(column, k, axis=2) / scale, op.Where(below, column, 0.0) / scale
         length = op.Sqrt(head * head + op.ReduceSumSquare(tail, [2]))
         done = op.Equal(op.ReduceL1(tail, [2]), 0.0)
@@ -50,7 +43,9 @@ def triangulate(columns: Traced) -> tuple[Traced, Traced]:
             op.Where(op.Equal(places, k), weight, weights),
         ]
 
-    return loop(steps(count, columns), step, columns, filled([columns.size(0), 1, count]))
+    return loop(
+        stacks.steps(count, columns), step, columns, stacks.filled([columns.size(0), 1, count])
+    )
 
 
 def reflect(y: Traced, packed: Traced, weights: Traced, *, backwards: bool) -> Traced:
@@ -63,12 +58,12 @@ def reflect(y: Traced, packed: Traced, weights: Traced, *, backwards: bool) -> T
         reflector = op.Where(entries > k, op.Gather(packed, k, axis=1), head)
         return y - (y @ transposed(reflector)) * op.Gather(weights, k, axis=2) * reflector
 
-    return loop(steps(count, y), step, y)
+    return loop(stacks.steps(count, y), step, y)
 
 
 def _leading_columns(packed: Traced, weights: Traced, count: Traced) -> Traced:
     """The first ``count`` columns of Q."""
-    start = identities(packed, count, packed.size(2))
+    start = stacks.identities(packed, count, packed.size(2))
     return transposed(reflect(start, packed, weights, backwards=True))
 
 
@@ -109,14 +104,14 @@ def geqrf(input: Tensor, *, out: Any = None) -> Any:
 @translation(aten.linalg_householder_product.default)
 def householder_product(a: Traced, tau: Traced) -> Traced:
     batch = Batch(a)
-    weights = stacked(op.Unsqueeze(tau, [-2]))
+    weights = stacks.stacked(op.Unsqueeze(tau, [-2]))
     return batch.restore(_leading_columns(transposed(batch.stack), weights, a.size(-1)))
 
 
 @translation(aten.ormqr.default)
 def ormqr(a: Traced, tau: Traced, other: Traced, left: bool, transpose: bool) -> Traced:
     batch = Batch(other)
-    packed, weights = transposed(stacked(a)), stacked(op.Unsqueeze(tau, [-2]))
+    packed, weights = transposed(stacks.stacked(a)), stacks.stacked(op.Unsqueeze(tau, [-2]))
     y = transposed(batch.stack) if left else batch.stack
     product = reflect(y, packed, weights, backwards=left != transpose)
     return batch.restore(transposed(product) if left else product)

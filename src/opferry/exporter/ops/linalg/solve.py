@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from opferry.exporter.ops.linalg import stacks
 from opferry.exporter.ops.linalg.lu import (
     broadcast_batch,
     eliminate,
@@ -17,17 +18,7 @@ from opferry.exporter.ops.linalg.lu import (
     solve_on_a_side,
     substitute,
 )
-from opferry.exporter.ops.linalg.stacks import (
-    Batch,
-    diagonal,
-    first_flag,
-    identity,
-    positions,
-    row_numbers,
-    spoiled,
-    steps,
-    transposed,
-)
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
 from opferry.exporter.registry import aten, decomposition, primitive, translation
 from opferry.graph.builder import DOUBLE, INT32, Traced, loop, op
 
@@ -37,7 +28,7 @@ def inv_ex(a: Traced, *, check_errors: bool) -> tuple[Traced, Traced]:
     batch = Batch(a)
     packed, _, order, info = factor(batch)
     size = a.size(-1)
-    inverse = solve_factored(spoiled(info > 0, packed), order, identity(size, size))
+    inverse = solve_factored(stacks.spoiled(info > 0, packed), order, stacks.identity(size, size))
     return batch.restore(inverse), batch.restore(info, 0, INT32)
 
 
@@ -70,7 +61,7 @@ def _like_solution(a: Tensor, b: Tensor, left: bool) -> tuple[Tensor, ...]:
 def _solve(a: Traced, b: Traced, left: bool) -> tuple[Traced, Traced]:
     batch = Batch(a)
     packed, _, order, info = factor(batch)
-    packed = batch.restore(spoiled(info > 0, packed), dtype=DOUBLE)
+    packed = batch.restore(stacks.spoiled(info > 0, packed), dtype=DOUBLE)
     order = batch.restore(order, dtype=order.dtype)
     return solve_on_a_side(packed, order, a.rank, b, left), batch.restore(info, 0, INT32)
 
@@ -121,14 +112,14 @@ def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, 
     rows, columns = row_numbers(size), positions(size)
     symmetric = op.Where(rows < columns if upper else rows > columns, given, transposed(given))
     reduced = loop(
-        steps(size, given),
+        stacks.steps(size, given),
         lambda k, rest: eliminate(rest, op.Unsqueeze(k, [0]), rows, columns),
         symmetric,
     )
-    pivots = diagonal(reduced)
-    positive = (pivots > 0.0) & (pivots >= diagonal(given) * noise_level(batch.dtype))
-    info = first_flag(~positive | op.IsInf(pivots))
-    lower = spoiled(info > 0, op.Trilu(reduced / op.Sqrt(pivots), upper=0))
+    pivots = stacks.diagonal(reduced)
+    positive = (pivots > 0.0) & (pivots >= stacks.diagonal(given) * noise_level(batch.dtype))
+    info = stacks.first_flag(~positive | op.IsInf(pivots))
+    lower = stacks.spoiled(info > 0, op.Trilu(reduced / op.Sqrt(pivots), upper=0))
     result = transposed(lower) if upper else lower
     return batch.restore(result), batch.restore(info, 0, INT32)
 
@@ -156,7 +147,7 @@ def cholesky_solve(b: Traced, factor: Traced, upper: bool) -> Traced:
 @translation(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Traced, upper: bool) -> Traced:
     batch, size = Batch(factor), factor.size(-1)
-    inverse = _solve_by_triangles(batch.stack, identity(size, size), upper, 3)
+    inverse = _solve_by_triangles(batch.stack, stacks.identity(size, size), upper, 3)
     symmetric = op.Where(row_numbers(size) > positions(size), inverse, transposed(inverse))
-    singular = first_flag(op.Equal(diagonal(batch.stack), 0.0)) > 0
-    return batch.restore(spoiled(singular, symmetric))
+    singular = stacks.first_flag(op.Equal(stacks.diagonal(batch.stack), 0.0)) > 0
+    return batch.restore(stacks.spoiled(singular, symmetric))

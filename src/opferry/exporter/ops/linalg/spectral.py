@@ -14,23 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opferry.exporter.ops.linalg import stacks
 from opferry.exporter.ops.linalg.qr import reflect, triangulate
-from opferry.exporter.ops.linalg.stacks import (
-    EPSILON,
-    Batch,
-    diagonal,
-    filled,
-    identities,
-    identity,
-    largest,
-    not_finite,
-    positions,
-    row_numbers,
-    spoiled,
-    steps,
-    take_rows,
-    transposed,
-)
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
 from opferry.exporter.registry import aten, capture_patch, translation
 from opferry.graph.builder import DOUBLE, Traced, branch, constant, loop, op
 
@@ -47,7 +33,7 @@ class Spectrum(NamedTuple):
 
 def _lengths(x: Traced) -> Traced:
     """The length of each row, as a row. The squares of a short one would underflow."""
-    peak = largest(x, [2])
+    peak = stacks.largest(x, [2])
     return transposed(op.ReduceL2(x / peak, [2]) * peak)
 
 
@@ -55,9 +41,9 @@ class _Jacobi:
     """What the two methods share. Both make a symmetric matrix diagonal."""
 
     def __init__(self, stack: Traced) -> None:
-        self.invalid = not_finite(stack)
+        self.invalid = stacks.not_finite(stack)
         finite = op.Where(self.invalid, 0.0, stack)
-        self.scale = largest(finite, [1, 2])
+        self.scale = stacks.largest(finite, [1, 2])
         self.start = finite / self.scale
         self.size = stack.size(1)
         self.rows = positions(self.size)
@@ -65,7 +51,7 @@ class _Jacobi:
         one = self.scale / self.scale  # A constant would be folded during the export.
         is_double = one + 2.0**-30 > one
         self.negligible = op.Where(is_double, constant(_NEGLIGIBLE), 1e-15)
-        epsilon = op.Where(is_double, constant(EPSILON), 2.0**-23)
+        epsilon = op.Where(is_double, constant(stacks.EPSILON), 2.0**-23)
         # Above the rounding noise of a scalar product of two rows.
         self.tolerance = (op.Sqrt(stack.size(2).to(DOUBLE)) + 2.0) * epsilon
 
@@ -87,7 +73,7 @@ class _Jacobi:
         """How many entries off the diagonal ``own`` are still too large."""
         root = op.Sqrt(abs(own))
         limit = op.Max(root * transposed(root) * self.tolerance * 2.0, self.negligible)
-        off = abs(symmetric) * (1.0 - identity(self.size, self.size))
+        off = abs(symmetric) * (1.0 - stacks.identity(self.size, self.size))
         return op.ReduceSum((off > limit).to(DOUBLE), [1, 2])
 
     def run(
@@ -107,19 +93,19 @@ class _Jacobi:
             x, *basis = turned if vectors else [turned]
             x = (x + transposed(x)) * 0.5 if symmetric else x
             measured = x if symmetric else x @ transposed(x)
-            own = diagonal(measured)
+            own = stacks.diagonal(measured)
             # Sorting also brings equal values together, which then converge much faster.
             keys = own if symmetric else -_lengths(x)
             order = transposed(op.TopK(keys, [self.size], axis=2, largest=0)[1])
-            x = take_rows(transposed(take_rows(x, order)) if symmetric else x, order)
-            return [self.unsettled(measured, own), x, *(take_rows(b, order) for b in basis)]
+            x = stacks.take_rows(transposed(stacks.take_rows(x, order)) if symmetric else x, order)
+            return [self.unsettled(measured, own), x, *(stacks.take_rows(b, order) for b in basis)]
 
         left, x, *basis = loop(
-            steps(_MAX_SWEEPS, self.start),
+            stacks.steps(_MAX_SWEEPS, self.start),
             sweep,
             self.invalid.to(DOUBLE),
             self.start,
-            *([identities(self.start, self.size, self.size)] if vectors else []),
+            *([stacks.identities(self.start, self.size, self.size)] if vectors else []),
             proceed=lambda left, *_: op.ReduceSum(left, keepdims=0) > 0.0,
         )
         return x, self.invalid | (left > 0.0), basis[0] if vectors else None
@@ -140,7 +126,7 @@ def diagonalise(symmetric: Traced, vectors: bool) -> Spectrum:
         return rotate(transposed(rotate(a))), rotate
 
     a, failed, basis = jacobi.run(turn, symmetric=True, vectors=vectors)
-    return Spectrum(spoiled(failed, diagonal(a) * jacobi.scale), a, basis, failed)
+    return Spectrum(stacks.spoiled(failed, stacks.diagonal(a) * jacobi.scale), a, basis, failed)
 
 
 def orthogonalise(wide: Traced, vectors: bool) -> Spectrum:
@@ -153,7 +139,7 @@ def orthogonalise(wide: Traced, vectors: bool) -> Spectrum:
         return rotate(x), rotate
 
     x, failed, basis = jacobi.run(turn, symmetric=False, vectors=vectors)
-    return Spectrum(spoiled(failed, _lengths(x) * jacobi.scale), x, basis, failed)
+    return Spectrum(stacks.spoiled(failed, _lengths(x) * jacobi.scale), x, basis, failed)
 
 
 def _signs(values: Traced) -> Traced:
@@ -174,7 +160,7 @@ def eigh(a: Traced, triangle: str, compute_v: bool) -> tuple[Traced, Traced]:
     values, _, basis, failed = diagonalise(symmetric, compute_v)
     if not compute_v:
         return batch.restore(values, 1), batch.nothing()
-    vectors = transposed(spoiled(failed, basis * _orientation(basis)))
+    vectors = transposed(stacks.spoiled(failed, basis * _orientation(basis)))
     return batch.restore(values, 1), batch.restore(vectors)
 
 
@@ -184,9 +170,9 @@ def _orthonormal(rows: Traced, count: Traced) -> Traced:
     Dividing rows by their lengths would not do for those that are zero.
     """
     packed, weights = triangulate(rows)
-    extra = filled([rows.size(0), 1, count - rows.size(1)], 1.0)
-    signs = transposed(op.Concat(_signs(diagonal(packed)), extra, axis=2))
-    return reflect(signs * identity(count, rows.size(2)), packed, weights, backwards=True)
+    extra = stacks.filled([rows.size(0), 1, count - rows.size(1)], 1.0)
+    signs = transposed(op.Concat(_signs(stacks.diagonal(packed)), extra, axis=2))
+    return reflect(signs * stacks.identity(count, rows.size(2)), packed, weights, backwards=True)
 
 
 @translation(aten._linalg_svd.default)
@@ -197,7 +183,7 @@ def svd(a: Traced, full: bool, compute_uv: bool, *, driver: str | None) -> list[
     values, turned, basis, failed = orthogonalise(wide, compute_uv)
     if not compute_uv:
         return [batch.nothing(), batch.restore(values, 1), batch.nothing()]
-    signs = spoiled(failed, _orientation(basis))
+    signs = stacks.spoiled(failed, _orientation(basis))
     short = basis * signs
     long = _orthonormal(turned * signs, wide.size(2 if full else 1))
     ut, vh = branch(tall, lambda: [long, short], lambda: [short, long])

@@ -73,9 +73,8 @@ def _quantile(
     count = (~rows.isnan()).sum(-1, keepdim=True) if skip_nan else x.new_full((), rows.shape[-1])
     # In the type of x, as in PyTorch, since the rounding may decide between two elements.
     place = q.reshape(-1) * (count - 1).clamp(min=0).to(x.dtype)
-    if rounding := {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}.get(
-        interpolation
-    ):
+    roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+    if rounding := roundings.get(interpolation):
         result = _native_select(rows, rounding(place).long(), not skip_nan)[0]
     else:
         ranks = torch.cat([place.floor(), place.ceil()], -1).long()

@@ -45,12 +45,8 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     """PyTorch asks whether the input is empty, which capture cannot say of a set of edges."""
-    if (
-        training
-        or running_mean is None
-        or running_var is None
-        or not has_free_unbacked_symbols(input)
-    ):
+    follows_data = has_free_unbacked_symbols(input)
+    if training or running_mean is None or running_var is None or not follows_data:
         return NotImplemented
     scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
     result = (input.movedim(1, -1) - running_mean) * scale

@@ -35,11 +35,8 @@ def _pool(
     widths = each_axis(kernel_size, count)
     steps = widths if stride is None or stride in ((), []) else each_axis(stride, count)
     if not _is_dynamic(widths + steps):
-        return (
-            _max_pool1d(input, widths, steps, **rest)
-            if (kind, count) == ("max", 1)
-            else NotImplemented
-        )
+        is_max_1d = (kind, count) == ("max", 1)
+        return _max_pool1d(input, widths, steps, **rest) if is_max_1d else NotImplemented
     ceil_mode = rest.pop("ceil_mode")
     rest.pop("count_include_pad", None)
     if ceil_mode or any(set(each_axis(rest[name], count)) != {_REST[kind][name]} for name in rest):

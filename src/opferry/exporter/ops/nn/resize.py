@@ -215,10 +215,8 @@ _FILTERS = {
 for _name, _kernel in _FILTERS.items():
     translation(getattr(aten, _name))(functools.partial(_filtered, _kernel))
 for _count in (1, 2, 3):
-    translation(getattr(aten, f"upsample_nearest{_count}d"))(functools.partial(_nearest, False))
-    translation(getattr(aten, f"_upsample_nearest_exact{_count}d"))(
-        functools.partial(_nearest, True)
-    )
+    for _name, _exact in (("upsample_nearest", False), ("_upsample_nearest_exact", True)):
+        translation(getattr(aten, f"{_name}{_count}d"))(functools.partial(_nearest, _exact))
 
 
 @translation(aten.grid_sampler_3d.default)

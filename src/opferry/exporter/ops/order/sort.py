@@ -10,14 +10,8 @@ import torch
 from onnx_ir import tensor_adapters
 from torch import Tensor
 
-from opferry.exporter.ops.order.axes import (
-    comparable,
-    filled,
-    flattened,
-    is_floating,
-    may_hold_nan,
-    run_starts,
-)
+from opferry.exporter.ops.order import axes
+from opferry.exporter.ops.order.axes import comparable, filled, is_floating
 from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import INT32, INT64, Traced, constant, guarded, op
 
@@ -41,7 +35,7 @@ def _stable_order(x: Traced, axis: int, descending: bool = False) -> Traced:
         second = order_of(op.GatherElements(missing.to(INT32), order, axis=axis))
         return op.GatherElements(order, second, axis=axis)
 
-    return guarded(may_hold_nan(x), after_infinities, lambda: order)
+    return guarded(axes.may_hold_nan(x), after_infinities, lambda: order)
 
 
 def _is_empty(x: Traced, axis: int) -> bool:
@@ -90,7 +84,7 @@ def middle_rank(x: Traced, axis: int, *_: Traced, skip_nan: bool) -> Traced:
 def median_of_all(x: Traced, along: Callable[..., Pair]) -> Traced:
     # PyTorch gives NaN for no elements, cast to the tensor's type.
     nothing = torch.tensor(math.nan).to(tensor_adapters.to_torch_dtype(x.dtype or INT64))
-    row = op.Concat(flattened(x), constant([nothing.item()], x.dtype), axis=0)
+    row = op.Concat(axes.flattened(x), constant([nothing.item()], x.dtype), axis=0)
     row = row.slice(0, 0, op.Max(op.Size(x), 1))
     row.shape = ir.Shape([None])
     return along(row, 0, False)[0]
@@ -108,7 +102,7 @@ def kthvalue(x: Traced, k: int | Traced, dim: int, keepdim: bool) -> Pair:
 
 
 def _end_of_longest_run(x: Traced, axis: int, order: Traced) -> Traced:
-    starts = run_starts(op.GatherElements(comparable(x), order, axis=axis), axis)
+    starts = axes.run_starts(op.GatherElements(comparable(x), order, axis=axis), axis)
     run = op.CumSum(starts.to(INT64), axis) - 1
     lengths = op.ScatterElements(filled(x, 0), run, filled(x, 1), axis=axis, reduction="add")
     longest = op.ArgMax(lengths, axis=axis)

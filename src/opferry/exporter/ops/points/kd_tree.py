@@ -36,10 +36,8 @@ class _Nodes:
         before, through = self.counted(belongs)
         in_front = self.places - self.first < through - before
         strays = in_front & ~belongs
-        front, back = (
-            op.Compress(self.places, strays),
-            op.Compress(self.places, belongs & ~in_front),
-        )
+        front = op.Compress(self.places, strays)
+        back = op.Compress(self.places, belongs & ~in_front)
         # The first stray in front changes places with the last behind, and so on.
         earlier, all_strays = self.counted(strays)
         mirrored = op.Gather(earlier + all_strays - 1, front) - op.Range(0, front.size(0), 1)
@@ -78,15 +76,8 @@ def grow(points: Traced, pointers: Traced) -> Tree:
     """The trees of clouds whose coordinates are all finite."""
     size = points.size(0)
 
-    def split(
-        _: Traced,
-        first: Traced,
-        last: Traced,
-        order: Traced,
-        low: Traced,
-        high: Traced,
-        *log: Traced,
-    ) -> list[Traced]:
+    def split(_: Traced, *state: Traced) -> list[Traced]:
+        first, last, order, low, high, *log = state
         nodes, placed = _Nodes(first, last), op.Gather(points, order)
         least, greatest = (nodes.extreme(placed, each, rank=2) for each in ("min", "max"))
         sides = high - low

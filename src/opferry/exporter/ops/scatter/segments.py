@@ -96,9 +96,8 @@ def embedding_bag(
     if mode == 2:
         result = result.scatter_reduce(0, index, rows, "amax", include_self=False)
         chosen = torch.where(rows == result.gather(0, index), words.long()[:, None], -1)
-        winners = torch.zeros_like(result, dtype=torch.int64).scatter_reduce(
-            0, index, chosen, "amax"
-        )
+        zeros = torch.zeros_like(result, dtype=torch.int64)
+        winners = zeros.scatter_reduce(0, index, chosen, "amax")
     else:
         result = result.scatter_add(0, index, rows)
     if mode == 1:
@@ -134,6 +133,5 @@ def bincount(x: Traced, weights: Traced | None, minlength: Any) -> Traced:
         weights = weights.to(DOUBLE)
     size = op.ReduceMax(op.Concat(bins + 1, [minlength], axis=0))
     bins = op.Where(bins < 0, size, bins)  # Out of range: an error, as in PyTorch.
-    return op.ScatterElements(
-        op.Expand(constant(0, weights.dtype), size), bins, weights, reduction="add"
-    )
+    zeros = op.Expand(constant(0, weights.dtype), size)
+    return op.ScatterElements(zeros, bins, weights, reduction="add")

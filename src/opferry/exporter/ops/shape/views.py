@@ -38,10 +38,8 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
         return NotImplemented
     extent = start + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     # What lies between the elements of a view is not known.
-    sources = torch.full((extent,), -1)
-    sources = sources.scatter(
-        0, _cells(x.shape, x.stride(), start).flatten(), torch.arange(x.numel())
-    )
+    sources, known = torch.full((extent,), -1), _cells(x.shape, x.stride(), start).flatten()
+    sources = sources.scatter(0, known, torch.arange(x.numel()))
     sources = sources[_cells(size, stride, start if offset is None else offset)]
     sources = only_if(sources, ~(sources < 0).any(), "as_strided reads outside of its input's view")
     return x.flatten()[sources]

@@ -9,14 +9,8 @@ from fractions import Fraction
 
 from torch import Tensor
 
-from opferry.exporter.ops.elementwise.formulas import (
-    any_of,
-    fitted,
-    floating_type,
-    formula,
-    polynomial,
-    tolerance_of,
-)
+from opferry.exporter.ops.elementwise import formulas
+from opferry.exporter.ops.elementwise.formulas import any_of, formula, tolerance_of
 from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import DOUBLE, Traced, branch, constant, loop, op
 
@@ -40,11 +34,13 @@ def _lgamma_without_roots(logarithm: Tensor) -> Tensor:
 def _from_one_half(x: Traced, tolerance: float) -> Traced:
     """``lgamma(x)`` for ``x >= 0.5``."""
     logarithm = op.Log(x)
-    rootless = fitted(_lgamma_without_roots, logarithm, math.log(0.5), math.log(_LARGE), tolerance)
+    rootless = formulas.fitted(
+        _lgamma_without_roots, logarithm, math.log(0.5), math.log(_LARGE), tolerance
+    )
     terms = [float(_bernoulli(n) / (n * (n - 1))) for n in _ORDERS]
     terms = [term for k, term in enumerate(terms) if abs(term) / _LARGE ** (2 * k + 1) > tolerance]
     stirling = (x - 0.5) * (logarithm - 1) + (math.log(2 * math.pi) - 1) / 2
-    stirling = stirling + polynomial(op.Reciprocal(x * x), terms) / x
+    stirling = stirling + formulas.polynomial(op.Reciprocal(x * x), terms) / x
     return op.Where(x < _LARGE, rootless * (x - 1) * (x - 2), stirling)
 
 
@@ -65,7 +61,7 @@ def digamma(x: Traced, tolerance: float) -> Traced:
         skipped = skipped + op.Reciprocal(positive + step)
     large = positive + _LARGE
     square = op.Reciprocal(large * large)
-    series = square * polynomial(square, [float(_bernoulli(n) / n) for n in _ORDERS])
+    series = square * formulas.polynomial(square, [float(_bernoulli(n) / n) for n in _ORDERS])
     mirrored = op.Log(large) - 0.5 / large - series - skipped
     angle = math.pi * (x - op.Round(x))
     cotangent = op.Where(op.Equal(angle, 0), math.nan, op.Cos(angle) / op.Sin(angle))
@@ -113,7 +109,7 @@ def zeta(s: Traced, q: Traced, tolerance: float) -> Traced:
 
 @translation(aten.polygamma.default)
 def polygamma(n: int, x: Traced) -> Traced:
-    dtype = floating_type(x)
+    dtype = formulas.floating_type(x)
     wide = x.to(dtype).to(DOUBLE)
     if n == 0:
         return digamma(wide, tolerance_of(dtype)).to(dtype)
