@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from opferry.compat.operators import OpOverload, pytree, schema
 from opferry.exporter.registry import CUSTOM_OPS
@@ -46,7 +47,7 @@ def custom_op(
             if parameter.annotation != _as_tensor_type(parameter.annotation)
         }
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> Any:
             bound = signature.bind(*args, **kwargs)
             for key in array_names & bound.arguments.keys():
                 bound.arguments[key] = pytree.tree_map_only(
@@ -62,7 +63,7 @@ def custom_op(
             return operator.attrgetter(name.replace("::", "."))(torch.ops).default
 
         @defined.register_fake
-        def fake(*args: Any, **kwargs: Any) -> Any:
+        def fake(*args: object, **kwargs: object) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             like_results = shape or functools.partial(_like_first, overload())
@@ -72,7 +73,7 @@ def custom_op(
         CUSTOM_OPS[name] = onnx
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             if not pytree.tree_any(torch.is_tensor, (args, kwargs)):
                 return function(*args, **kwargs)
             args, kwargs = pytree.tree_map_only(np.ndarray, torch.tensor, (args, kwargs))
@@ -83,7 +84,7 @@ def custom_op(
     return decorate
 
 
-def _as_tensor_type(annotation: Any) -> Any:
+def _as_tensor_type(annotation: object) -> Any:
     generic, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if np.ndarray in (annotation, generic):
         return torch.Tensor
@@ -115,7 +116,7 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True).copy()
 
 
-def _fresh_tensors(results: Any) -> Any:
+def _fresh_tensors(results: object) -> Any:
     """An operator's result may share no memory with an argument or another result."""
     if isinstance(results, tuple | list):
         return (list if isinstance(results, list) else tuple)(map(_fresh_tensors, results))
@@ -126,17 +127,19 @@ def _fresh_tensors(results: Any) -> Any:
     return results
 
 
-def _like_first(overload: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _like_first(overload: OpOverload, /, *args: object, **kwargs: object) -> Any:
     first = next(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
     results = tuple(first.new_empty(first.shape) for _ in schema(overload).returns)
     return results[0] if len(results) == 1 else results
 
 
-def _save_arguments(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
+def _save_arguments(
+    ctx: Any, inputs: object, output: object, keyword_only_inputs: Any = None
+) -> None:
     ctx.arguments, ctx.keywords = inputs, keyword_only_inputs or {}
 
 
-def _backward(run: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
+def _backward(run: Callable[..., Any], ctx: Any, *gradients: Tensor) -> Any:
     """Run the function again under autograd, so that it trains as it did before."""
     leaves, structure = pytree.tree_flatten(tuple(ctx.arguments))
     wanted = [isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves]

@@ -71,7 +71,7 @@ def overloads(operator: Operator) -> list[OpOverload]:
     return [overload for overload in every if not schema(overload).is_mutable]
 
 
-def _add(table: dict[Any, Any], key: Any, rule: Any) -> None:
+def _add(table: dict[Any, Any], key: object, rule: object) -> None:
     if key in table:
         raise ValueError(f"There are two rules for {key}: {table[key]} and {rule}. Merge them.")
     table[key] = rule
@@ -98,7 +98,7 @@ complex_rule = functools.partial(_register, COMPLEX_RULES, takes_complex=True)
 def prefer_pytorchs(*operators: OpOverload, when: Callable[..., Any] | None = None) -> None:
     """Use PyTorch's decomposition instead of the stock translation, if ``when(*arguments)``."""
 
-    def rule(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def rule(theirs: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         return theirs(*args, **kwargs) if when is None or when(*args, **kwargs) else NotImplemented
 
     for operator in operators:
@@ -154,7 +154,7 @@ def load_rules() -> None:
             importlib.import_module(module.name)
 
 
-def rules_for(table: Rules, operator: Any, native: bool) -> list[Rule]:
+def rules_for(table: Rules, operator: object, native: bool) -> list[Rule]:
     """The rules to try on an operator, in order."""
     keys = [(operator, True), (operator, False)] if native else [(operator, False)]
     return [table[key] for key in keys if key in table]

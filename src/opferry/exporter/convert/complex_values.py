@@ -6,7 +6,7 @@ through the ordinary rules. A program without complex values never enters here.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def has_complex(values: Iterable[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
 
 
-def is_complex_call(operator: OpOverload, args: Any, kwargs: Any) -> bool:
+def is_complex_call(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     leaves = pytree.tree_leaves((args, kwargs))
     return (
         has_complex(leaves)

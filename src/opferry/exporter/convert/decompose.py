@@ -1,7 +1,7 @@
 """Decompose a captured program, in one pass, into operators that have a translation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +44,7 @@ class _Decomposer:
     failures: Failures = field(default_factory=dict)
     depth: int = 0
 
-    def decompose(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    def decompose(self, operator: OpOverload, /, *args: object, **kwargs: object) -> Any:
         self.depth += 1
         is_complex = bool(self.for_complex) and is_complex_call(operator, args, kwargs)
         try:
@@ -75,12 +75,12 @@ class _Decomposer:
             result = pytree.tree_map_only(torch.Tensor, wait, result)
         return result
 
-    def dead_end(self, *args: Any, **kwargs: Any) -> Any:
+    def dead_end(self, *args: object, **kwargs: object) -> Any:
         if self.depth:
             raise _DeadEnd
         return NotImplemented
 
-    def check_errors(self, *args: Any, **kwargs: Any) -> None:
+    def check_errors(self, *args: object, **kwargs: object) -> None:
         """A graph cannot raise. An operator that would stays whole, so that its fallback does."""
         self.dead_end()
 
@@ -93,7 +93,7 @@ class _Decomposer:
         return rules_for(registry.DECOMPOSITIONS, operator, native)
 
 
-def _apply(rule: Rule, operator: OpOverload, args: Any, kwargs: Any) -> Any:
+def _apply(rule: Rule, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     positional, named = registry.with_defaults(operator, args, kwargs)
     try:
         return rule.function(*positional, **named)

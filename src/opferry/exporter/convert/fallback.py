@@ -80,7 +80,7 @@ class _Writer:
         self.inputs: list[ir.Value] = []
         self.attributes: list[ir.Attr] = []
 
-    def add(self, name: str, traced: Any, value: Any) -> Argument:
+    def add(self, name: str, traced: object, value: Any) -> Argument:
         if isinstance(traced, torch.fx.Node) and isinstance(traced.meta.get("val"), list | tuple):
             raise TypeError(f"its argument {name!r} is a list that only exists at run time")
         if traced is None or isinstance(traced, torch.fx.Node):
@@ -99,7 +99,7 @@ class _Writer:
         self.attributes += map(ir.serde.deserialize_attribute, protos)
         return Argument(name, "attribute")
 
-    def _input(self, traced: Any, value: Any) -> str:
+    def _input(self, traced: object, value: Any) -> str:
         if traced is None:
             return "none"
         if not isinstance(traced, torch.fx.Node):
@@ -116,7 +116,7 @@ class _Writer:
         return "complex" if example.is_complex() else "tensor"
 
 
-def _result(expected: Any, outputs: Any) -> ir.Value:
+def _result(expected: object, outputs: Any) -> ir.Value:
     if expected is None:
         return constant(False)  # It fills a place, and nothing reads it.
     if isinstance(expected, list | tuple):

@@ -1,7 +1,6 @@
 """The operators that conversion could not serve, and the findings that explain them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from opferry.exporter.registry import CUSTOM_OPS
 class RuleError(Exception):
     """One of our own rules raised. The exception that it raised is the cause."""
 
-    def __init__(self, operator: Any, error: Exception, called: origin.Origin) -> None:
+    def __init__(self, operator: object, error: Exception, called: origin.Origin) -> None:
         super().__init__(
             f"opferry's own rule for {operator} raised {type(error).__name__}: {one_line(error)}"
         )

@@ -7,7 +7,7 @@ Some runtimes lack float64, so it is used only where neither float32 nor integer
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ _SINGLES = (torch.float32, torch.float16, torch.bfloat16)
 _TYPES = {torch.SymFloat: FLOAT, torch.SymInt: INT64, torch.SymBool: ir.DataType.BOOL}
 
 
-def _example(argument: Any) -> Any:
+def _example(argument: object) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
@@ -65,7 +65,7 @@ def is_arithmetic(node: torch.fx.Node) -> bool:
     )
 
 
-def arithmetic(node: torch.fx.Node, args: Any) -> Traced:
+def arithmetic(node: torch.fx.Node, args: Sequence[Any]) -> Traced:
     operands = [value for value in args if value is not None]
     if node.target in _ROUNDINGS and (ratio := _as_ratio(_exact(operands[0]), may_round=True)):
         return _ROUNDINGS[node.target](*ratio)
@@ -104,7 +104,7 @@ def _as_ratio(value: Any, may_round: bool = False) -> tuple[Any, Any] | None:
     return left[0] * top, left[1] * bottom
 
 
-def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
+def exact_arguments(node: torch.fx.Node, args: Sequence[Any]) -> list[Any]:
     """The arguments of an operator; if it works on float64, with Python floats unrounded."""
     examples = pytree.tree_leaves([_example(each) for each in (node, *node.all_input_nodes)])
     is_double = any(getattr(each, "dtype", None) == torch.float64 for each in examples)
@@ -114,7 +114,7 @@ def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
     ]
 
 
-def _may_be_negative(argument: Any) -> bool:
+def _may_be_negative(argument: object) -> bool:
     number = _example(argument)
     if not isinstance(number, torch.SymInt):
         return number < 0
@@ -130,7 +130,7 @@ def is_signed_division(node: torch.fx.Node) -> bool:
     return is_division and any(map(_may_be_negative, node.args))
 
 
-def signed_division(args: Any) -> Traced:
+def signed_division(args: Sequence[Any]) -> Traced:
     """Python's ``//`` on sizes. ``torch.onnx`` rounds towards zero, and spoils ``-(-n // 3)``."""
     dividend, divisor = trace(args)
     return (dividend - op.Mod(dividend, divisor)) / divisor

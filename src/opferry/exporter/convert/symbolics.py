@@ -72,8 +72,8 @@ def registered(operator: OpOverload) -> Callable[..., Any] | None:
     return None if operator.namespace == "aten" else registered_symbolic(qualified_name(operator))
 
 
-def as_rule(symbolic: Callable[..., Any], node: Any) -> Callable[..., Any]:
-    def translate(*args: Any, **kwargs: Any) -> Any:
+def as_rule(symbolic: Callable[..., Any], node: torch.fx.Node) -> Callable[..., Any]:
+    def translate(*args: object, **kwargs: object) -> Any:
         positional, named = with_defaults(node.target, node.args, node.kwargs)
         examples = torch.fx.map_arg([*positional, *named.values()], lambda each: each.meta["val"])
         try:
@@ -87,7 +87,7 @@ def as_rule(symbolic: Callable[..., Any], node: Any) -> Callable[..., Any]:
     return translate
 
 
-def sizes_as_tensors(args: Any) -> Any:
+def sizes_as_tensors(args: Sequence[Any]) -> Any:
     """A dynamic size is a value of the graph."""
     return pytree.tree_map_only(
         torch.SymInt, lambda _: torch.empty((), dtype=torch.int64), list(args)

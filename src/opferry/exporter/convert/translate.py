@@ -41,12 +41,16 @@ def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
     return builder.emit(function.name, inputs, {}, dtypes, function.domain)
 
 
-def _branch(condition: Any, then: ir.Function, otherwise: ir.Function, operands: Any) -> Any:
+def _branch(
+    condition: Traced, then: ir.Function, otherwise: ir.Function, operands: Sequence[ir.Value]
+) -> Any:
     sides = (lambda: _call(then, operands), lambda: _call(otherwise, operands))
     return builder.listed(builder.branch(condition, *sides))
 
 
-def _loop(start: Any, body: ir.Function, firsts: Any, operands: Any) -> Any:
+def _loop(
+    start: Any, body: ir.Function, firsts: Sequence[Traced], operands: Sequence[ir.Value]
+) -> Any:
     def step(*carried: Traced) -> list[Traced]:
         for value, parameter in zip(carried, body.inputs, strict=False):
             value.shape = parameter.shape
@@ -86,7 +90,7 @@ class _Site:
     def __str__(self) -> str:
         return str(self.target)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         self.node.target = self.target
         with builder.recording() as nodes:
             outputs = self._translate(nodes, args, kwargs)
@@ -103,7 +107,7 @@ class _Site:
         hand_in(nodes)
         return outputs
 
-    def _translate(self, nodes: list[ir.Node], args: Any, kwargs: Any) -> Any:
+    def _translate(self, nodes: list[ir.Node], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.target in SUBGRAPH_CALLS:
             return SUBGRAPH_CALLS[self.target](*args)
         if python_numbers.is_arithmetic(self.node):
@@ -150,7 +154,9 @@ class _Site:
         if symbolic := is_operator and symbolics.registered(target):
             yield functools.partial(self._through_rule, symbolics.as_rule(symbolic, self.node))
 
-    def _through_rule(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _through_rule(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         args, kwargs = with_defaults(self.target, args, kwargs)
         with builder.recording() as nodes:
             named = {name: builder.trace(value) for name, value in kwargs.items()}
@@ -161,7 +167,9 @@ class _Site:
             except Exception as error:
                 raise RuleError(self.target, error, origin.origin_of(self.node)) from error
 
-    def _through_onnxscript(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _through_onnxscript(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         args = (*args, *self._omitted_arguments(function, args, kwargs))
         nodes, outputs = call_onnxscript(self.node, lambda: function(*args, **kwargs))
         leaves, expected = pytree.tree_leaves(outputs), self.node.meta.get("val")
@@ -171,7 +179,9 @@ class _Site:
             raise TypeError(f"it returned {len(leaves)} values for one result")
         return nodes, outputs
 
-    def _omitted_arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    def _omitted_arguments(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[Any]:
         """A captured call leaves out its defaults, even those that a translation requires."""
         if not isinstance(self.target, OpOverload):
             return []
@@ -200,7 +210,7 @@ class _SiteRegistry:
     def __init__(self, stock: Any) -> None:
         self.stock, self.opset_version = stock, stock.opset_version
 
-    def get_decomps(self, target: Any) -> list[Any]:
+    def get_decomps(self, target: object) -> list[Any]:
         if not isinstance(target, _Site):
             return self.stock.get_decomps(target)
         return [SimpleNamespace(onnx_function=target, is_complex=kind) for kind in (False, True)]

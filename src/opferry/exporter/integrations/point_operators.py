@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.compat.operators import assume
+from opferry.compat.operators import OpOverload, assume
 from opferry.exporter.ops.points.clouds import (
     farthest_points,
     nearest_neighbors,
@@ -21,7 +21,7 @@ from opferry.exporter.ops.points.clouds import (
 from opferry.exporter.registry import REAL_NAMES, Unsupported, capture_patch, decomposition
 
 
-def _call(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _call(operator: OpOverload, *args: object, **kwargs: object) -> Tensor:
     """The C++ trusts that a batch vector is as long as its cloud, so the two sizes are one."""
     clouds = 1 if len(args) < 4 or not isinstance(args[3], Tensor) else 2
     for points, bounds in zip(args[:clouds], args[clouds:], strict=False):
@@ -30,7 +30,9 @@ def _call(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
     return operator(*args, **kwargs)
 
 
-def _stand_in(real: str, arguments: str, shape: Callable[..., Any], rule: Any = None) -> None:
+def _stand_in(
+    real: str, arguments: str, shape: Callable[..., Any], rule: Callable[..., Tensor] | None = None
+) -> None:
     package, name = real.split("::")
     qualified = f"opferry_{real}"
     tags = [torch.Tag.nondeterministic_seeded] if name == "fps" else []
@@ -38,7 +40,7 @@ def _stand_in(real: str, arguments: str, shape: Callable[..., Any], rule: Any = 
     torch.library.register_fake(qualified, lambda x, *_: x.new_empty(shape(x), dtype=torch.int64))
 
     @torch.library.impl(qualified, "default")
-    def run(*args: Any) -> Tensor:
+    def run(*args: object) -> Tensor:
         if name == "fps" and args[-1]:
             # Its random start comes from C's generator, and the export check watches PyTorch's.
             torch.rand(())
@@ -89,19 +91,28 @@ def _fps(src: Tensor, ptr: Tensor, ratio: Tensor | float, random_start: bool) ->
     return farthest_points(_points(src), ptr.long(), counts, starts)
 
 
-def _knn(x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any, k: int, cosine: bool, _: int) -> Tensor:
+def _knn(
+    x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool, _: int
+) -> Tensor:
     if cosine:
         raise Unsupported("the cosine distance has no kernel on a CPU to be checked against")
     return nearest_neighbors(*_clouds(x, y, ptr_x, ptr_y), k)
 
 
 def _radius(
-    x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any, r: float, count: int, _: int, skip: bool = False
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor | None,
+    ptr_y: Tensor | None,
+    r: float,
+    count: int,
+    _: int,
+    skip: bool = False,
 ) -> Tensor:
     return radius_neighbors(*_clouds(x, y, ptr_x, ptr_y), count, r, skip)
 
 
-def _nearest(x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any) -> Tensor:
+def _nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> Tensor:
     queries, neighbours = nearest_neighbors(*_clouds(y, x, ptr_y, ptr_x), 1)
     return queries.new_zeros(x.shape[0]).scatter(0, queries, neighbours)
 

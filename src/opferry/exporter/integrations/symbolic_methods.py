@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,7 @@ class _Call:
     def slots(self) -> list[Any]:
         return [leaf for leaf in self.leaves if leaf is Tensor or leaf is torch.SymInt]
 
-    def in_order(self, tensors: Any, sizes: Any) -> list[Any]:
+    def in_order(self, tensors: Iterable[object], sizes: Iterable[object]) -> list[Any]:
         given = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
         return [next(given[slot]) for slot in self.slots()]
 
@@ -118,17 +118,17 @@ def _symbolic_method(tensors: list[Traced], sizes: list[Any], key: int) -> list[
     return symbolics.splice(call.built.model, call.in_order(tensors, map(scalar, sizes)))
 
 
-def _replacement(function: Any) -> Any:
+def _replacement(function: type[torch.autograd.Function]) -> Any:
     original = function.forward
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
-    def plain(*args: Any) -> Any:
+    def plain(*args: object) -> Any:
         context: Any = torch.autograd.function.FunctionCtx()
         context.needs_input_grad = (False,) * len(args)
         return original(context, *args) if takes_context else original(*args)
 
     @functools.wraps(original)
-    def forward(*given: Any) -> Any:
+    def forward(*given: object) -> Any:
         args = given[takes_context:]
         leaves, structure = pytree.tree_flatten(args)
         tensors, sizes = ([x for x in leaves if isinstance(x, t)] for t in (Tensor, torch.SymInt))
@@ -151,7 +151,7 @@ def _replacement(function: Any) -> Any:
     return staticmethod(forward)
 
 
-def _subclasses(parent: Any) -> Iterator[Any]:
+def _subclasses(parent: type) -> Iterator[Any]:
     children = parent.__subclasses__()
     return itertools.chain(children, *map(_subclasses, children))
 

@@ -10,7 +10,9 @@ from opferry.exporter.integrations.point_operators import pointers, whole
 from opferry.exporter.registry import capture_patch
 
 
-def _clouds(x: Tensor, y: Tensor, batch_x: Any, batch_y: Any, batch_size: int | None) -> list[Any]:
+def _clouds(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
+) -> list[Any]:
     points = [each.unsqueeze(1) if each.dim() == 1 else each for each in (x, y)]
     if batch_x is None or batch_y is None or (isinstance(batch_size, int) and batch_size == 1):
         # Given no pointers, the C++ aborts the process on an empty cloud.
@@ -20,7 +22,12 @@ def _clouds(x: Tensor, y: Tensor, batch_x: Any, batch_y: Any, batch_size: int | 
 
 @capture_patch("torch_cluster.fps")
 def _fps(
-    src: Tensor, batch: Any, ratio: Any, random_start: bool, batch_size: int | None, ptr: Any
+    src: Tensor,
+    batch: Tensor | None,
+    ratio: Tensor | float | None,
+    random_start: bool,
+    batch_size: int | None,
+    ptr: Any,
 ) -> Tensor:
     if not isinstance(ratio, Tensor):
         ratio = src.new_tensor(0.5 if ratio is None else ratio)
@@ -38,8 +45,8 @@ def _knn(
     x: Tensor,
     y: Tensor,
     k: int,
-    batch_x: Any,
-    batch_y: Any,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
     cosine: bool,
     num_workers: int,
     batch_size: int | None,
@@ -53,8 +60,8 @@ def _radius(
     x: Tensor,
     y: Tensor,
     r: float,
-    batch_x: Any,
-    batch_y: Any,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
     max_num_neighbors: int,
     num_workers: int,
     batch_size: int | None,
@@ -64,7 +71,7 @@ def _radius(
 
 
 @capture_patch("torch_cluster.nearest")
-def _nearest(x: Tensor, y: Tensor, batch_x: Any, batch_y: Any) -> Tensor:
+def _nearest(x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None) -> Tensor:
     # On the CPU the original calls SciPy, for what is a search for one neighbour.
     neighbours = _knn(y, x, 1, batch_y, batch_x, False, 1, None)[1]
     assume(neighbours.shape[0] == x.shape[0])

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,11 @@ def _one_product_for_each_relation(model: torch.nn.Module) -> Iterator[None]:
 
 @capture_patch("torch_geometric.utils.to_dense_batch")
 def _to_dense_batch(
-    x: Tensor, batch: Tensor | None, fill_value: Any, max_num_nodes: Any, batch_size: Any
+    x: Tensor,
+    batch: Tensor | None,
+    fill_value: Tensor | float,
+    max_num_nodes: int | None,
+    batch_size: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Each cell reads its node: the original writes to slices whose bounds capture cannot prove."""
     if batch is None:

@@ -46,18 +46,18 @@ class _StandIn(torch.nn.Module):
             functools.partial(as_python(found), self) if isinstance(found, ScriptMethod) else found
         )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self._attribute("forward")(*args, **kwargs)
 
 
-def _call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_function(function: ScriptFunction, /, *args: object, **kwargs: object) -> Any:
     # The reader's own source gives findings their lines, unless it runs otherwise when scripted.
     original: Any = python_original(function)
     is_alike = original and "is_scripting" not in original.__code__.co_names
     return (original if is_alike else as_python(function))(*args, **kwargs)
 
 
-def _call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(method: ScriptMethod, /, *args: object, **kwargs: object) -> Any:
     """Of a script module that is no submodule of the model."""
     return as_python(method)(owner_of(method), *args, **kwargs)
 

@@ -9,7 +9,7 @@ import linecache
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def _extreme(pick: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(pick, values if len(values) > 1 else values[0])
 
 
-def _negated(value: Any) -> Any:
+def _negated(value: object) -> Any:
     return value == 0 if isinstance(value, Tensor) else torch.sym_not(value)
 
 
@@ -46,13 +46,13 @@ def _boxed(number: Any) -> Tensor:
     return tensor
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> Any:
     if hasattr(value, "opferry_number"):
         return value.opferry_number
     return value.item() if isinstance(value, Tensor) else value
 
 
-def _tensor(data: Any, dtype: int | None, *_: Any) -> Tensor:
+def _tensor(data: Any, dtype: int | None, *_: object) -> Tensor:
     tensor = torch.tensor(data)
     return tensor if dtype is None else torch.ops.aten.to.dtype(tensor, dtype)
 
@@ -104,7 +104,7 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
 _OF_TENSORS = ("size", "numel", "item", "is_floating_point")
 
 
-def _operator(node: Any) -> Callable[..., Any]:
+def _operator(node: torch.Node) -> Callable[..., Any]:
     space, _, name = node.kind().partition("::")
     if name == "PythonOp":
         return _python_call(node)
@@ -119,7 +119,7 @@ def _operator(node: Any) -> Callable[..., Any]:
     overload = getattr(getattr(getattr(torch.ops, space), name), schema.overload_name or "default")
     keywords = [each.name for each in schema.arguments if each.kwarg_only]
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         positional = args[: len(args) - len(keywords)]
         named = dict(zip(keywords, args[len(positional) :], strict=True))
         result = overload(*positional, **named)
@@ -130,7 +130,7 @@ def _operator(node: Any) -> Callable[..., Any]:
     return call
 
 
-def _follow_number(result: Any, name: str, args: Any, named: dict[str, Any]) -> None:
+def _follow_number(result: Any, name: str, args: Sequence[Any], named: dict[str, Any]) -> None:
     name = "floordiv" if named.get("rounding_mode") == "floor" else name
     known = all(hasattr(each, "opferry_number") or isinstance(each, int) for each in args)
     if known and name in _ARITHMETIC and named.get("alpha", 1) == 1 and args[2:] in ((), (1,)):
@@ -139,10 +139,10 @@ def _follow_number(result: Any, name: str, args: Any, named: dict[str, Any]) -> 
         vars(result).pop("opferry_number", None)
 
 
-def _python_call(node: Any) -> Callable[..., Any]:
+def _python_call(node: torch.Node) -> Callable[..., Any]:
     function, kinds, scalars = node.pyobj(), node.cconv(), node.scalar_args()
 
-    def call(*tensors: Any) -> Any:
+    def call(*tensors: object) -> Any:
         given = {"d": iter(tensors), "c": iter(scalars)}
         return function(*(next(given[kind]) for kind in kinds))
 
@@ -155,17 +155,17 @@ class _Writer:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"__name__": "torchscript"}
 
-    def held(self, thing: Any) -> str:
+    def held(self, thing: object) -> str:
         name = f"held{len(self.namespace)}"
         self.namespace[name] = thing
         return name
 
-    def block(self, block: Any, targets: list[str]) -> Iterator[str]:
+    def block(self, block: torch.Block, targets: list[str]) -> Iterator[str]:
         for node in block.nodes():
             yield from (f"    {line}" for line in self.statements(node))
         yield f"    {_assignment(targets, _names(block.outputs()))}"
 
-    def statements(self, node: Any) -> Iterator[str]:
+    def statements(self, node: torch.Node) -> Iterator[str]:
         kind, inputs, outputs = node.kind(), _names(node.inputs()), _names(node.outputs())
         if kind == "prim::If":
             for heading, side in zip((f"if {inputs[0]}:", "else:"), node.blocks(), strict=True):
@@ -178,7 +178,7 @@ class _Writer:
         else:
             yield " = ".join(filter(None, (", ".join(outputs), self.expression(node, inputs))))
 
-    def expression(self, node: Any, inputs: list[str]) -> str:
+    def expression(self, node: torch.Node, inputs: list[str]) -> str:
         match node.kind():
             case "prim::Constant":
                 return self.constant(node.output())
@@ -192,14 +192,14 @@ class _Writer:
                 return f"{inputs[0]}.append({inputs[1]})"
         return f"{self.held(_operator(node))}({', '.join(inputs)})"
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: torch.Value) -> str:
         thing = None if value.type().kind() == "FunctionType" else value.toIValue()
         if isinstance(thing, Tensor) and thing.dim() == 0 and thing.dtype == torch.int64:
             with untraced():
                 return f"{self.held(_boxed)}({int(thing)})"
         return f"list({self.held(thing)})" if isinstance(thing, list) else self.held(thing)
 
-    def loop(self, node: Any, inputs: list[str], outputs: list[str]) -> Iterator[str]:
+    def loop(self, node: torch.Node, inputs: list[str], outputs: list[str]) -> Iterator[str]:
         (body,) = node.blocks()
         (count, proceed, *first), (index, *carried) = inputs, _names(body.inputs())
         yield _assignment([f"{index}_on", *carried], [proceed, *first])
@@ -244,7 +244,7 @@ def as_python(script: Any) -> Callable[..., Any]:
     run = types.FunctionType(template.__code__, writer.namespace)
     signature = signature_of(script)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return run(*bound.arguments.values())

@@ -13,7 +13,7 @@ from opferry.exporter.registry import Function, Operator, decomposition, prefer_
 def for_float64(operator: Operator) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @decomposition(operator)
-        def rule(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def rule(x: Tensor, *args: object, **kwargs: object) -> Any:
             return function(x, *args, **kwargs) if x.dtype == torch.float64 else NotImplemented
 
         return function

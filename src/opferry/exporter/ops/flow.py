@@ -1,5 +1,6 @@
 """Conditions that make a run fail, for control flow and for rules; and questions of size."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def _numel(x: Traced) -> Traced:
 
 
 @capture_patch(torch.squeeze, torch.Tensor.squeeze)
-def _squeeze(input: torch.Tensor, dim: Any = None, **aliases: Any) -> Any:
+def _squeeze(input: torch.Tensor, dim: int | Sequence[int] | None = None, **aliases: object) -> Any:
     """Tracing takes a dynamic length to be other than 1 without asking, and ONNX to be 1."""
     axes = [dim] if isinstance(dim, int) else dim or ()
     if not input.dim() or all(isinstance(input.shape[axis], int) for axis in axes):

@@ -16,7 +16,7 @@ from opferry.graph.builder import DOUBLE, Traced, dims, op
 
 
 @translation(torch.ops.aten._fft_c2r.default, takes_complex=True)
-def irfft(z: Traced, dims: Sequence[int], normalization: int, length: Any) -> Any:
+def irfft(z: Traced, dims: Sequence[int], normalization: int, length: int | Traced) -> Any:
     """ONNX infers the wrong shape for a one-sided inverse, so mirror the upper frequencies in."""
     if not isinstance(length, Traced) and z.dtype != DOUBLE:
         return NotImplemented
@@ -58,7 +58,7 @@ def _overlap_add(frames: Traced, n_fft: int, hop: int, parts: int) -> Traced:
     ),
 )
 def _inverse_frames(
-    spectrum: Traced, window: Traced, hop: int, start: int, length: Any, real: bool
+    spectrum: Traced, window: Traced, hop: int, start: int, length: int | Traced, real: bool
 ) -> Traced:
     """Inverse DFTs, overlapped and added, in float64."""
     n_fft, window_parts = dims(window)

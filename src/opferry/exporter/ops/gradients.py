@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 def _weight_gradient(
-    wide: Tensor, narrow: Tensor, kernel: Sequence[int], settings: Any, groups: int
+    wide: Tensor, narrow: Tensor, kernel: Sequence[int], settings: Sequence[Any], groups: int
 ) -> Tensor:
     """A convolution in which the batch and the channels have changed places."""
     stride, padding, dilation = settings
@@ -36,7 +36,7 @@ def convolution_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    bias_sizes: Any,
+    bias_sizes: object,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
@@ -68,12 +68,12 @@ def convolution_backward(
     return tuple(results)
 
 
-def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: object) -> Tensor:
     cells = x.new_zeros(*x.shape[:-count], math.prod(x.shape[-count:]))
     return cells.scatter_add(-1, args[-1].flatten(-count), grad.flatten(-count)).reshape(x.shape)
 
 
-def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
+def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Callable[..., Tensor]) -> Tensor:
     """The transpose of a linear operator that treats each of the last axes on its own.
 
     ``along_axis(x, axis)`` applies it to the last axis of a batch of rows. On the rows of an
@@ -85,7 +85,7 @@ def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
     return grad
 
 
-def _average_backward(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+def _average_backward(count: int, grad: Tensor, x: Tensor, *args: object) -> Tensor:
     kernel, stride, padding, ceil_mode, include_padding, divisor = args
     windows = [each_axis(values, count) for values in (kernel, stride or kernel, padding)]
 
@@ -105,7 +105,9 @@ def _adaptive_average_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
     return _transposed(grad, x.shape[-count:], pool)
 
 
-def _resize_backward(mode: str, grad: Tensor, wide: Any, narrow: Any, *args: Any) -> Tensor:
+def _resize_backward(
+    mode: str, grad: Tensor, wide: Sequence[int], narrow: Sequence[int], *args: object
+) -> Tensor:
     corners, scales = args[: -len(wide)], args[-len(wide) :]
 
     def resize(rows: Tensor, axis: int) -> Tensor:
@@ -127,7 +129,7 @@ def _pad_backward(mode: str, grad: Tensor, x: Tensor, sides: Sequence[int]) -> T
     return grad
 
 
-def _register(name: str, rule: Any, setting: Any) -> None:
+def _register(name: str, rule: Callable[..., Tensor], setting: object) -> None:
     decomposition(getattr(aten, f"{name}_backward").default)(functools.partial(rule, setting))
 
 
@@ -190,6 +192,6 @@ def layer_norm(
 
 
 @capture_patch("torch.autograd.functional.jacobian")
-def all_rows_at_once(**arguments: Any) -> Any:
+def all_rows_at_once(**arguments: object) -> Any:
     """By default it loops over the rows in Python, which fixes their number."""
     return jacobian(**arguments | {"vectorize": not arguments["strict"]})

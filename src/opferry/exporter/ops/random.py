@@ -1,5 +1,6 @@
 """Operators that draw random numbers, in terms of uniform and normal draws."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,34 +18,44 @@ def _uniform_like(x: Tensor) -> Tensor:
 
 
 @decomposition(aten.bernoulli.default)
-def bernoulli(p: Tensor, *, generator: Any) -> Tensor:
+def bernoulli(p: Tensor, *, generator: torch.Generator | None) -> Tensor:
     """ONNX's own ``Bernoulli`` is true with probability ``1 - p``, and two of them get merged."""
     return (_uniform_like(p) < p).to(p.dtype)
 
 
 @decomposition(aten.bernoulli.p, aten.bernoulli.Tensor)
-def bernoulli_like(x: Tensor, p: Tensor | float, *, generator: Any) -> Tensor:
+def bernoulli_like(x: Tensor, p: Tensor | float, *, generator: torch.Generator | None) -> Tensor:
     return (_uniform_like(x) < p).to(x.dtype)
 
 
 @decomposition(aten.uniform.default)
-def uniform(x: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
+def uniform(x: Tensor, low: float, high: float, *, generator: torch.Generator | None) -> Tensor:
     return (low + (high - low) * _uniform_like(x)).to(x.dtype)
 
 
 @decomposition(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
-def normal(mean: Any, std: Any, *, generator: Any) -> Tensor:
+def normal(
+    mean: Tensor | float, std: Tensor | float, *, generator: torch.Generator | None
+) -> Tensor:
     """The stock translations draw once for each mean, however many deviations there are."""
     return mean + std * torch.randn_like(mean + std)
 
 
 @decomposition(aten.normal_functional.default)
-def normal_like(x: Tensor, mean: float, std: float, *, generator: Any) -> Any:
+def normal_like(x: Tensor, mean: float, std: float, *, generator: torch.Generator | None) -> Any:
     return NotImplemented if x.dim() else mean + std * torch.randn_like(x)
 
 
 @decomposition(aten.randint.low, aten.randint.low_generator)
-def integers(low: Any, high: Any, size: Any, *, dtype: Any, device: Any, **_: Any) -> Tensor:
+def integers(
+    low: int,
+    high: int,
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    **_: object,
+) -> Tensor:
     """The stock translations round in float32, so that they skip integers and reach ``high``."""
     is_long = isinstance(high - low, int) and high - low > _MOST_INTEGERS_IN_FLOAT32
     draws = torch.rand(size, dtype=torch.float64 if is_long else torch.float32, device=device)
@@ -53,24 +64,28 @@ def integers(low: Any, high: Any, size: Any, *, dtype: Any, device: Any, **_: An
 
 
 @decomposition(aten.randint.default, aten.randint.generator)
-def integers_below(high: Any, size: Any, **options: Any) -> Tensor:
+def integers_below(high: int, size: Sequence[int], **options: object) -> Tensor:
     return integers(0, high, size, **options)
 
 
 @decomposition(aten.randint_like.default, aten.randint_like.low_dtype)
-def integers_like(x: Tensor, *bounds: Any, dtype: Any, **_: Any) -> Tensor:
+def integers_like(x: Tensor, *bounds: int, dtype: torch.dtype | None, **_: object) -> Tensor:
     low, high = (0, *bounds)[-2:]
     return integers(low, high, x.shape, dtype=dtype or x.dtype, device=x.device)
 
 
 @decomposition(aten.randperm.default, aten.randperm.generator)
-def permutation(count: Any, *, dtype: Any, device: Any, **_: Any) -> Tensor:
+def permutation(
+    count: int, *, dtype: torch.dtype | None, device: torch.device | None, **_: object
+) -> Tensor:
     order = torch.rand(count, device=device).argsort()
     return order.to(dtype) if isinstance(dtype, torch.dtype) else order
 
 
 @decomposition(aten.multinomial.default)
-def multinomial(weights: Tensor, count: int, replacement: bool, *, generator: Any) -> Any:
+def multinomial(
+    weights: Tensor, count: int, replacement: bool, *, generator: torch.Generator | None
+) -> Any:
     """Without replacement: the first arrivals of a race in which each weight is a speed."""
     if replacement and not (isinstance(count, int) and count == 1):
         return NotImplemented

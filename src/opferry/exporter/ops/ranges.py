@@ -12,7 +12,7 @@ from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 @decomposition(aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any, **options: Any) -> Any:
+def arange(start: float, end: float, step: float, **options: object) -> Any:
     """Stock counts in float32, which can add an element, and adds up the rounding of each step."""
     whole = all(isinstance(number, int | torch.SymInt) for number in (start, end, step))
     dtype = options["dtype"] or (torch.int64 if whole else torch.get_default_dtype())
@@ -25,17 +25,17 @@ def arange(start: Any, end: Any, step: Any, **options: Any) -> Any:
 
 
 @decomposition(aten.arange.default, aten.arange.start)
-def arange_in_steps_of_one(*bounds: Any, **options: Any) -> Any:
+def arange_in_steps_of_one(*bounds: float, **options: object) -> Any:
     start, end = (0, *bounds)[-2:]
     return arange(start, end, 1, **options)
 
 
-def counter(length: Any, device: Any) -> Tensor:
+def counter(length: int, device: torch.device | None) -> Tensor:
     return torch.arange(length, dtype=torch.float64, device=device)
 
 
 @capture_patch(torch.linspace)
-def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: object) -> Any:
     """PyTorch takes ``steps`` as a plain integer, which freezes a dynamic size."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point or "out" in options:
@@ -49,7 +49,9 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
 
 
 @capture_patch(torch.logspace)
-def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, **options: Any) -> Any:
+def _logspace(
+    start: float, end: float, steps: int | torch.SymInt, base: float = 10.0, **options: object
+) -> Any:
     dtype = options.pop("dtype", None) or torch.get_default_dtype()
     exponents = _linspace(start, end, steps, dtype=torch.float64, **options)
     if exponents is NotImplemented or not dtype.is_floating_point:
@@ -63,12 +65,12 @@ def _window(target: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
     def decorate(shape: Callable[..., Tensor]) -> Any:
         @capture_patch(target)
         def window(
-            window_length: Any,
+            window_length: int,
             periodic: bool = True,
-            *args: Any,
+            *args: object,
             dtype: torch.dtype | None = None,
-            device: Any = None,
-            **options: Any,
+            device: torch.device | None = None,
+            **options: object,
         ) -> Tensor:
             settings = {name: options[name] for name in options.keys() & {"alpha", "beta"}}
             place = counter(window_length, device)

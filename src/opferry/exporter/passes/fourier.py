@@ -1,7 +1,6 @@
 """The precision of Fourier transforms."""
 
 import string
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -87,7 +86,9 @@ def _as_forward(node: ir.Node, axis: int | None) -> Traced:
     return result * [1, -1] / result.size(axis if axis is not None else others[1]).to(x.dtype)
 
 
-def _frames(signal: Traced, size: int, hop: Any, window: Any = None, _: Any = None) -> Traced:
+def _frames(
+    signal: Traced, size: int, hop: int | Traced, window: Traced | None = None, _: object = None
+) -> Traced:
     starts = op.Range(0, signal.size(1) - (size - 1), hop)
     frames = op.Gather(signal, op.Unsqueeze(starts, [1]) + op.Range(0, size, 1), axis=1)
     return frames if window is None else frames * op.Unsqueeze(window.to(FLOAT), [1])

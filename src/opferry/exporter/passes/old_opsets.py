@@ -254,7 +254,7 @@ def _clip(
 
 
 @_before(12, "Pow", only=lambda n: _on_integers(n) or len({x.dtype for x in n.inputs if x}) > 1)
-def _power(node: ir.Node, x: Any, exponent: Traced) -> Traced:
+def _power(node: ir.Node, x: Traced, exponent: Traced) -> Traced:
     dtype = DOUBLE if x.dtype.is_integer() else x.dtype
     return op.Pow(x.to(dtype), exponent.to(dtype)).to(x.dtype)
 

@@ -68,7 +68,7 @@ def _log_add_exp(z: Tensor, w: Tensor) -> Tensor:
 
 
 @complex_rule(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar)
-def divide(z: Any, w: Any) -> Tensor:
+def divide(z: Tensor | complex, w: Tensor | complex) -> Tensor:
     """Smith's method, in which no square can overflow or vanish."""
     (a, b), (c, d) = parts(z), parts(w)
     if not is_complex(w):
@@ -87,7 +87,9 @@ complex_rule(aten.reciprocal.default)(functools.partial(divide, 1))
 
 
 @complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide_without_rounding(z: Any, w: Any, *, rounding_mode: None) -> Tensor:
+def divide_without_rounding(
+    z: Tensor | complex, w: Tensor | complex, *, rounding_mode: None
+) -> Tensor:
     return divide(z, w)
 
 
@@ -165,7 +167,7 @@ def _whole_power(z: Tensor, count: int) -> Tensor:
 
 
 @complex_rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
-def power(z: Any, w: Any) -> Tensor:
+def power(z: Tensor | complex, w: Tensor | complex) -> Tensor:
     dtype = torch.result_type(z, w)
     if isinstance(w, int | float) and w == 0.5:
         return z.sqrt()
@@ -180,7 +182,7 @@ def power(z: Any, w: Any) -> Tensor:
 
 
 @complex_rule(aten.eq.Tensor, aten.eq.Scalar)
-def equal(z: Tensor, w: Any) -> Tensor:
+def equal(z: Tensor, w: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(z), parts(w)
     return (a == c) & (b == d)
 
@@ -195,7 +197,7 @@ def isclose(z: Tensor, w: Tensor, rtol: float, atol: float, equal_nan: bool) -> 
     return is_close | (z.isnan() & w.isnan()) if equal_nan else is_close
 
 
-def _on_truth(target: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+def _on_truth(target: OpOverload, *args: object, **kwargs: object) -> Tensor:
     return target(*(x != 0 if torch.is_tensor(x) else x for x in args), **kwargs)
 
 

@@ -30,7 +30,7 @@ _VALUES = {"self", "input", "other", "tensors", "weight", "src", "source", "valu
 _NUMBERS = {"value", "fill_value", "s"}
 
 
-def _on_each_part(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _on_each_part(operator: OpOverload, *args: object, **kwargs: object) -> Any:
     names = [formal.name for formal in schema(operator).arguments]
     values = _VALUES | _NUMBERS | ({"start", "end"} if operator is aten.linspace.default else set())
     dtype = kwargs.get("dtype")
@@ -58,7 +58,9 @@ for _name in _LINEAR.split():
     complex_rule(_operator)(functools.partial(_on_each_part, _operator))
 
 
-def _ones(operator: OpOverload, *args: Any, dtype: torch.dtype | None, **kwargs: Any) -> Tensor:
+def _ones(
+    operator: OpOverload, *args: object, dtype: torch.dtype | None, **kwargs: object
+) -> Tensor:
     dtype = dtype or args[0].dtype
     real = operator(
         *(parts(x)[0] if is_complex(x) else x for x in args), dtype=dtype.to_real(), **kwargs
@@ -66,7 +68,7 @@ def _ones(operator: OpOverload, *args: Any, dtype: torch.dtype | None, **kwargs:
     return pair(real, 0) if dtype.is_complex else real
 
 
-def _noise(operator: OpOverload, scale: float, *args: Any, **kwargs: Any) -> Tensor:
+def _noise(operator: OpOverload, scale: float, *args: object, **kwargs: object) -> Tensor:
     first, second = (_ones(operator, *args, **kwargs) for _ in "12")
     return pair(parts(first)[0] * scale, parts(second)[0] * scale) if first.is_complex() else first
 
@@ -81,32 +83,34 @@ for _operator in (aten.randn.default, aten.randn_like.default):
 
 
 @complex_rule(aten.index_add.default)
-def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex) -> Tensor:
     both = zip(parts(z), parts(source if alpha == 1 else source * alpha), strict=True)
     return pair(*(part.index_add(dim, index, added) for part, added in both))
 
 
 @complex_rule(aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter_with_reduction(z: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str) -> Any:
+def scatter_with_reduction(
+    z: Tensor, dim: int, index: Tensor, src: Tensor | complex, *, reduce: str
+) -> Any:
     if reduce != "add":
         return NotImplemented
     return z.scatter_add(dim, index, src if torch.is_tensor(src) else z.new_full(index.shape, src))
 
 
 @complex_rule(aten.add.Tensor, aten.add.Scalar)
-def add(z: Any, w: Any, alpha: Any) -> Tensor:
+def add(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
     w = w if alpha == 1 else w * alpha
     (a, b), (c, d) = parts(z), parts(w)
     return pair(a + c, b + d if is_complex(z) and is_complex(w) else b if is_complex(z) else d)
 
 
 @complex_rule(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(z: Any, w: Any, alpha: Any) -> Tensor:
+def subtract(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
     w = w if alpha == 1 else w * alpha
     (a, b), (c, d) = parts(z), parts(w)
     return pair(a - c, b - d if is_complex(w) else b)  # 0 - d, not -d: the sign picks a branch.
 
 
 @complex_rule(aten.rsub.Tensor, aten.rsub.Scalar)
-def subtract_from(z: Any, w: Any, alpha: Any) -> Tensor:
+def subtract_from(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
     return subtract(w, z, alpha)

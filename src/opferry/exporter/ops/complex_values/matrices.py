@@ -114,10 +114,12 @@ def matrix_rank(z: Tensor, *, hermitian: bool, **tolerances: Any) -> Tensor:
     return linalg.matrix_rank(_blocks(z), **_same_kind(z, **tolerances)) // 2
 
 
-def _same_kind(z: Tensor, atol: Any, rtol: Any) -> dict[str, Tensor]:
+def _same_kind(
+    z: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None
+) -> dict[str, Tensor]:
     """As tensors. The default follows the size of the complex matrix, not of the real one."""
 
-    def tensor(x: Any) -> Tensor:
+    def tensor(x: Tensor | float) -> Tensor:
         return x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float64)
 
     atol = tensor(0.0 if atol is None else atol)
@@ -213,7 +215,7 @@ def logdet(z: Tensor) -> Tensor:
 
 
 @complex_rule(aten.linalg_cond.default, aten.linalg_cond.p_str)
-def cond(z: Tensor, order: Any) -> Tensor:
+def cond(z: Tensor, order: float | str | None) -> Tensor:
     if order in (None, 2, -2, "fro", "nuc"):  # These count each singular value twice, or not.
         return linalg.cond(_blocks(z), order) / {"fro": 2, "nuc": 4}.get(order, 1)
     inverse, info = linalg.inv_ex(z)

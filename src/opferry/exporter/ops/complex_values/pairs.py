@@ -4,6 +4,7 @@ A complex value in the graph is a real tensor with a last axis of two. Where one
 result to another, the second gets the first one's parts, and that tensor is never built.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ _PARTS = WeakIdKeyDictionary()  # Of each complex tensor that a rule has made.
 _VIEWED = WeakIdKeyDictionary()  # The complex tensor behind each result of view_as_real.
 
 
-def is_complex(x: Any) -> bool:
+def is_complex(x: object) -> bool:
     return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
 
 
-def _like(x: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
+def _like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=x.device)
 
 
@@ -58,7 +59,7 @@ torch.library.register_kernel(
 )
 
 
-def parts(z: Any) -> tuple[Any, Any]:
+def parts(z: Tensor | complex) -> tuple[Any, Any]:
     """Of a tensor or a number, real or not."""
     if isinstance(z, Tensor):
         if z.is_complex():
@@ -67,7 +68,7 @@ def parts(z: Any) -> tuple[Any, Any]:
     return (z.real, z.imag) if isinstance(z, complex) else (z, 0)
 
 
-def pair(real: Tensor, imag: Any) -> Tensor:
+def pair(real: Tensor, imag: Tensor | complex) -> Tensor:
     """Unlike ``torch.complex``, it promotes types, and the imaginary part may be a number."""
     dtype = torch.result_type(real, imag)
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
@@ -123,7 +124,7 @@ def imag_of_a_conjugate(x: Tensor) -> Tensor:
 
 
 @complex_rule(aten._to_copy.default)
-def cast(z: Tensor, *, dtype: torch.dtype | None, **_: Any) -> Tensor:
+def cast(z: Tensor, *, dtype: torch.dtype | None, **_: object) -> Tensor:
     dtype = dtype or z.dtype
     if dtype == torch.bool:
         return z != 0

@@ -17,7 +17,7 @@ from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, w
 from opferry.exporter.registry import aten, complex_rule
 
 
-def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
+def product(multiply: Callable[..., Tensor], *factors: Tensor | complex) -> Tensor:
     """A real factor has one part, so it costs two real products and not four."""
     choices = [list(enumerate(parts(x))) if is_complex(x) else [(0, x)] for x in factors]
     sums: list[Any] = [None, None]
@@ -28,17 +28,27 @@ def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
     return pair(*sums)
 
 
-def _bilinear(target: OpOverload, z: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _bilinear(
+    target: OpOverload, z: Tensor | complex, w: Tensor | complex, *args: object, **kwargs: object
+) -> Tensor:
     return product(lambda a, b: target(a, b, *args, **kwargs), z, w)
 
 
-def _convolve(target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+def _convolve(
+    target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: object
+) -> Tensor:
     result = _bilinear(target, z, w, None, *args)
     return result if bias is None else result + bias.view(-1, *[1] * (w.dim() - 2))
 
 
 def _add_product(
-    multiply: Any, z: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
+    multiply: Callable[..., Tensor],
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    beta: complex,
+    alpha: complex,
 ) -> Tensor:
     result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return result + (z if beta == 1 else z * beta) if beta else result
@@ -65,7 +75,7 @@ def vdot(z: Tensor, w: Tensor) -> Tensor:
 
 
 @complex_rule(aten.einsum.default)
-def einsum(equation: str, operands: Sequence[Tensor], *, path: Any) -> Any:
+def einsum(equation: str, operands: Sequence[Tensor], *, path: object) -> Any:
     if len(operands) > 3:
         return NotImplemented  # The count of terms doubles with each. PyTorch goes by pairs.
     return product(lambda *factors: torch.einsum(equation, factors), *operands)
@@ -81,7 +91,7 @@ def stft(
     normalized: bool,
     onesided: bool | None,
     return_complex: bool | None,
-    *_: Any,
+    *_: object,
 ) -> Tensor:
     """ONNX's node takes no complex window, and ONNX Runtime's no complex signal."""
     window = z.new_ones(win_length or n_fft) if window is None else window
@@ -93,7 +103,11 @@ def stft(
 
 
 def _in_polar_form(
-    multiply: Any, add: Any, z: Tensor, *args: Any, dtype: torch.dtype | None
+    multiply: Callable[..., Tensor],
+    add: Callable[..., Tensor],
+    z: Tensor,
+    *args: object,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     """Sizes multiply and angles add. In float64, so that a long sum of angles keeps its digits."""
     dtype = dtype or z.dtype
@@ -110,13 +124,13 @@ complex_rule(aten.cumprod.default)(functools.partial(_in_polar_form, torch.cumpr
 
 
 @complex_rule(aten.var_mean.correction)
-def var_mean(z: Tensor, dim: Any, **options: Any) -> tuple[Tensor, Tensor]:
+def var_mean(z: Tensor, dim: Sequence[int] | None, **options: object) -> tuple[Tensor, Tensor]:
     (first, a), (second, b) = (aten.var_mean.correction(x, dim, **options) for x in parts(z))
     return first + second, pair(a, b)
 
 
 @complex_rule(aten.std_mean.correction)
-def std_mean(z: Tensor, dim: Any, **options: Any) -> tuple[Tensor, Tensor]:
+def std_mean(z: Tensor, dim: Sequence[int] | None, **options: object) -> tuple[Tensor, Tensor]:
     variance, mean = var_mean(z, dim, **options)
     return variance.sqrt(), mean
 
@@ -133,5 +147,7 @@ def logsumexp(z: Tensor, dim: list[int], keepdim: bool) -> Tensor:
 
 
 @complex_rule(aten.linalg_vector_norm.default)
-def vector_norm(z: Tensor, order: float, dim: Any, keepdim: bool, *, dtype: Any) -> Tensor:
+def vector_norm(
+    z: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: object
+) -> Tensor:
     return torch.linalg.vector_norm(z.to(dtype or z.dtype).abs(), order, dim, keepdim)

@@ -13,7 +13,7 @@ from opferry.exporter.registry import aten, decomposition, prefer_pytorchs, tran
 from opferry.graph.builder import INT64, Traced, checked, constant, op
 
 
-def _divide(a: Any, b: Any, quotient: bool) -> Any:
+def _divide(a: Tensor | float, b: Tensor | float, quotient: bool) -> Any:
     """From the exact ``fmod``. Stock floors the rounded quotient, so ``1 // 0.1`` is 10, not 9."""
     dtype, like = torch.result_type(a, b), a if isinstance(a, Tensor) else b
     if not dtype.is_floating_point:
@@ -28,13 +28,15 @@ def _divide(a: Any, b: Any, quotient: bool) -> Any:
 
 
 @decomposition(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
-def remainder(a: Any, b: Any) -> Any:
+def remainder(a: Tensor | float, b: Tensor | float) -> Any:
     with_size = _with_size_as_tensor(torch.remainder, a, b)
     return _divide(a, b, quotient=False) if with_size is NotImplemented else with_size
 
 
 @decomposition(aten.floor_divide.default, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def rounded_divide(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
+def rounded_divide(
+    a: Tensor | float, b: Tensor | float, *, rounding_mode: str | None = "floor"
+) -> Any:
     if rounding_mode == "trunc" and not torch.result_type(a, b).is_floating_point:
         return (a - a.fmod(b)) // b  # Stock rounds the integers to float32.
     return _divide(a, b, quotient=True) if rounding_mode == "floor" else NotImplemented
@@ -44,7 +46,9 @@ decomposition(aten.__lshift__.Tensor)(torch.bitwise_left_shift)
 decomposition(aten.__rshift__.Tensor)(torch.bitwise_right_shift)
 
 
-def _with_size_as_tensor(function: Callable[..., Tensor], a: Any, b: Any) -> Any:
+def _with_size_as_tensor(
+    function: Callable[..., Tensor], a: Tensor | float, b: Tensor | float
+) -> Any:
     size, x = (a, b) if isinstance(a, SymInt) else (b, a)
     if not isinstance(size, SymInt):
         return NotImplemented
@@ -64,7 +68,7 @@ for _function, *_overloads in (
 
 
 @translation(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def integer_power(x: Any, exponent: Any) -> Any:
+def integer_power(x: float | Traced, exponent: float | Traced) -> Any:
     """By squaring, since ONNX Runtime raises an integer to a power as float64."""
     dtypes = [each.dtype for each in (x, exponent) if isinstance(each, Traced)]
     if float in (type(x), type(exponent)) or not all(d and d.is_integer() for d in dtypes):
@@ -91,7 +95,7 @@ pytorchs_for_float64(aten.addcmul.default, aten.addcdiv.default)
 
 # The stock exporter promotes mixed types only under an operator's usual name.
 @translation(aten.mul.Scalar)
-def times_a_size(x: Traced, factor: Any) -> Any:
+def times_a_size(x: Traced, factor: float | Traced) -> Any:
     """The stock translation takes only a constant."""
     return x * factor.to(x.dtype) if isinstance(factor, Traced) else NotImplemented
 
@@ -104,7 +108,7 @@ for _alias in (
 
 
 @decomposition(aten.rsub.Scalar)
-def float_minus_integers(x: Tensor, other: Any, alpha: Any) -> Any:
+def float_minus_integers(x: Tensor, other: Any, alpha: float) -> Any:
     """As in ``1.0 - attention_mask``, for which the stock promotion of types finds no overload."""
     is_float = isinstance(other, float | torch.SymFloat)
     if x.is_floating_point() or not is_float:

@@ -40,7 +40,7 @@ decomposition(aten.fmin.default)(functools.partial(_skipping_nan, largest=False)
 
 
 @decomposition(aten.clamp.default)
-def clamp(x: Tensor, low: Any, high: Any) -> Any:
+def clamp(x: Tensor, low: float | None, high: float | None) -> Any:
     """Stock fails on one whole and one fractional bound, as in ``clamp(1e-6, 1)``."""
     if low is None or high is None or isinstance(low, float) == isinstance(high, float):
         return NotImplemented
@@ -48,7 +48,7 @@ def clamp(x: Tensor, low: Any, high: Any) -> Any:
 
 
 @capture_patch(torch.allclose, Tensor.allclose)
-def _allclose(*args: Any, **kwargs: Any) -> Any:
+def _allclose(*args: object, **kwargs: object) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 

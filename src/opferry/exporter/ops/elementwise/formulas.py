@@ -20,7 +20,7 @@ _FIT_POINTS = 96
 def floating_type(*operands: Any) -> ir.DataType:
     """The type of the result when PyTorch applies a real function to one or two operands."""
 
-    def like(x: Any) -> Any:
+    def like(x: object) -> Any:
         if not isinstance(x, ir.Value):
             return x
         assert x.dtype is not None

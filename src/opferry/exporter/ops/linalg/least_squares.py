@@ -80,7 +80,12 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
 
 @capture_patch(torch.linalg.lstsq)
 def lstsq(
-    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: Any = None, out: Any = None
+    input: Tensor,
+    b: Tensor,
+    rcond: float | None = None,
+    *,
+    driver: str | None = None,
+    out: object = None,
 ) -> Any:
     """The shape of PyTorch's residuals depends on the data, which capture cannot follow."""
     a, driver = input, (driver or "gelsy").lower()

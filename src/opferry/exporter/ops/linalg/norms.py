@@ -5,7 +5,7 @@ and the smallest magnitude.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,13 @@ def cast_for_norm(
 
 @translation(aten.linalg_vector_norm.default)
 def vector_norm(
-    x: Traced, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: Any
+    x: Traced, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: object
 ) -> Traced:
     rank = x.rank
     # ORT's reductions mistake a negative axis of an empty tensor.
     axes = [axis % rank for axis in dim or range(rank)] if rank else []
 
-    def reduce(reduction: Any, terms: Traced) -> Traced:
+    def reduce(reduction: Callable[..., Traced], terms: Traced) -> Traced:
         return reduction(terms, axes or None, keepdims=int(keepdim))
 
     wide = widened(x)
@@ -74,7 +74,7 @@ def matrix_norm(
     return torch.linalg.vector_norm(values, extreme, dim, keepdim)
 
 
-def _any_norm(a: Tensor, order: Any) -> Tensor:
+def _any_norm(a: Tensor, order: float | str) -> Tensor:
     if isinstance(order, str):
         return torch.linalg.matrix_norm(a, order)
     return matrix_norm(a, order, (-2, -1), False, dtype=None)
@@ -107,7 +107,7 @@ def capture_matrix_norm(
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    out: Any = None,
+    out: object = None,
 ) -> Any:
     if out is not None or ord not in _EXTREMES or len(dim) != 2 or not input.is_floating_point():
         return NotImplemented
@@ -116,7 +116,11 @@ def capture_matrix_norm(
 
 @capture_patch(torch.linalg.norm)
 def capture_norm(
-    input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
+    input: Tensor,
+    ord: float | str | None = None,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    **options: object,
 ) -> Any:
     axes = range(input.dim()) if dim is None else dim
     if isinstance(axes, int):
@@ -125,7 +129,7 @@ def capture_norm(
 
 
 @capture_patch(torch.linalg.cond)
-def capture_cond(input: Tensor, p: Any = None, *, out: Any = None) -> Any:
+def capture_cond(input: Tensor, p: float | str | None = None, *, out: object = None) -> Any:
     if out is not None or p in (None, 2, -2) or not input.is_floating_point():
         return NotImplemented
     return cond(input, p)

@@ -20,7 +20,13 @@ _MAX_HALVINGS = 1060.0  # Enough for any finite matrix, even if its norm overflo
 
 
 def _add_product(
-    multiply: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
+    multiply: Callable[..., Tensor],
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    beta: complex,
+    alpha: complex,
 ) -> Any:
     if beta == alpha == 1:
         return NotImplemented
@@ -33,7 +39,7 @@ for_float64(aten.addbmm.default)(functools.partial(_add_product, lambda a, b: a.
 
 
 @decomposition(aten.einsum.default)
-def einsum(equation: str, operands: Sequence[Tensor], *, path: Any) -> Any:
+def einsum(equation: str, operands: Sequence[Tensor], *, path: object) -> Any:
     """ONNX wants every ellipsis to stand for as many axes, and to appear in the result."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
@@ -81,7 +87,7 @@ def _grouped_product(x: Traced, weights: Traced, ends: Traced) -> Traced:
 
 
 @capture_patch("transformers::grouped_mm_fallback", grouped_mm)
-def _grouped_mm(mat_a: Tensor, mat_b: Tensor, offs: Tensor | None = None, **options: Any) -> Any:
+def _grouped_mm(mat_a: Tensor, mat_b: Tensor, offs: Tensor | None = None, **options: object) -> Any:
     is_plain = all(option is None for option in options.values())
     if offs is None or (mat_a.dim(), mat_b.dim()) != (2, 3) or not is_plain:
         return NotImplemented

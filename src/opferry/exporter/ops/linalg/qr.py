@@ -94,7 +94,7 @@ torch.library.register_kernel(_geqrf, "cpu", lambda a: tuple(torch.geqrf(a)))
 
 
 @capture_patch(torch.geqrf, Tensor.geqrf)
-def geqrf(input: Tensor, *, out: Any = None) -> Any:
+def geqrf(input: Tensor, *, out: object = None) -> Any:
     """PyTorch cannot tell the shapes of this operator's results without running it."""
     if out is not None or input.dim() < 2 or not input.is_floating_point():
         return NotImplemented

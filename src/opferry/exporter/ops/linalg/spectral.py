@@ -192,7 +192,7 @@ def svd(a: Traced, full: bool, compute_uv: bool, *, driver: str | None) -> list[
 
 @capture_patch(torch.svd, Tensor.svd)
 def svd_without_vectors(
-    input: Tensor, some: bool = True, compute_uv: bool = True, *, out: Any = None
+    input: Tensor, some: bool = True, compute_uv: bool = True, *, out: object = None
 ) -> Any:
     """PyTorch freezes dynamic sizes to make the zeros that stand for the vectors."""
     if compute_uv or out is not None:

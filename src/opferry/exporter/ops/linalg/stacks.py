@@ -79,7 +79,7 @@ def take_rows(matrices: Traced, order: Traced) -> Traced:
     return op.GatherElements(matrices, op.Expand(order, op.Shape(matrices)), axis=-2)
 
 
-def steps(count: Any, stack: Traced) -> Traced:
+def steps(count: int | Traced, stack: Traced) -> Traced:
     """``count``, or no step on an empty stack, which many of ORT's kernels refuse."""
     return op.Where(op.Size(stack) > 0, count, 0)
 

@@ -15,14 +15,14 @@ from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, op, wi
 ours = torch.ops.opferry
 
 
-def _call(op_type: str, *operands: Traced, results: int = 1, **attributes: Any) -> list[Traced]:
+def _call(op_type: str, *operands: Traced, results: int = 1, **attributes: object) -> list[Traced]:
     """An operator whose results all have the type of its operands. Half types are widened."""
     wide = [widened(operand) for operand in operands]
     outputs = native(op_type, wide, [wide[0].dtype] * results, **attributes)
     return [output.to(operands[0].dtype) for output in outputs]
 
 
-def _with_info(op_type: str, a: Traced, **attributes: Any) -> tuple[Traced, Traced]:
+def _with_info(op_type: str, a: Traced, **attributes: object) -> tuple[Traced, Traced]:
     wide = widened(a)
     result, info = native(op_type, [wide], [wide.dtype, INT32], **attributes)
     return result.to(a.dtype), info

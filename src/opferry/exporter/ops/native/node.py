@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 
@@ -16,7 +15,7 @@ def native(
     op_type: str,
     inputs: Sequence[Traced | None],
     results: Sequence[ir.DataType | None],
-    **attributes: Any,
+    **attributes: object,
 ) -> list[Traced]:
     flags = {name: int(value) for name, value in attributes.items() if isinstance(value, bool)}
     return emit(op_type, inputs, attributes | flags, results, "opferry")

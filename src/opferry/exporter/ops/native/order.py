@@ -18,13 +18,13 @@ def _supported(x: Traced) -> Traced:
     return widened(x) if is_floating(x) else x.to(INT64)
 
 
-def _with_indices(op_type: str, x: Traced, *more: Traced, **attributes: Any) -> list[Traced]:
+def _with_indices(op_type: str, x: Traced, *more: Traced, **attributes: object) -> list[Traced]:
     wide = _supported(x)
     values, indices = native(op_type, [wide, *more], [wide.dtype, INT64], **attributes)
     return [values.to(x.dtype), indices]
 
 
-def _like_selection(x: Tensor, ranks: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _like_selection(x: Tensor, ranks: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:-1], ranks.shape[-1])
     return x.new_empty(shape), ranks.new_empty(shape)
 
@@ -34,7 +34,7 @@ def _native_select(x: Traced, ranks: Traced, propagate_nan: bool) -> list[Traced
     return _with_indices("Select", x, ranks, propagate_nan=propagate_nan)
 
 
-def _select_one(x: Traced, rank: Traced, dim: int, keepdim: bool, **attributes: Any) -> Any:
+def _select_one(x: Traced, rank: Traced, dim: int, keepdim: bool, **attributes: object) -> Any:
     results = _with_indices("Select", x, rank, axis=dim, **attributes)
     return results if keepdim else [op.Squeeze(each, [dim]) for each in results]
 

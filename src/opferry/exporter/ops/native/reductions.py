@@ -22,7 +22,7 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}
 
 @natively(torch.ops.opferry.scatter_extreme)
 def scatter_extreme(
-    src: Any, index: Any, dim: int, size: Any, largest: bool, out: Traced | None
+    src: Traced, index: Traced, dim: int, size: int | Traced, largest: bool, out: Traced | None
 ) -> tuple[Traced, Traced]:
     dtype, rank = src.dtype, src.rank
     nearest = FLOAT if dtype.is_floating_point() else INT32

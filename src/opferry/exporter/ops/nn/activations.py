@@ -23,7 +23,7 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
 
 
 @decomposition(aten.rrelu_with_noise_functional.default)
-def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: Any) -> Any:
+def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: object) -> Any:
     if training:
         return NotImplemented
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()

@@ -35,6 +35,6 @@ def transposed_convolution(
 
 
 @decomposition(aten._convolution.default)
-def traced_convolution(*arguments: Any) -> Tensor:
+def traced_convolution(*arguments: object) -> Tensor:
     """What ``torch.jit.trace`` records. Its last four arguments are for cuDNN."""
     return aten.convolution(*arguments[:-4])

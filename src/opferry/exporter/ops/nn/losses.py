@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from opferry.exporter.registry import aten, capture_patch, prefer_pytorchs, prim
 from opferry.graph.builder import Traced, loop, op, widened
 
 
-def _stock_lacks(x: Tensor, target: Tensor, *options: Any) -> bool:
+def _stock_lacks(x: Tensor, target: Tensor, *options: object) -> bool:
     """It has no smoothed labels and no probabilities as the target, and it needs a batch."""
     label_smoothing = options[-1]
     return x.dim() < 2 or label_smoothing != 0 or target.is_floating_point()
@@ -25,7 +26,7 @@ prefer_pytorchs(aten.cross_entropy_loss.default, when=_stock_lacks)
 def _gaussian_nll_loss(
     input: Tensor,
     target: Tensor,
-    var: Any,
+    var: Tensor | float,
     full: bool = False,
     eps: float = 1e-6,
     reduction: str = "mean",
@@ -47,7 +48,7 @@ def _log_of_sum(*terms: Traced) -> Traced:
     return op.Log(op.Sum(*(op.Exp(term - top) for term in terms))) + top
 
 
-def _shifted(rows: Traced, by: int, fill: Any) -> Traced:
+def _shifted(rows: Traced, by: int, fill: float) -> Traced:
     return op.Pad(rows, [0, by, 0, 0], fill).slice(1, 0, -by)
 
 
@@ -86,15 +87,15 @@ def _ctc_costs(
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
     blank: int = 0,
     reduction: str | int = "mean",
     zero_infinity: bool = False,
 ) -> Any:
     """PyTorch reads the lengths as Python numbers."""
 
-    def counts(lengths: Any) -> Tensor:
+    def counts(lengths: Tensor | Sequence[int]) -> Tensor:
         if not isinstance(lengths, Tensor):
             lengths = torch.stack([torch.full((), n, dtype=torch.int64) for n in lengths])
         return lengths.long().reshape(-1)

@@ -15,7 +15,9 @@ prefer_pytorchs(aten._native_batch_norm_legit.no_stats)
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
-def batch_norm_of_a_half_type(x: Any, weight: Any, bias: Any, mean: Any, *rest: Any) -> Any:
+def batch_norm_of_a_half_type(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, *rest: object
+) -> Any:
     """Under autocast, the optimiser would fold float32 statistics into float16 weights."""
     if x.dtype == mean.dtype:
         return NotImplemented
@@ -25,7 +27,7 @@ def batch_norm_of_a_half_type(x: Any, weight: Any, bias: Any, mean: Any, *rest: 
 
 
 @capture_patch(torch.native_batch_norm, native_batch_norm_legit)
-def _native_batch_norm(*arguments: Any, **named: Any) -> Any:
+def _native_batch_norm(*arguments: object, **named: object) -> Any:
     """Out of training its two statistics are empty."""
     if named or len(arguments) != 8 or arguments[5]:
         return NotImplemented

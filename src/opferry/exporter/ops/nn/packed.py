@@ -30,7 +30,7 @@ def _lengths(batch_sizes: Tensor) -> Tensor:
     return (torch.arange(batch)[:, None] < batch_sizes).sum(1)
 
 
-def _present(lengths: Tensor, steps: Any) -> Tensor:
+def _present(lengths: Tensor, steps: int) -> Tensor:
     return torch.arange(steps)[:, None] < lengths
 
 
@@ -39,7 +39,7 @@ def _packed(x: Tensor, lengths: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, cells)
 
 
-def _padded(data: Tensor, lengths: Tensor, steps: Any, fill: Any = 0) -> Tensor:
+def _padded(data: Tensor, lengths: Tensor, steps: int, fill: float = 0) -> Tensor:
     present = _present(lengths, steps)
     rows = (present.flatten().cumsum(0) - 1).view(present.shape)
     return data[rows].masked_fill(~with_trailing_axes(present, data.dim() + 1), fill)
@@ -58,7 +58,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 
 @capture_patch("aten::_pad_packed_sequence")
-def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, steps: Any) -> Any:
+def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, steps: int) -> Any:
     lengths = _lengths(batch_sizes)
     assume(steps >= batch_sizes.shape[0])
     padded = _padded(data, lengths, steps, fill)
@@ -67,7 +67,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, steps:
 
 @capture_patch("torch.nn.utils.rnn.pad_packed_sequence")
 def _pad_packed_sequence(
-    sequence: PackedSequence, batch_first: bool, padding_value: float, total_length: Any
+    sequence: PackedSequence, batch_first: bool, padding_value: float, total_length: int | None
 ) -> tuple[Tensor, Tensor]:
     data, batch_sizes, _, order = sequence
     steps = batch_sizes.shape[0] if total_length is None else total_length
@@ -77,7 +77,7 @@ def _pad_packed_sequence(
     return padded.index_select(0 if batch_first else 1, order), lengths[order]
 
 
-def _recurrence(mode: str, x: Tensor, second: Any, *rest: Any) -> Any:
+def _recurrence(mode: str, x: Tensor, second: Any, *rest: object) -> Any:
     """Either overload of ``torch.lstm`` and its kin. Capture would fix the number of steps."""
     if not isinstance(second, Tensor) or second.is_floating_point():
         return over_padded(mode, x, second, *rest)

@@ -1,6 +1,7 @@
 """Pooling calls in which PyTorch takes a dynamic size for a plain integer, and so freezes it."""
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _REST: dict[str, dict[str, Any]] = {
 }
 
 
-def _is_dynamic(sizes: Any) -> bool:
+def _is_dynamic(sizes: Iterable[object]) -> bool:
     return any(isinstance(size, SymInt) for size in sizes)
 
 
@@ -25,9 +26,9 @@ def _pool(
     kind: str,
     count: int,
     input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    *args: Any,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    *args: object,
     **kw: Any,
 ) -> Any:
     """A window of a dynamic width, as in ``avg_pool2d(x, x.shape[2:])``."""
@@ -53,10 +54,10 @@ def _pool(
 
 def _max_pool1d(
     x: Tensor,
-    width: Any,
-    step: Any,
-    padding: Any,
-    dilation: Any,
+    width: Sequence[int],
+    step: Sequence[int],
+    padding: int | Sequence[int],
+    dilation: int | Sequence[int],
     ceil_mode: bool,
     return_indices: bool,
 ) -> Any:
@@ -67,7 +68,7 @@ def _max_pool1d(
 
 
 def _adaptive_max_pool(
-    count: int, input: Tensor, output_size: Any, return_indices: bool = False
+    count: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = False
 ) -> Any:
     """``None`` leaves an axis as it is."""
     sizes = each_axis(output_size, count)
@@ -84,7 +85,7 @@ def _adaptive_max_pool(
 
 
 @capture_patch(functional.adaptive_avg_pool1d)
-def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
+def _adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int]) -> Any:
     sizes = each_axis(output_size, 1)
     if not _is_dynamic(sizes):
         return NotImplemented

@@ -32,7 +32,7 @@ _BYTES = {torch.uint8: (0, 255), torch.int8: (-128, 127)}
 _STOCK_RANGES = (*_BYTES.values(), (0, 127))
 
 
-def _rounded(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> Tensor:
+def _rounded(x: Tensor, scale: Tensor | float, zero: Tensor, low: int, high: int) -> Tensor:
     wide = x if x.dtype == torch.float64 else x.float()
     if zero.is_floating_point():
         steps = (wide * (1 / scale) + zero).round()
@@ -56,7 +56,9 @@ def _through_a_byte(x: Traced, scale: Traced, zero: Traced) -> Traced:
 
 
 @capture_patch(torch.fake_quantize_per_tensor_affine)
-def _per_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Any:
+def _per_tensor(
+    input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
+) -> Any:
     """``QuantizeLinear`` saturates at the ends of a byte, so a narrower range is clamped first."""
     ends = quant_min, quant_max
     if not isinstance(scale, Tensor):

@@ -62,7 +62,12 @@ def _step_by_step(
 
 
 def _as_one_node(
-    mode: str, x: Traced, lengths: Any, state: list[Traced], sides: list[list[Traced]], width: int
+    mode: str,
+    x: Traced,
+    lengths: Traced | None,
+    state: list[Traced],
+    sides: list[list[Traced]],
+    width: int,
 ) -> list[Traced]:
     op_type, order = _NODES[mode]
 
@@ -85,13 +90,13 @@ def _as_one_node(
     return [op.Reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, len(sides) * width]), *last]
 
 
-def _like_layer(x: Tensor, lengths: Any, state: list[Tensor], *_: Any) -> list[Tensor]:
+def _like_layer(x: Tensor, lengths: Tensor | None, state: list[Tensor], *_: object) -> list[Tensor]:
     sides, _batch, width = state[0].shape
     return [x.new_empty(*x.shape[:2], sides * width), *(s.new_empty(s.shape) for s in state)]
 
 
 def _layer_in_pytorch(
-    x: Tensor, lengths: Any, state: list[Tensor], weights: list[Tensor], mode: str
+    x: Tensor, lengths: Tensor | None, state: list[Tensor], weights: list[Tensor], mode: str
 ) -> list[Tensor]:
     sides = len(state[0])
     lengths = torch.full(x.shape[1:2], len(x)) if lengths is None else lengths

@@ -72,7 +72,7 @@ def _resize_picks_alike(axis: _Axis) -> bool:
     return np.array_equal(np.floor(results / ratio), np.floor(results * scale))
 
 
-def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: Any) -> Any:
+def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: object) -> Any:
     axes = _axes(x, sizes, rest)
     is_plain = not exact and x.dtype != DOUBLE and not (sizes and any(a.factor for a in axes))
     if is_plain and all(map(_resize_picks_alike, axes)):
@@ -183,7 +183,7 @@ def _resize(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) 
 
 
 def _filtered(
-    kernel: _Filter, x: Traced, sizes: Sequence[Any] | None, align_corners: bool, *rest: Any
+    kernel: _Filter, x: Traced, sizes: Sequence[Any] | None, align_corners: bool, *rest: object
 ) -> Any:
     axes = _axes(x, sizes, rest)
     factors = [axis.factor for axis in axes if axis.factor]

@@ -11,18 +11,18 @@ import onnx_ir as ir
 from opferry.graph.builder import INT64, Traced, constant, op
 
 
-def scalar(size: Any) -> Traced:
+def scalar(size: int | Traced) -> Traced:
     """A fixed or run-time size as an int64 scalar."""
     return op.Reshape(size, []) if isinstance(size, ir.Value) else constant(size, INT64)
 
 
-def each_axis(setting: Any, count: int) -> list[Any]:
+def each_axis(setting: int | Sequence[int], count: int) -> list[Any]:
     """A setting that is given once stands for all ``count`` axes."""
     given = list(setting) if isinstance(setting, Sequence) else [setting]
     return given * (count // len(given))
 
 
-def column(count: Any) -> Traced:
+def column(count: int | Traced) -> Traced:
     """The numbers of ``count`` windows, one to a row."""
     return op.Unsqueeze(op.Range(0, scalar(count), 1), [1])
 
@@ -32,7 +32,9 @@ def along(table: Traced, axis: int) -> Traced:
     return table if axis == -1 else op.Unsqueeze(table, list(range(axis + 1, 0)))
 
 
-def windows(x: Traced, axis: int, start: Traced, stop: Traced, width: Any) -> tuple[Traced, Traced]:
+def windows(
+    x: Traced, axis: int, start: Traced, stop: Traced, width: int | Traced
+) -> tuple[Traced, Traced]:
     """The windows ``[start, stop)`` of ``x``, filled with zeros to one width; their positions."""
     positions = start + op.Range(0, scalar(width), 1)
     inside = (positions >= 0) & (positions < stop)

@@ -53,7 +53,7 @@ def _even_edges(x: Tensor, bins: int, given: Range) -> Tensor:
     return total + ((end - (total - added)) + (product - added) + (step - head) * count)
 
 
-def _count(cell: Tensor, inside: Tensor, cells: Any, weight: Tensor | None) -> Tensor:
+def _count(cell: Tensor, inside: Tensor, cells: int, weight: Tensor | None) -> Tensor:
     amount = torch.ones_like(cell) if weight is None else weight.reshape(-1).double()
     totals = amount.new_zeros(cells + 1)  # The last takes all that fall outside.
     spare = cell.new_full((), cells)
@@ -94,7 +94,7 @@ def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
 
 
 @decomposition(aten._histogramdd_bin_edges.default)
-def _bin_edges(points: Tensor, bins: Sequence[int], *, range: Range, **_: Any) -> list[Tensor]:
+def _bin_edges(points: Tensor, bins: Sequence[int], *, range: Range, **_: object) -> list[Tensor]:
     return [
         _even_edges(points[..., k].reshape(-1), count, range and range[2 * k : 2 * k + 2])
         for k, count in enumerate(bins)
@@ -129,12 +129,12 @@ def histogramdd(
 
 
 @decomposition(aten._histogramdd_from_bin_cts.default)
-def _from_counts(points: Tensor, bins: Sequence[int], **options: Any) -> Tensor:
+def _from_counts(points: Tensor, bins: Sequence[int], **options: object) -> Tensor:
     return histogramdd(points, bins, **options).hist
 
 
 @capture_patch(torch.histogram, Tensor.histogram)
-def histogram(input: Tensor, bins: Any = 100, *, out: Any = None, **options: Any) -> Any:
+def histogram(input: Tensor, bins: Any = 100, *, out: object = None, **options: object) -> Any:
     result = histogramdd(input.reshape(-1, 1), [bins], **options) if out is None else NotImplemented
     if result is NotImplemented:
         return result
@@ -142,5 +142,5 @@ def histogram(input: Tensor, bins: Any = 100, *, out: Any = None, **options: Any
 
 
 @decomposition(aten.histogram.bin_ct, aten.histogram.bins_tensor)
-def _captured_histogram(x: Tensor, bins: Any, **options: Any) -> tuple[Tensor, ...]:
+def _captured_histogram(x: Tensor, bins: Any, **options: object) -> tuple[Tensor, ...]:
     return tuple(histogram(x, bins, **options))

@@ -1,7 +1,5 @@
 """``searchsorted`` and ``bucketize``: all values take each step of a binary search together."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -43,7 +41,7 @@ def _binary_search(rows: Traced, values: Traced, right: bool, narrow: bool) -> T
 @decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     rows: Tensor,
-    values: Any,
+    values: Tensor | float,
     *,
     out_int32: bool,
     right: bool,
@@ -59,5 +57,7 @@ def searchsorted(
 
 
 @decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+def bucketize(
+    values: Tensor | float, boundaries: Tensor, *, out_int32: bool, right: bool
+) -> Tensor:
     return searchsorted(boundaries, values, out_int32=out_int32, right=right)

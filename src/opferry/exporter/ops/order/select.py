@@ -51,7 +51,10 @@ def unique_consecutive(
 
 @capture_patch(torch.unique_consecutive, torch.Tensor.unique_consecutive)
 def with_positive_axis(
-    input: torch.Tensor, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
+    input: torch.Tensor,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
     """For ``dim=-1``, PyTorch's capture gives the result twice as many axes as it has."""
     if dim is None or not -input.dim() <= dim < 0:

@@ -115,5 +115,5 @@ def mode(x: Traced, dim: int, keepdim: bool) -> Pair:
 
 
 @decomposition(aten.topk.default)
-def topk_of_a_scalar(x: Tensor, *options: Any) -> Any:
+def topk_of_a_scalar(x: Tensor, *options: object) -> Any:
     return NotImplemented if x.dim() else (x.clone(), x.new_zeros((), dtype=torch.int64))

@@ -7,7 +7,6 @@ remain are measured exactly, and put in the order in which a k-d tree would meet
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -166,7 +165,7 @@ def _search(
     return loop(clouds, search_cloud, constant(np.zeros((2, 0), np.int64)))
 
 
-def _like_pairs(x: Tensor, y: Tensor, pointers: Tensor, *_: Any) -> Tensor:
+def _like_pairs(x: Tensor, y: Tensor, pointers: Tensor, *_: object) -> Tensor:
     return pointers.new_empty(2, some_count())
 
 
@@ -174,7 +173,7 @@ _CLOUDS = "Tensor x, Tensor y, Tensor ptr_x, Tensor ptr_y, SymInt count"
 
 
 @primitive(f"({_CLOUDS}) -> Tensor", _like_pairs)
-def nearest_neighbors(*arguments: Any) -> Traced:
+def nearest_neighbors(*arguments: object) -> Traced:
     return _search(*arguments)
 
 

@@ -5,7 +5,7 @@ ONNX Runtime's ``ReduceMax`` and ``ArgMax`` skip a NaN or not, depending on wher
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -15,7 +15,9 @@ from opferry.exporter.registry import aten, translation
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, guarded, op
 
 
-def extreme(reduce: Any, x: Traced, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+def extreme(
+    reduce: Callable[..., Traced], x: Traced, dim: Sequence[int] = (), keepdim: bool = False
+) -> Any:
     if not is_floating(x):
         return NotImplemented
     if not x.rank:
@@ -36,7 +38,7 @@ def extreme(reduce: Any, x: Traced, dim: Sequence[int] = (), keepdim: bool = Fal
     return guarded(may_hold_nan(x), careful, plain)
 
 
-def _place(find: Any, x: Traced, dim: int | None, keepdim: bool) -> Traced:
+def _place(find: Callable[..., Traced], x: Traced, dim: int | None, keepdim: bool) -> Traced:
     """That of the first NaN, or else of the first extreme."""
     if not x.rank:
         return constant(0, INT64)
@@ -55,7 +57,9 @@ def _place(find: Any, x: Traced, dim: int | None, keepdim: bool) -> Traced:
     return op.Reshape(place, [1] * x.rank) if keepdim and dim is None else place
 
 
-def _extreme_and_place(reduce: Any, find: Any, x: Traced, dim: int, keepdim: bool) -> Any:
+def _extreme_and_place(
+    reduce: Callable[..., Traced], find: Callable[..., Traced], x: Traced, dim: int, keepdim: bool
+) -> Any:
     if not is_floating(x):
         return NotImplemented
     return extreme(reduce, x, [dim], keepdim), _place(find, x, dim, keepdim)

@@ -16,7 +16,9 @@ _HALF = 2**31 - 1  # Some runtimes hold an int64 in 32 bits.
 
 
 @translation(aten.sum.dim_IntList, aten.sum.default)
-def sum_of_longs(x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: int | None) -> Any:
+def sum_of_longs(
+    x: Traced, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: int | None
+) -> Any:
     """ONNX Runtime adds int64 as float64. That is exact for two million halves of an int64."""
     if x.dtype != INT64 or dtype not in (None, -1, INT64) or not x.rank or _was_narrower(x):
         return NotImplemented
@@ -55,7 +57,7 @@ def logsumexp(x: Traced, dim: Sequence[int], keepdim: bool) -> Traced:
 
 
 @decomposition(aten.any.default, aten.any.dim, aten.any.dims)
-def any_true(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def any_true(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
     """Stock finds a true element in an empty tensor."""
     if all(isinstance(size, int) and size for size in x.shape) or dim == []:
         return NotImplemented

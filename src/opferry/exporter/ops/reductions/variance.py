@@ -24,7 +24,13 @@ Mean = Callable[[Reduction, Traced], Traced]
 
 
 def _moments(
-    root: bool, with_mean: bool, x: Traced, dim: Axes, *, correction: Any, keepdim: bool
+    root: bool,
+    with_mean: bool,
+    x: Traced,
+    dim: Axes,
+    *,
+    correction: float | Traced | None,
+    keepdim: bool,
 ) -> Any:
     wide = widened(x) if x.rank else op.Reshape(widened(x), [1])
     axes = sorted(axis % x.rank for axis in dim or range(x.rank)) if x.rank else [0]
@@ -71,7 +77,7 @@ def _unit(x: Traced, axes: list[int]) -> Traced:
     return op.Pow(constant(2, FLOAT), op.Round(op.Log(size) * (0.9 / math.log(2))))
 
 
-def _unbiasing(x: Traced, axes: list[int], correction: Any, like: Traced) -> Traced:
+def _unbiasing(x: Traced, axes: list[int], correction: float | Traced, like: Traced) -> Traced:
     """``n / max(n - correction, 0)``, in a form that stays 1 where float16 cannot hold ``n``."""
     sizes = [x.shape[axis] for axis in axes] if x.shape else []
     # Not a ReduceProd, after which quant_pre_process cannot infer a shape.

@@ -25,7 +25,7 @@ def _at_least_1d(x: Traced) -> Traced:
     return x if dims(x) else op.Reshape(x, [1])
 
 
-def _filled(like: Traced, value: Any, dtype: ir.DataType) -> Traced:
+def _filled(like: Traced, value: float | Traced, dtype: ir.DataType) -> Traced:
     if isinstance(value, ir.Value):
         return op.Expand(op.Cast(value, to=dtype), op.Shape(like))
     fill = ir.tensor(np.array([value]).astype(dtype.numpy()))
@@ -94,7 +94,9 @@ def scatter(x: Traced, dim: int, index: Traced, src: Traced, *, reduce: str = ""
 
 
 @translation(aten.scatter.value, aten.scatter.value_reduce)
-def scatter_number(x: Traced, dim: int, index: Traced, value: Any, *, reduce: str = "") -> Traced:
+def scatter_number(
+    x: Traced, dim: int, index: Traced, value: float | Traced, *, reduce: str = ""
+) -> Traced:
     return _scatter(x, dim, index, value, _OLD_NAMES.get(reduce), is_number=True)
 
 
@@ -127,7 +129,7 @@ def _along(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[int, Ten
 
 
 @decomposition(aten.index_add.default)
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex) -> Tensor:
     if not isinstance(alpha, int | float) or alpha != 1:
         source = (source * alpha).to(x.dtype)
     return x.scatter_add(*_along(x, dim, index, source))
@@ -155,7 +157,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 
 @capture_patch(torch.nn.functional.one_hot)
-def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+def _one_hot(input: Tensor, num_classes: int | SymInt = -1) -> Any:
     if not isinstance(num_classes, SymInt):
         return NotImplemented
     return (input[..., None] == aten.arange(num_classes, device=input.device)).long()

@@ -1,7 +1,6 @@
 """Runs of elements as groups for a scatter, and ``segment_reduce``, bags, repeats and bins."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,9 +43,9 @@ def segment_reduce(
     data: Tensor,
     reduce: str,
     *,
-    lengths: Any,
-    indices: Any,
-    offsets: Any,
+    lengths: Tensor | None,
+    indices: object,
+    offsets: Tensor | None,
     axis: int,
     unsafe: bool,
     initial: float | None,
@@ -108,7 +107,9 @@ def embedding_bag(
 
 
 @decomposition(aten.embedding_bag.padding_idx)
-def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def padded_embedding_bag(
+    table: Tensor, *arguments: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Here a negative padding counts from the end. In the other operators it means none."""
     *others, padding = arguments
     from_start = padding if padding is None or padding >= 0 else padding + table.shape[0]
@@ -116,7 +117,7 @@ def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
 
 
 @translation(aten.repeat_interleave.Tensor)
-def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
+def repeat_interleave(repeats: Traced, *, output_size: object) -> Traced:
     """The stock translation takes no size, and compares each position with each run."""
     ends = op.CumSum(repeats.to(INT64), 0)
     marks = op.Expand(0, op.ReduceMax(op.Concat(ends, [0], axis=0)) + 1)
@@ -125,7 +126,7 @@ def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
 
 
 @translation(aten.bincount.default)
-def bincount(x: Traced, weights: Traced | None, minlength: Any) -> Traced:
+def bincount(x: Traced, weights: Traced | None, minlength: int | Traced) -> Traced:
     bins = x.to(INT64)
     if weights is None:
         weights = op.Expand(1, op.Shape(bins))

@@ -43,7 +43,7 @@ def _sparse_state_as_constants(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _entries(x: Any) -> _Entries | None:
+def _entries(x: object) -> _Entries | None:
     if not isinstance(x, Tensor):
         return None
     if x not in _ENTRIES and x.layout != torch.strided and not isinstance(x, FakeTensor):
@@ -55,7 +55,7 @@ def _entries(x: Any) -> _Entries | None:
 
 
 @capture_patch(torch.sparse_coo_tensor)
-def _from_entries(indices: Any, values: Any = None, size: Any = None, **options: Any) -> Any:
+def _from_entries(indices: Any, values: Any = None, size: Any = None, **options: object) -> Any:
     if values is None:
         return NotImplemented
     indices = torch.as_tensor(indices, dtype=torch.int64)
@@ -68,7 +68,7 @@ def _from_entries(indices: Any, values: Any = None, size: Any = None, **options:
 
 
 @capture_patch(Tensor.to_sparse)
-def _to_sparse(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_sparse(x: Tensor, *args: object, **kwargs: object) -> Any:
     if args or kwargs or x.layout != torch.strided:
         return NotImplemented
     indices = x.nonzero().T
@@ -81,7 +81,7 @@ def _coalesce(x: Tensor) -> Any:
 
 
 @capture_patch(Tensor.to_dense)
-def _to_dense(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_dense(x: Tensor, *args: object, **kwargs: object) -> Any:
     entries = None if args or kwargs else _entries(x)
     return _from_entries(*entries[:2], x.shape).clone() if entries else NotImplemented
 
@@ -112,7 +112,7 @@ def _spread(entries: _Entries, read: int, size: int, dense: Tensor, axis: int) -
 
 @capture_patch(torch.matmul, torch.mm, torch.mv, torch.sparse.mm)
 @capture_patch(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.mv)
-def _product(*operands: Any, **options: Any) -> Any:
+def _product(*operands: Any, **options: object) -> Any:
     if options or len(operands) != 2:
         return NotImplemented
     left, right = operands
@@ -124,7 +124,7 @@ def _product(*operands: Any, **options: Any) -> Any:
 
 
 @capture_patch(torch.addmm, torch.sparse.addmm, Tensor.addmm)
-def _add_product(*operands: Any, beta: Any = 1, alpha: Any = 1, **options: Any) -> Any:
+def _add_product(*operands: Any, beta: complex = 1, alpha: complex = 1, **options: object) -> Any:
     product = _product(*operands[1:], **options)
     if product is NotImplemented:
         return product

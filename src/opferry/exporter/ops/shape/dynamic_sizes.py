@@ -1,7 +1,7 @@
 """Calls that would freeze a dynamic size, written with operators that do not."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,17 @@ from opferry.compat.operators import pytree
 from opferry.exporter.registry import capture_patch
 
 
-def _is_dynamic(*values: Any) -> bool:
+def _is_dynamic(*values: object) -> bool:
     return pytree.tree_any(lambda leaf: isinstance(leaf, SymInt | SymFloat), values)
 
 
 @capture_patch(torch.as_tensor)
-def _as_tensor(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+def _as_tensor(
+    data: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **options: object,
+) -> Any:
     leaves = pytree.tree_leaves(list(data) if isinstance(data, torch.Size) else data)
     is_numbers = all(isinstance(leaf, int | float | SymInt | SymFloat) for leaf in leaves)
     if not is_numbers or not _is_dynamic(leaves):
@@ -24,7 +29,7 @@ def _as_tensor(data: Any, dtype: Any = None, device: Any = None, **options: Any)
     is_whole = all(isinstance(leaf, int | SymInt) for leaf in leaves)
     wide = torch.int64 if is_whole else torch.float64
 
-    def stacked(item: Any) -> Tensor:
+    def stacked(item: object) -> Tensor:
         if isinstance(item, Sequence):
             return torch.stack([stacked(each) for each in item])
         return torch.full((), item, dtype=wide, device=device)
@@ -33,13 +38,15 @@ def _as_tensor(data: Any, dtype: Any = None, device: Any = None, **options: Any)
 
 
 @capture_patch(torch.tensor)
-def _tensor(data: Any, **options: Any) -> Any:
+def _tensor(data: Any, **options: object) -> Any:
     has_fraction = pytree.tree_any(lambda leaf: isinstance(leaf, SymFloat), data)
     return _as_tensor(data, **options) if has_fraction else NotImplemented
 
 
 @capture_patch(Tensor.new_tensor)
-def _new_tensor(self: Tensor, data: Any, dtype: Any = None, **options: Any) -> Any:
+def _new_tensor(
+    self: Tensor, data: Any, dtype: torch.dtype | None = None, **options: object
+) -> Any:
     return _as_tensor(data, dtype or self.dtype, self.device)
 
 
@@ -65,7 +72,7 @@ def _kron(input: Tensor, other: Tensor) -> Any:
     return product.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
-def _slope(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
+def _slope(y: Tensor, spacing: Tensor | float, edge_order: int) -> Tensor:
     """Along the last axis, from the parabola through each three neighbours."""
     is_uneven = isinstance(spacing, Tensor) and spacing.dim() == 1
     gaps = spacing.diff() if is_uneven else y.new_ones(y.shape[-1] - 1) * spacing
@@ -83,7 +90,13 @@ def _slope(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
 
 
 @capture_patch(torch.gradient)
-def _gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: int = 1) -> Any:
+def _gradient(
+    input: Tensor,
+    *,
+    spacing: Tensor | float = 1,
+    dim: int | Sequence[int] | None = None,
+    edge_order: int = 1,
+) -> Any:
     if not _is_dynamic(*input.shape):
         return NotImplemented
     y = input.to(torch.result_type(input, 1.0))
@@ -95,7 +108,9 @@ def _gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: i
     )
 
 
-def _triangle_indices(keep: Any, row: Any, col: Any, offset: int = 0, **options: Any) -> Any:
+def _triangle_indices(
+    keep: Callable[..., Tensor], row: int, col: int, offset: int = 0, **options: object
+) -> Any:
     if not _is_dynamic(row, col):
         return NotImplemented
     inside = keep(torch.arange(col) - torch.arange(row)[:, None], offset)
@@ -106,7 +121,7 @@ capture_patch(torch.triu_indices)(functools.partial(_triangle_indices, torch.ge)
 capture_patch(torch.tril_indices)(functools.partial(_triangle_indices, torch.le))
 
 
-def _frequencies(one_sided: bool, n: Any, d: Any = 1.0, **options: Any) -> Tensor:
+def _frequencies(one_sided: bool, n: int, d: float = 1.0, **options: object) -> Tensor:
     places = torch.arange(n // 2 + 1 if one_sided else n)
     if not one_sided:
         places = places.where(2 * places < n, places - n)
@@ -122,7 +137,7 @@ def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None 
     if not _is_dynamic(*size[2:]):
         return NotImplemented
 
-    def centres(length: Any) -> Tensor:
+    def centres(length: int) -> Tensor:
         span = torch.full((), length - bool(align_corners)).clamp(min=1)
         return (2 * torch.arange(length) + 1 - length).to(theta.dtype) / span
 

@@ -16,7 +16,7 @@ def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:
 
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
-def split(x: Tensor, size: Any, dim: int) -> Any:
+def split(x: Tensor, size: int | SymInt, dim: int) -> Any:
     """As from ``chunk`` along a dynamic axis, on which onnxscript's optimiser fails."""
     if not isinstance(size, SymInt):
         return NotImplemented
@@ -25,7 +25,7 @@ def split(x: Tensor, size: Any, dim: int) -> Any:
 
 
 @capture_patch(torch.tensor_split, Tensor.tensor_split)
-def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: Any) -> Any:
+def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: object) -> Any:
     """PyTorch's own decomposition keeps the remainder that the example had."""
     length = input.shape[dim]
     if not (isinstance(length, SymInt) and isinstance(sections, int) and sections > 0):
@@ -47,7 +47,9 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
 
 
 @decomposition(aten.repeat_interleave.self_int)
-def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: Any) -> Any:
+def repeat_interleave(
+    x: Tensor, repeats: int | SymInt, dim: int | None, *, output_size: object
+) -> Any:
     if not isinstance(repeats, SymInt):
         return NotImplemented
     x, axis = (x.flatten(), 0) if dim is None else (x, dim)

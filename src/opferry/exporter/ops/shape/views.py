@@ -66,7 +66,7 @@ def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
 
 
 @translation(aten.copy.default)
-def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
+def copy(x: Traced, src: object, non_blocking: bool) -> Any:
     """The stock translation does not broadcast the source."""
     if not isinstance(src, Traced) or src.shape == x.shape:
         return NotImplemented
@@ -74,7 +74,7 @@ def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
 
 
 @translation(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims)
-def squeeze(x: Traced, axes: Any) -> Any:
+def squeeze(x: Traced, axes: int | Sequence[int]) -> Any:
     """PyTorch passes over an axis that is longer than 1, where ONNX fails."""
     sizes, axes = dims(x), [axes] if isinstance(axes, int) else axes
     axes = [axis for axis in axes if sizes and (sizes[axis] == 1 or type(sizes[axis]) is not int)]
