@@ -20,7 +20,7 @@ def _for_this_thread(ours: Any, theirs: Any) -> Any:
     def routed(*args: object, **kwargs: object) -> object:
         return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
-    return functools.update_wrapper(routed, ours) if hasattr(ours, "__wrapped__") else routed
+    return routed if isinstance(ours, type) else functools.update_wrapper(routed, ours)
 
 
 @contextlib.contextmanager
@@ -35,13 +35,3 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
-
-
-class TrueInThisThread:
-    """Stands in for a global flag that only the exporting thread is to see set."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __bool__(self) -> bool:
-        return threading.get_ident() == self._thread

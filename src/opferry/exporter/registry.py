@@ -20,7 +20,9 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import call
 from typing import Any, TypeVar
 
 import torch
@@ -53,6 +55,8 @@ DECOMPOSITIONS: Rules = {}
 TRANSLATIONS: Rules = {}
 COMPLEX_RULES: Rules = {}
 CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
+#: For a capture patch to call code of the model's, so that its control flow is followed.
+ENTER: ContextVar[Callable[..., Any]] = ContextVar("enter", default=call)
 #: The target of a capture patch that is a context manager, entered with the model.
 WHOLE_CAPTURE = "the whole capture"
 CAPTURE_CONTEXTS: list[Callable[..., Any]] = []

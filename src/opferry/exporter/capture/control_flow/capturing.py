@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -121,7 +121,7 @@ def traced_call(
     name: str,
     function: Callable[..., Any],
     args: Sequence[Value],
-    kwargs: Mapping[str, Value],
+    kwargs: dict[str, Value],
     run: Callable[[], Value],
 ) -> Value:
     """One PyTorch call of the model, which ``run`` makes."""
@@ -156,7 +156,7 @@ def traced_call(
 
 
 def sides_taken(run: Callable[[], object]) -> set[tuple[Site, bool]]:
-    """Each line that branches while ``run`` calls the model in PyTorch, with the side that it took."""
+    """Each line that branches while ``run`` calls the model in PyTorch, with the side taken."""
     taken: set[tuple[Site, bool]] = set()
     token = branches.TAKEN.set(taken)
     try:
