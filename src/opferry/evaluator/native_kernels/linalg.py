@@ -1,11 +1,22 @@
 """Solves and factorisations, in float64. A matrix that fails gives NaN, and spoils no other."""
 
-import numpy as np
-import onnx
+from typing import Any
 
-from opferry.evaluator.native_kernels.arguments import attributes, require_matrices, single_value
+import numpy as np
 
 Results = tuple[np.ndarray, ...]
+
+
+def single_value(name: str, array: np.ndarray) -> Any:
+    if array.size != 1:
+        raise ValueError(f"{name} must hold one value")
+    return array.reshape(())[()]
+
+
+def require_matrices(**operands: np.ndarray) -> None:
+    for name, array in operands.items():
+        if array.ndim < 2:
+            raise ValueError(f"{name} {array.shape} must have rank 2 or more")
 
 
 def _read(a: np.ndarray, b: np.ndarray | None = None, square: bool = True) -> np.ndarray:
@@ -16,11 +27,6 @@ def _read(a: np.ndarray, b: np.ndarray | None = None, square: bool = True) -> np
     if b is not None and a.shape[-2] != b.shape[-2]:
         raise ValueError(f"a has {a.shape[-2]} rows, but b has {b.shape[-2]}")
     return a.astype(np.float64)
-
-
-def _outputs(node: onnx.NodeProto, like: np.ndarray, *results: np.ndarray) -> Results:
-    wanted = results[: len(node.output)]
-    return tuple(np.asarray(x, like.dtype if x.dtype.kind == "f" else None) for x in wanted)
 
 
 def _spoiled(failed: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -82,33 +88,30 @@ def _solve(a: np.ndarray, b: np.ndarray) -> Results:
     return _substitute(packed, _substitute(packed, b, False, True), True, False), info
 
 
-def inverse(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    attributes(node)
-    return _outputs(node, a, *_solve(a, np.eye(_read(a).shape[-1])))
+def inverse(a: np.ndarray) -> Results:
+    return _solve(a, np.eye(_read(a).shape[-1]))
 
 
-def solve(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray) -> Results:
-    attributes(node)
-    return _outputs(node, a, _solve(a, b)[0])
+def solve(a: np.ndarray, b: np.ndarray) -> Results:
+    return _solve(a, b)[:1]
 
 
-def solve_triangular(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray) -> Results:
-    upper, unit = attributes(node, upper=False, unit=False)
-    return _outputs(node, a, _substitute(_read(a, b), b, upper, unit))
+def solve_triangular(
+    a: np.ndarray, b: np.ndarray, *, upper: bool = False, unit: bool = False
+) -> np.ndarray:
+    return _substitute(_read(a, b), b, upper, unit)
 
 
-def determinant(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    attributes(node)
+def determinant(a: np.ndarray) -> Results:
     packed, _, sign = _factor(_read(a), _noise(a))
     pivots = packed.diagonal(0, -2, -1)
     product, logarithm = sign * pivots.prod(-1), np.log(np.abs(pivots)).sum(-1)
     sign = sign * np.sign(pivots).prod(-1) + 0.0
     in_range = np.isfinite(product) & (np.abs(product) >= np.finfo(float).tiny)
-    return _outputs(node, a, np.where(in_range, product, sign * np.exp(logarithm)), sign, logarithm)
+    return np.where(in_range, product, sign * np.exp(logarithm)), sign, logarithm
 
 
-def cholesky(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    (upper,) = attributes(node, upper=False)
+def cholesky(a: np.ndarray, *, upper: bool = False) -> Results:
     rest = _read(a).mT if upper else _read(a)
     floor = rest.diagonal(0, -2, -1) * _noise(a)
     for k in range(a.shape[-1]):
@@ -117,13 +120,12 @@ def cholesky(node: onnx.NodeProto, a: np.ndarray) -> Results:
     pivots = rest.diagonal(0, -2, -1)
     info = _first(~((pivots > 0) & (pivots >= floor) & (pivots < np.inf)))
     lower = _spoiled(info > 0, np.tril(rest / np.sqrt(pivots)[..., None, :]))
-    return _outputs(node, a, lower.mT if upper else lower, info)
+    return lower.mT if upper else lower, info
 
 
-def qr(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    (full,) = attributes(node, full=False)
+def qr(a: np.ndarray, *, full: bool = False) -> Results:
     q, r = np.linalg.qr(_read(a, square=False), "complete" if full else "reduced")
-    return _outputs(node, a, r, q)
+    return r, q
 
 
 def _orientation(rows: np.ndarray) -> np.ndarray:
@@ -132,26 +134,23 @@ def _orientation(rows: np.ndarray) -> np.ndarray:
     return np.where(highest + lowest < 0, -1.0, 1.0)
 
 
-def eigh(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    (upper,) = attributes(node, upper=False)
+def eigh(a: np.ndarray, *, upper: bool = False) -> Results:
     lower, failed = _finite(np.tril(_read(a).mT if upper else _read(a)))
     values, vectors = np.linalg.eigh(lower)
     vectors = vectors * _orientation(vectors.mT).mT
-    return _outputs(node, a, _spoiled(failed, values), _spoiled(failed, vectors))
+    return _spoiled(failed, values), _spoiled(failed, vectors)
 
 
-def svd(node: onnx.NodeProto, a: np.ndarray) -> Results:
-    (full,) = attributes(node, full=False)
+def svd(a: np.ndarray, *, full: bool = False) -> Results:
     finite, failed = _finite(_read(a, square=False))
     u, values, vh = np.linalg.svd(finite, bool(full))
     signs, count = _orientation(vh if a.shape[-2] >= a.shape[-1] else u.mT), values.shape[-1]
     u[..., :count] *= signs.mT
     vh[..., :count, :] *= signs
-    return _outputs(node, a, *(_spoiled(failed, each) for each in (values, u, vh)))
+    return tuple(_spoiled(failed, each) for each in (values, u, vh))
 
 
-def least_squares(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray, rcond: np.ndarray) -> Results:
-    attributes(node)
+def least_squares(a: np.ndarray, b: np.ndarray, rcond: np.ndarray) -> Results:
     finite, failed = _finite(_read(a, b, square=False))
     if not (cutoff := single_value("rcond", rcond)) >= 0:
         raise ValueError("rcond must be 0 or more")
@@ -160,4 +159,4 @@ def least_squares(node: onnx.NodeProto, a: np.ndarray, b: np.ndarray, rcond: np.
     weights = _spoiled(failed, np.where(kept, 1 / values, 0.0))
     x = vh.mT @ (weights[..., None] * (u.mT @ _broadcast(b, a)))
     rank = np.broadcast_to(np.where(failed, -1, kept.sum(-1)), x.shape[:-2])
-    return _outputs(node, a, x, rank.astype(np.int64))
+    return x, rank.astype(np.int64)

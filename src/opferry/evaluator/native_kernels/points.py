@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 
-from opferry.evaluator.native_kernels.arguments import attributes, require_matrices, single_value
+from opferry.evaluator.native_kernels.linalg import require_matrices, single_value
 
 _LEAF_SIZE = 10
 
@@ -18,8 +17,7 @@ def _require_same_width(x: np.ndarray, y: np.ndarray) -> None:
         raise ValueError("x and y differ in their number of coordinates")
 
 
-def distances(node: onnx.NodeProto, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    (p,) = attributes(node, p=2.0)
+def distances(x: np.ndarray, y: np.ndarray, *, p: float = 2.0) -> np.ndarray:
     if p not in (1, 2, np.inf):
         raise ValueError("attribute 'p' must be 1, 2 or infinity")
     require_matrices(x=x, y=y)
@@ -28,7 +26,7 @@ def distances(node: onnx.NodeProto, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     for axis in range(x.shape[-1]):
         gaps = np.abs(x[..., :, None, axis].astype(np.float64) - y[..., None, :, axis])
         total = np.fmax(total, gaps) if p == np.inf else total + gaps**p
-    return (np.sqrt(total) if p == 2 else total).astype(x.dtype)
+    return np.sqrt(total) if p == 2 else total
 
 
 def _clouds(name: str, points: np.ndarray, pointers: np.ndarray) -> list[np.ndarray]:
@@ -42,10 +40,7 @@ def _clouds(name: str, points: np.ndarray, pointers: np.ndarray) -> list[np.ndar
     return [np.arange(*ends) for ends in itertools.pairwise(pointers)]
 
 
-def farthest_points(
-    node: onnx.NodeProto, x: np.ndarray, pointers: np.ndarray, counts: Any, starts: Any
-) -> np.ndarray:
-    attributes(node)
+def farthest_points(x: np.ndarray, pointers: np.ndarray, counts: Any, starts: Any) -> np.ndarray:
     clouds, samples = _clouds("x", x, pointers), []
     if not counts.shape == starts.shape == (len(clouds),):
         raise ValueError("counts and starts must have one entry for each cloud")
@@ -134,11 +129,9 @@ def _neighbors(inputs: tuple[np.ndarray, ...], limit: Any, skip_same: bool) -> n
     return np.concatenate(pairs, 1)
 
 
-def nearest_neighbors(node: onnx.NodeProto, *inputs: np.ndarray) -> np.ndarray:
-    attributes(node)
+def nearest_neighbors(*inputs: np.ndarray) -> np.ndarray:
     return _neighbors(inputs, None, False)
 
 
-def radius_neighbors(node: onnx.NodeProto, *inputs: np.ndarray) -> np.ndarray:
-    (skip_same,) = attributes(node, skip_same=False)
+def radius_neighbors(*inputs: np.ndarray, skip_same: bool = False) -> np.ndarray:
     return _neighbors(inputs[:-1], single_value("squared_radius", inputs[-1]), skip_same)

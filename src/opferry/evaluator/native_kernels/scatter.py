@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-import onnx
 
-from opferry.evaluator.native_kernels.arguments import attributes
+from opferry.evaluator.native_kernels.linalg import single_value
 
 
 def _checked(name: str, indices: np.ndarray, length: int) -> np.ndarray:
@@ -63,16 +62,18 @@ def _messages(
     cells = np.ravel_multi_index(places, np.maximum(data.shape, 1))
     initial = data.flatten()
     if start is not None:
-        if start.size != 1:
-            raise ValueError("start must hold one value")
-        initial[cells] = start.item()
+        initial[cells] = single_value("start", start)
     return messages, cells, positions, initial
 
 
-def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
-    axis, crop, reduction, propagate_nan = attributes(
-        node, axis=0, crop=False, reduction=b"", propagate_nan=True
-    )
+def scatter(
+    data: np.ndarray,
+    *inputs: Any,
+    axis: int = 0,
+    crop: bool = False,
+    reduction: bytes = b"",
+    propagate_nan: bool = True,
+) -> np.ndarray:
     combine = {b"sum": np.add, b"mean": np.add, b"min": np.minimum, b"max": np.maximum}
     if reduction not in combine:
         raise ValueError("attribute 'reduction' must be 'sum', 'mean', 'min' or 'max'")
@@ -98,9 +99,8 @@ def scatter(node: onnx.NodeProto, data: np.ndarray, *inputs: Any) -> np.ndarray:
 
 
 def scatter_with_arg(
-    node: onnx.NodeProto, data: np.ndarray, *inputs: Any
+    data: np.ndarray, *inputs: Any, axis: int = 0, crop: bool = False, reduction: bytes = b""
 ) -> tuple[np.ndarray, np.ndarray]:
-    axis, crop, reduction = attributes(node, axis=0, crop=False, reduction=b"")
     if reduction not in (b"min", b"max"):
         raise ValueError("attribute 'reduction' must be 'min' or 'max'")
     beats, combine = (np.greater, np.maximum) if reduction == b"max" else (np.less, np.minimum)
@@ -118,16 +118,14 @@ def scatter_with_arg(
     return output.reshape(data.shape), arg.reshape(data.shape)
 
 
-def take(node: onnx.NodeProto, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    (axis,) = attributes(node, axis=0)
+def take(x: np.ndarray, indices: np.ndarray, *, axis: int = 0) -> np.ndarray:
     axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
     if indices.ndim != 1:
         raise ValueError("indices must have rank 1")
     return x.take(_checked("indices", indices, x.shape[axis]), axis)
 
 
-def nonzero_1d(node: onnx.NodeProto, mask: np.ndarray) -> np.ndarray:
-    attributes(node)
+def nonzero_1d(mask: np.ndarray) -> np.ndarray:
     if mask.ndim != 1:
         raise ValueError("mask must have rank 1")
     return np.array(mask.nonzero(), np.int64)
