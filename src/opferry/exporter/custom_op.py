@@ -84,7 +84,7 @@ def custom_op(
     return decorate
 
 
-def _as_tensor_type(annotation: object) -> Any:
+def _as_tensor_type(annotation: Any) -> Any:
     generic, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if np.ndarray in (annotation, generic):
         return torch.Tensor
@@ -93,7 +93,7 @@ def _as_tensor_type(annotation: object) -> Any:
         return annotation
     if generic in (typing.Union, types.UnionType):
         return functools.reduce(operator.or_, converted)
-    return generic[converted]
+    return generic[converted]  # type: ignore[index]
 
 
 def _with_tensors(name: str, signature: inspect.Signature) -> inspect.Signature:

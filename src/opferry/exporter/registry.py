@@ -16,10 +16,11 @@ this order, and a rule passes a call on by returning ``NotImplemented``:
 Decompositions and translations get every argument of the operator's schema, defaults filled in.
 """
 
+import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import call
@@ -150,6 +151,18 @@ def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Fu
     return decorate
 
 
+def during_capture(prepare: Callable[[torch.nn.Module, contextlib.ExitStack], None]) -> None:
+    """Call ``prepare(model, stack)`` before capture, and unwind the stack after it."""
+
+    @contextlib.contextmanager
+    def context(model: torch.nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            prepare(model, stack)
+            yield
+
+    CAPTURE_CONTEXTS.append(context)
+
+
 @functools.cache
 def load_rules() -> None:
     for name in ("ops", "integrations"):
@@ -165,7 +178,7 @@ def rules_for(table: Rules, operator: object, native: bool) -> list[Rule]:
 
 
 def with_defaults(
-    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Every argument of the schema: by position, except those that are keyword-only."""
     positional, named = list(args), {}

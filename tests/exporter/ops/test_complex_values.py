@@ -106,3 +106,16 @@ def test_a_wrong_operator_among_complex_ones_is_located():
     model = Function(lambda z: (z * z).real.erf() * z)
     report = opferry.diagnose(model, (noise(3),), custom_translation_table=table)
     assert "erf" in report.findings[0].operator
+
+
+def test_operators_that_pytorchs_decompositions_serve():
+    def model(z):
+        signal, window = z.flatten(), z[0, :1].expand(5)
+        return (
+            (torch.nn.functional.silu(20 * z), (z * z.real.relu()).sinc()),
+            (2j - z.real, torch.rsub(z, z * z, alpha=2), z.take(z.real.argmax(1) - 2)),
+            ((100 * z).logsumexp(0).real, z.logsumexp([0, 1], keepdim=True)),
+            torch.stft(signal, 8, win_length=5, window=window, normalized=True),
+        )
+
+    assert_exports(model, lambda n, g: (noise(n, 3, generator=g),), (31,), rtol=1e-4, atol=1e-4)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import assert_exports
+from exporting import assert_exports, assert_matches, export, plain_runner
 from opinfo import assert_opinfo
 
 
@@ -82,3 +82,18 @@ def test_a_layer_that_is_converted_to_the_type_that_it_has():
             return super().forward(x)
 
     assert_exports(Router(3, 2), lambda n, generator: (torch.randn(n, 3, generator=generator),))
+
+
+def test_batch_norm_of_rows_that_the_data_picks():
+    def model(x):
+        rows, mean, variance = x[x[:, 0, 0] > 0], x[0, :, 0], x[0, :, 1].abs()
+        return (
+            F.batch_norm(rows, mean, variance),
+            F.batch_norm(rows[..., 0], mean, variance, variance, mean),
+            F.batch_norm(rows[..., None].double(), mean.double(), variance.double()),
+        )
+
+    x = torch.randn(6, 3, 2, generator=torch.Generator().manual_seed(0))
+    run = plain_runner(export(model, [x], [[0]]))
+    for given in (x, x.abs(), -x.abs()):
+        assert_matches(run(given), model(given), rtol=1e-4, atol=1e-5)

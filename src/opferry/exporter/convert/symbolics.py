@@ -72,7 +72,7 @@ def registered(operator: OpOverload) -> Callable[..., Any] | None:
     return None if operator.namespace == "aten" else registered_symbolic(qualified_name(operator))
 
 
-def as_rule(symbolic: Callable[..., Any], node: torch.fx.Node) -> Callable[..., Any]:
+def as_rule(symbolic: Callable[..., Any], node: Any) -> Callable[..., Any]:
     def translate(*args: object, **kwargs: object) -> Any:
         positional, named = with_defaults(node.target, node.args, node.kwargs)
         examples = torch.fx.map_arg([*positional, *named.values()], lambda each: each.meta["val"])

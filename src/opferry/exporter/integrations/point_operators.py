@@ -21,7 +21,7 @@ from opferry.exporter.ops.points.clouds import (
 from opferry.exporter.registry import REAL_NAMES, Unsupported, capture_patch, decomposition
 
 
-def _call(operator: OpOverload, *args: object, **kwargs: object) -> Tensor:
+def _call(operator: OpOverload, *args: Any, **kwargs: object) -> Tensor:
     """The C++ trusts that a batch vector is as long as its cloud, so the two sizes are one."""
     clouds = 1 if len(args) < 4 or not isinstance(args[3], Tensor) else 2
     for points, bounds in zip(args[:clouds], args[clouds:], strict=False):

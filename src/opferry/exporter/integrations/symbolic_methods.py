@@ -3,11 +3,11 @@
 Its ``forward`` serves only to tell the types and sizes of the results, so it may call NumPy.
 """
 
-import contextlib
 import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from opferry.compat.tracing import untraced
 from opferry.compat.translation import onnx_dtype
 from opferry.exporter.convert import symbolics
 from opferry.exporter.ops.nn.windows import scalar
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch, primitive
+from opferry.exporter.registry import during_capture, primitive
 from opferry.graph.builder import Traced
 
 _DTYPES = {
@@ -118,7 +118,7 @@ def _symbolic_method(tensors: list[Traced], sizes: list[Any], key: int) -> list[
     return symbolics.splice(call.built.model, call.in_order(tensors, map(scalar, sizes)))
 
 
-def _replacement(function: type[torch.autograd.Function]) -> Any:
+def _replacement(function: Any) -> Any:
     original = function.forward
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
@@ -152,16 +152,13 @@ def _replacement(function: type[torch.autograd.Function]) -> Any:
 
 
 def _subclasses(parent: type) -> Iterator[Any]:
-    children = parent.__subclasses__()
+    children: list[type] = parent.__subclasses__()
     return itertools.chain(children, *map(_subclasses, children))
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _symbolic_methods(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _symbolic_methods(model: torch.nn.Module, stack: ExitStack) -> None:
     """It is ``forward`` that is replaced, since a module often keeps ``apply`` under a name."""
     functions = {f for f in _subclasses(torch.autograd.Function) if hasattr(f, "symbolic")}
-    with contextlib.ExitStack() as stack:
-        for function, forward in [(f, _replacement(f)) for f in functions]:
-            stack.enter_context(patched(function, "forward", forward))
-        yield
+    for function, forward in [(f, _replacement(f)) for f in functions]:
+        stack.enter_context(patched(function, "forward", forward))

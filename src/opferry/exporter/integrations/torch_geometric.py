@@ -1,8 +1,7 @@
 """Take the general path wherever PyTorch Geometric looks at its data to pick a quicker one."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -10,17 +9,14 @@ from torch import Tensor
 from opferry.compat.patching import patched
 from opferry.exporter.ops.scatter.extreme import group_count
 from opferry.exporter.ops.scatter.segments import with_trailing_axes
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import capture_patch, during_capture
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _one_product_for_each_relation(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _one_product_for_each_relation(model: torch.nn.Module, stack: ExitStack) -> None:
     backend = sys.modules.get("torch_geometric.backend")
-    with contextlib.ExitStack() as stack:
-        if backend:
-            stack.enter_context(patched(backend, "use_segment_matmul", False))
-        yield
+    if backend:
+        stack.enter_context(patched(backend, "use_segment_matmul", False))
 
 
 @capture_patch("torch_geometric.utils.to_dense_batch")

@@ -1,8 +1,7 @@
 """Scripted, traced and loaded TorchScript functions and modules, run as Python during capture."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from opferry.compat.torchscript import (
     python_original,
 )
 from opferry.exporter.integrations.torchscript_source import as_python
-from opferry.exporter.registry import ENTER, WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import ENTER, during_capture
 
 
 class _StandIn(torch.nn.Module):
@@ -34,7 +33,7 @@ class _StandIn(torch.nn.Module):
                 weights[name] = torch.nn.Parameter(weight, weight.requires_grad)
 
     def __getattr__(self, name: str) -> Any:
-        with contextlib.suppress(AttributeError):
+        with suppress(AttributeError):
             return super().__getattr__(name)
         if name.startswith("__") or "look_up" not in vars(self):
             raise AttributeError(name)
@@ -50,31 +49,28 @@ class _StandIn(torch.nn.Module):
         return self._attribute("forward")(*args, **kwargs)
 
 
-def _call_function(function: ScriptFunction, /, *args: object, **kwargs: object) -> Any:
+def _call_function(function: Any, /, *args: object, **kwargs: object) -> Any:
     # The reader's own source gives findings their lines, unless it runs otherwise when scripted.
     original: Any = python_original(function)
     is_alike = original and "is_scripting" not in original.__code__.co_names
     return ENTER.get()(original if is_alike else as_python(function), *args, **kwargs)
 
 
-def _call_method(method: ScriptMethod, /, *args: object, **kwargs: object) -> Any:
+def _call_method(method: Any, /, *args: object, **kwargs: object) -> Any:
     """Of a script module that is no submodule of the model."""
     return as_python(method)(owner_of(method), *args, **kwargs)
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _without_torchscript(model: torch.nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(ScriptFunction, "__call__", _call_function))
-        stack.enter_context(patched(ScriptMethod, "__call__", _call_method))
-        for parent in list(model.modules()):
-            children = {} if isinstance(parent, torch.jit.ScriptModule) else own_tables(parent)[2]
-            for name, child in children.items():
-                if isinstance(child, torch.jit.ScriptModule):
-                    stack.callback(_put_back, parent, name, child)
-                    children[name] = _StandIn(child)
-        yield
+@during_capture
+def _without_torchscript(model: torch.nn.Module, stack: ExitStack) -> None:
+    stack.enter_context(patched(ScriptFunction, "__call__", _call_function))
+    stack.enter_context(patched(ScriptMethod, "__call__", _call_method))
+    for parent in list(model.modules()):
+        children = {} if isinstance(parent, torch.jit.ScriptModule) else own_tables(parent)[2]
+        for name, child in children.items():
+            if isinstance(child, torch.jit.ScriptModule):
+                stack.callback(_put_back, parent, name, child)
+                children[name] = _StandIn(child)
 
 
 def _put_back(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:

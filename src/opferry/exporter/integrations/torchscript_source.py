@@ -139,7 +139,7 @@ def _follow_number(result: Any, name: str, args: Sequence[Any], named: dict[str,
         vars(result).pop("opferry_number", None)
 
 
-def _python_call(node: torch.Node) -> Callable[..., Any]:
+def _python_call(node: Any) -> Callable[..., Any]:
     function, kinds, scalars = node.pyobj(), node.cconv(), node.scalar_args()
 
     def call(*tensors: object) -> Any:

@@ -20,13 +20,13 @@ def _max_roi_pool(x: Traced, rois: Traced, scale: float, height: int, width: int
 
 
 @capture_patch("torchvision::roi_pool")
-def _roi_pool(x: Tensor, *arguments: object) -> Any:
+def _roi_pool(x: Tensor, *arguments: Any) -> Any:
     """The second result serves only the backward pass."""
     return NotImplemented if x.dtype == torch.float64 else (_max_roi_pool(x, *arguments), None)
 
 
 @capture_patch("torchvision::roi_align")
-def _roi_align(*arguments: object) -> Any:
+def _roi_align(*arguments: Any) -> Any:
     """Both -1 and 0 ask for an adaptive number of samples, but stock warns of the first."""
     *first, samples, aligned = arguments
     return torch.ops.torchvision.roi_align(*first, max(samples, 0), aligned)

@@ -68,7 +68,7 @@ def convolution_backward(
     return tuple(results)
 
 
-def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: object) -> Tensor:
+def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     cells = x.new_zeros(*x.shape[:-count], math.prod(x.shape[-count:]))
     return cells.scatter_add(-1, args[-1].flatten(-count), grad.flatten(-count)).reshape(x.shape)
 
@@ -85,7 +85,7 @@ def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Callable[..., Te
     return grad
 
 
-def _average_backward(count: int, grad: Tensor, x: Tensor, *args: object) -> Tensor:
+def _average_backward(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     kernel, stride, padding, ceil_mode, include_padding, divisor = args
     windows = [each_axis(values, count) for values in (kernel, stride or kernel, padding)]
 
@@ -106,7 +106,7 @@ def _adaptive_average_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _resize_backward(
-    mode: str, grad: Tensor, wide: Sequence[int], narrow: Sequence[int], *args: object
+    mode: str, grad: Tensor, wide: Sequence[int], narrow: Sequence[int], *args: Any
 ) -> Tensor:
     corners, scales = args[: -len(wide)], args[-len(wide) :]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from opferry.compat.modules import without_idle_conversions
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import capture_patch, during_capture
 
 
 @capture_patch(Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -24,7 +24,7 @@ def write_data(tensor: Tensor, new: Tensor) -> None:
             tensor.set_(new.detach())  # type: ignore[call-overload]
 
 
-@capture_patch(WHOLE_CAPTURE)
-def _to_the_same_type(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+@during_capture
+def _to_the_same_type(model: torch.nn.Module, stack: contextlib.ExitStack) -> None:
     """A layer that is converted in ``forward``, as in ``self.router.to(self.dtype)``."""
-    return without_idle_conversions()
+    stack.enter_context(without_idle_conversions())

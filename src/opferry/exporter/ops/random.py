@@ -34,9 +34,7 @@ def uniform(x: Tensor, low: float, high: float, *, generator: torch.Generator | 
 
 
 @decomposition(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
-def normal(
-    mean: Tensor | float, std: Tensor | float, *, generator: torch.Generator | None
-) -> Tensor:
+def normal(mean: Any, std: Tensor | float, *, generator: torch.Generator | None) -> Tensor:
     """The stock translations draw once for each mean, however many deviations there are."""
     return mean + std * torch.randn_like(mean + std)
 
@@ -64,7 +62,7 @@ def integers(
 
 
 @decomposition(aten.randint.default, aten.randint.generator)
-def integers_below(high: int, size: Sequence[int], **options: object) -> Tensor:
+def integers_below(high: int, size: Sequence[int], **options: Any) -> Tensor:
     return integers(0, high, size, **options)
 
 

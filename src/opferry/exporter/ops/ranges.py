@@ -12,7 +12,7 @@ from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 @decomposition(aten.arange.start_step)
-def arange(start: float, end: float, step: float, **options: object) -> Any:
+def arange(start: float, end: float, step: float, **options: Any) -> Any:
     """Stock counts in float32, which can add an element, and adds up the rounding of each step."""
     whole = all(isinstance(number, int | torch.SymInt) for number in (start, end, step))
     dtype = options["dtype"] or (torch.int64 if whole else torch.get_default_dtype())
@@ -25,7 +25,7 @@ def arange(start: float, end: float, step: float, **options: object) -> Any:
 
 
 @decomposition(aten.arange.default, aten.arange.start)
-def arange_in_steps_of_one(*bounds: float, **options: object) -> Any:
+def arange_in_steps_of_one(*bounds: float, **options: Any) -> Any:
     start, end = (0, *bounds)[-2:]
     return arange(start, end, 1, **options)
 
@@ -43,12 +43,12 @@ def _arange_of_dynamic_floats(*bounds: float, **options: Any) -> Any:
     return (counter(count.ceil().long().item(), options.get("device")) * step + start).to(dtype)
 
 
-def counter(length: int, device: torch.device | None) -> Tensor:
+def counter(length: Any, device: torch.device | None) -> Tensor:
     return torch.arange(length, dtype=torch.float64, device=device)
 
 
 @capture_patch(torch.linspace)
-def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: object) -> Any:
+def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: Any) -> Any:
     """PyTorch takes ``steps`` as a plain integer, which freezes a dynamic size."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point or "out" in options:
@@ -63,7 +63,7 @@ def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: ob
 
 @capture_patch(torch.logspace)
 def _logspace(
-    start: float, end: float, steps: int | torch.SymInt, base: float = 10.0, **options: object
+    start: float, end: float, steps: int | torch.SymInt, base: float = 10.0, **options: Any
 ) -> Any:
     dtype = options.pop("dtype", None) or torch.get_default_dtype()
     exponents = _linspace(start, end, steps, dtype=torch.float64, **options)
@@ -83,7 +83,7 @@ def _window(target: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
             *args: object,
             dtype: torch.dtype | None = None,
             device: torch.device | None = None,
-            **options: object,
+            **options: Any,
         ) -> Tensor:
             settings = {name: options[name] for name in options.keys() & {"alpha", "beta"}}
             place = counter(window_length, device)

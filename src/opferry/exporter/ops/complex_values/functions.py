@@ -50,10 +50,6 @@ complex_rule(aten.log10.default)(lambda z: z.log() / math.log(10))
 complex_rule(aten.exp2.default)(lambda z: (z * math.log(2)).exp())
 complex_rule(aten.rsqrt.default)(lambda z: z.sqrt().reciprocal())
 complex_rule(aten.sigmoid.default)(lambda z: (1 + (-z).exp()).reciprocal())
-complex_rule(aten.silu.default)(lambda z: z * z.sigmoid())
-complex_rule(aten.sinc.default)(
-    lambda z: torch.where(z == 0, 1, (z * math.pi).sin() / (z * math.pi))
-)
 complex_rule(aten.polar.default)(lambda size, angle: pair(size * angle.cos(), size * angle.sin()))
 complex_rule(aten.lerp.Tensor, aten.lerp.Scalar)(lambda z, w, share: z + share * (w - z))
 complex_rule(aten.logaddexp.default)(lambda z, w: _log_add_exp(*torch.broadcast_tensors(z, w)))
@@ -68,7 +64,7 @@ def _log_add_exp(z: Tensor, w: Tensor) -> Tensor:
 
 
 @complex_rule(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar)
-def divide(z: Tensor | complex, w: Tensor | complex) -> Tensor:
+def divide(z: Any, w: Tensor | complex) -> Tensor:
     """Smith's method, in which no square can overflow or vanish."""
     (a, b), (c, d) = parts(z), parts(w)
     if not is_complex(w):
@@ -84,13 +80,7 @@ def divide(z: Tensor | complex, w: Tensor | complex) -> Tensor:
 
 
 complex_rule(aten.reciprocal.default)(functools.partial(divide, 1))
-
-
-@complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide_without_rounding(
-    z: Tensor | complex, w: Tensor | complex, *, rounding_mode: None
-) -> Tensor:
-    return divide(z, w)
+complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)(lambda z, w, **_: divide(z, w))
 
 
 @_formula(aten.sgn.default)
@@ -167,7 +157,7 @@ def _whole_power(z: Tensor, count: int) -> Tensor:
 
 
 @complex_rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
-def power(z: Tensor | complex, w: Tensor | complex) -> Tensor:
+def power(z: Any, w: Tensor | complex) -> Tensor:
     dtype = torch.result_type(z, w)
     if isinstance(w, int | float) and w == 0.5:
         return z.sqrt()

@@ -30,7 +30,7 @@ _VALUES = {"self", "input", "other", "tensors", "weight", "src", "source", "valu
 _NUMBERS = {"value", "fill_value", "s"}
 
 
-def _on_each_part(operator: OpOverload, *args: object, **kwargs: object) -> Any:
+def _on_each_part(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     names = [formal.name for formal in schema(operator).arguments]
     values = _VALUES | _NUMBERS | ({"start", "end"} if operator is aten.linspace.default else set())
     dtype = kwargs.get("dtype")
@@ -58,9 +58,7 @@ for _name in _LINEAR.split():
     complex_rule(_operator)(functools.partial(_on_each_part, _operator))
 
 
-def _ones(
-    operator: OpOverload, *args: object, dtype: torch.dtype | None, **kwargs: object
-) -> Tensor:
+def _ones(operator: OpOverload, *args: Any, dtype: torch.dtype | None, **kwargs: Any) -> Tensor:
     dtype = dtype or args[0].dtype
     real = operator(
         *(parts(x)[0] if is_complex(x) else x for x in args), dtype=dtype.to_real(), **kwargs
@@ -68,7 +66,7 @@ def _ones(
     return pair(real, 0) if dtype.is_complex else real
 
 
-def _noise(operator: OpOverload, scale: float, *args: object, **kwargs: object) -> Tensor:
+def _noise(operator: OpOverload, scale: float, *args: Any, **kwargs: Any) -> Tensor:
     first, second = (_ones(operator, *args, **kwargs) for _ in "12")
     return pair(parts(first)[0] * scale, parts(second)[0] * scale) if first.is_complex() else first
 
@@ -109,8 +107,3 @@ def subtract(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor
     w = w if alpha == 1 else w * alpha
     (a, b), (c, d) = parts(z), parts(w)
     return pair(a - c, b - d if is_complex(w) else b)  # 0 - d, not -d: the sign picks a branch.
-
-
-@complex_rule(aten.rsub.Tensor, aten.rsub.Scalar)
-def subtract_from(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
-    return subtract(w, z, alpha)

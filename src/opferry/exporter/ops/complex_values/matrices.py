@@ -46,10 +46,6 @@ def _hermitian(z: Tensor, upper: bool) -> Tensor:
     return pair(keep(real) + keep(real, side).mT, keep(imag, side) - keep(imag, side).mT)
 
 
-def _adjoint(z: Tensor) -> Tensor:
-    return z.conj_physical().mT
-
-
 def _place(info: Tensor) -> Tensor:
     return (info + 1) // 2
 
@@ -90,16 +86,9 @@ def cholesky_ex(z: Tensor, *, upper: bool, check_errors: bool = False) -> tuple[
     return _from_blocks(factor), _place(info)
 
 
-@complex_rule(aten.cholesky_solve.default)
-def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = _adjoint(factor) if upper else factor
-    half = linalg.solve_triangular(lower, b, upper=False)
-    return linalg.solve_triangular(_adjoint(lower), half, upper=True)
-
-
 @complex_rule(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
-    return cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+    return torch.cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
 
 
 @complex_rule(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
@@ -215,7 +204,7 @@ def logdet(z: Tensor) -> Tensor:
 
 
 @complex_rule(aten.linalg_cond.default, aten.linalg_cond.p_str)
-def cond(z: Tensor, order: float | str | None) -> Tensor:
+def cond(z: Tensor, order: Any) -> Tensor:
     if order in (None, 2, -2, "fro", "nuc"):  # These count each singular value twice, or not.
         return linalg.cond(_blocks(z), order) / {"fro": 2, "nuc": 4}.get(order, 1)
     inverse, info = linalg.inv_ex(z)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from opferry.compat.operators import OpOverload
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
+from opferry.exporter.ops.linalg.products import add_product
 from opferry.exporter.registry import aten, complex_rule
 
 
@@ -41,19 +42,6 @@ def _convolve(
     return result if bias is None else result + bias.view(-1, *[1] * (w.dim() - 2))
 
 
-def _add_product(
-    multiply: Callable[..., Tensor],
-    z: Tensor,
-    a: Tensor,
-    b: Tensor,
-    *,
-    beta: complex,
-    alpha: complex,
-) -> Tensor:
-    result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
-    return result + (z if beta == 1 else z * beta) if beta else result
-
-
 complex_rule(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(product, operator.mul))
 for _packet in (aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul, aten.linalg_cross):
     complex_rule(_packet.default)(functools.partial(_bilinear, _packet.default))
@@ -66,7 +54,7 @@ for _packet, _multiply in (
     (aten.baddbmm, torch.bmm),
     (aten.addbmm, lambda a, b: a.bmm(b).sum(0)),
 ):
-    complex_rule(_packet.default)(functools.partial(_add_product, _multiply))
+    complex_rule(_packet.default)(functools.partial(add_product, _multiply))
 
 
 @complex_rule(aten.vdot.default)
@@ -79,27 +67,6 @@ def einsum(equation: str, operands: Sequence[Tensor], *, path: object) -> Any:
     if len(operands) > 3:
         return NotImplemented  # The count of terms doubles with each. PyTorch goes by pairs.
     return product(lambda *factors: torch.einsum(equation, factors), *operands)
-
-
-@complex_rule(aten.stft.default)
-def stft(
-    z: Tensor,
-    n_fft: int,
-    hop: int | None,
-    win_length: int | None,
-    window: Tensor | None,
-    normalized: bool,
-    onesided: bool | None,
-    return_complex: bool | None,
-    *_: object,
-) -> Tensor:
-    """ONNX's node takes no complex window, and ONNX Runtime's no complex signal."""
-    window = z.new_ones(win_length or n_fft) if window is None else window
-    margin = n_fft - window.shape[0]
-    window = torch.nn.functional.pad(window, (margin // 2, margin - margin // 2))
-    frames = z.unfold(-1, n_fft, hop or n_fft // 4) * window
-    spectrum = torch.fft.fft(frames, norm="ortho" if normalized else None).mT
-    return torch.view_as_real(spectrum) if return_complex is False else spectrum
 
 
 def _in_polar_form(
@@ -139,15 +106,8 @@ complex_rule(aten.var.correction)(lambda z, dim, **options: var_mean(z, dim, **o
 complex_rule(aten.std.correction)(lambda z, dim, **options: std_mean(z, dim, **options)[0])
 
 
-@complex_rule(aten.logsumexp.default)
-def logsumexp(z: Tensor, dim: list[int], keepdim: bool) -> Tensor:
-    shift = parts(z)[0].logsumexp(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
-    total = (z - shift).exp().sum(dim, keepdim=True).log() + shift
-    return total if keepdim else total.squeeze(dim)
-
-
 @complex_rule(aten.linalg_vector_norm.default)
 def vector_norm(
-    z: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: object
+    z: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: torch.dtype | None
 ) -> Tensor:
     return torch.linalg.vector_norm(z.to(dtype or z.dtype).abs(), order, dim, keepdim)

@@ -13,7 +13,7 @@ from opferry.exporter.registry import aten, decomposition, prefer_pytorchs, tran
 from opferry.graph.builder import INT64, Traced, checked, constant, op
 
 
-def _divide(a: Tensor | float, b: Tensor | float, quotient: bool) -> Any:
+def _divide(a: Any, b: Any, quotient: bool) -> Any:
     """From the exact ``fmod``. Stock floors the rounded quotient, so ``1 // 0.1`` is 10, not 9."""
     dtype, like = torch.result_type(a, b), a if isinstance(a, Tensor) else b
     if not dtype.is_floating_point:
@@ -34,9 +34,7 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Any:
 
 
 @decomposition(aten.floor_divide.default, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def rounded_divide(
-    a: Tensor | float, b: Tensor | float, *, rounding_mode: str | None = "floor"
-) -> Any:
+def rounded_divide(a: Tensor, b: Tensor | float, *, rounding_mode: str | None = "floor") -> Any:
     if rounding_mode == "trunc" and not torch.result_type(a, b).is_floating_point:
         return (a - a.fmod(b)) // b  # Stock rounds the integers to float32.
     return _divide(a, b, quotient=True) if rounding_mode == "floor" else NotImplemented

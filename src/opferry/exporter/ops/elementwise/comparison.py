@@ -48,7 +48,7 @@ def clamp(x: Tensor, low: float | None, high: float | None) -> Any:
 
 
 @capture_patch(torch.allclose, Tensor.allclose)
-def _allclose(*args: object, **kwargs: object) -> Any:
+def _allclose(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 

@@ -120,7 +120,7 @@ def capture_norm(
     ord: float | str | None = None,
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
-    **options: object,
+    **options: Any,
 ) -> Any:
     axes = range(input.dim()) if dim is None else dim
     if isinstance(axes, int):

@@ -19,7 +19,7 @@ _TERMS = 18  # For a norm of at most 1, the rest of Taylor's series is below 1e-
 _MAX_HALVINGS = 1060.0  # Enough for any finite matrix, even if its norm overflows.
 
 
-def _add_product(
+def add_product(
     multiply: Callable[..., Tensor],
     x: Tensor,
     a: Tensor,
@@ -28,14 +28,15 @@ def _add_product(
     beta: complex,
     alpha: complex,
 ) -> Any:
-    if beta == alpha == 1:
+    if beta == alpha == 1 and not a.is_complex():
         return NotImplemented
-    return multiply(a, b) * alpha + (x * beta if beta else 0)
+    product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
+    return product + (x if beta == 1 else x * beta) if beta else product
 
 
-for_float64(aten.addmm.default)(functools.partial(_add_product, torch.mm))
-for_float64(aten.addmv.default)(functools.partial(_add_product, torch.mv))
-for_float64(aten.addbmm.default)(functools.partial(_add_product, lambda a, b: a.bmm(b).sum(0)))
+for_float64(aten.addmm.default)(functools.partial(add_product, torch.mm))
+for_float64(aten.addmv.default)(functools.partial(add_product, torch.mv))
+for_float64(aten.addbmm.default)(functools.partial(add_product, lambda a, b: a.bmm(b).sum(0)))
 
 
 @decomposition(aten.einsum.default)

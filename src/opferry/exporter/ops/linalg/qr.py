@@ -25,9 +25,8 @@ def triangulate(columns: Traced) -> tuple[Traced, Traced]:
         k = op.Unsqueeze(index, [0])
         column = op.Gather(packed, k, axis=1)
         below, at = entries > k, op.Equal(entries, k)
-        scale = stacks.largest(
-            op.Where(entries >= k, column, 0.0), [2]
-        )  # Or squares would overflow.
+        # Without a scale, the squares would overflow.
+        scale = stacks.largest(op.Where(entries >= k, column, 0.0), [2])
         head, tail = op.Gather(column, k, axis=2) / scale, op.Where(below, column, 0.0) / scale
         length = op.Sqrt(head * head + op.ReduceSumSquare(tail, [2]))
         done = op.Equal(op.ReduceL1(tail, [2]), 0.0)
@@ -82,15 +81,11 @@ def _like_packed(a: Tensor) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.shape), a.new_empty(*a.shape[:-2], torch.sym_min(*a.shape[-2:]))
 
 
-@primitive("(Tensor a) -> (Tensor, Tensor)", _like_packed)
+@primitive("(Tensor a) -> (Tensor, Tensor)", _like_packed, lambda a: tuple(torch.geqrf(a)))
 def _geqrf(a: Traced) -> tuple[Traced, Traced]:
     batch = Batch(a)
     packed, weights = triangulate(transposed(batch.stack))
     return batch.restore(transposed(packed)), batch.restore(weights, 1)
-
-
-# The check replays the captured graph in PyTorch.
-torch.library.register_kernel(_geqrf, "cpu", lambda a: tuple(torch.geqrf(a)))
 
 
 @capture_patch(torch.geqrf, Tensor.geqrf)

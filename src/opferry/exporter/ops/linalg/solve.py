@@ -133,21 +133,21 @@ if hasattr(aten, "cholesky"):  # torch 2.14 has only linalg.cholesky.
     decomposition(aten.cholesky.default, takes_complex=True)(cholesky)
 
 
-def _solve_by_triangles(given: Traced, b: Traced, upper: bool, rank: int) -> Traced:
-    pair = [given, transposed(given, rank)]
+@decomposition(aten.cholesky_solve.default, takes_complex=True)
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
+    wide = b.dtype if b.is_complex() else torch.float64
+    pair = [factor.to(wide), factor.to(wide).conj_physical().mT]
     first, second = reversed(pair) if upper else pair
-    return substitute(second, substitute(first, broadcast_batch(b, given), upper=False), upper=True)
-
-
-@translation(aten.cholesky_solve.default)
-def cholesky_solve(b: Traced, factor: Traced, upper: bool) -> Traced:
-    return _solve_by_triangles(factor.to(DOUBLE), b.to(DOUBLE), upper, factor.rank).to(b.dtype)
+    half = torch.linalg.solve_triangular(first, b.to(wide), upper=False)
+    return torch.linalg.solve_triangular(second, half, upper=True).to(b.dtype)
 
 
 @translation(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Traced, upper: bool) -> Traced:
     batch, size = Batch(factor), factor.size(-1)
-    inverse = _solve_by_triangles(batch.stack, stacks.identity(size, size), upper, 3)
+    lower = transposed(batch.stack) if upper else batch.stack
+    half = substitute(lower, stacks.identities(lower, size, size), upper=False)
+    inverse = substitute(transposed(lower), half, upper=True)
     symmetric = op.Where(row_numbers(size) > positions(size), inverse, transposed(inverse))
     singular = stacks.first_flag(op.Equal(stacks.diagonal(batch.stack), 0.0)) > 0
     return batch.restore(stacks.spoiled(singular, symmetric))

@@ -76,14 +76,6 @@ def cholesky_ex(a: Traced, *, upper: bool, check_errors: bool) -> tuple[Traced, 
     return _with_info("Cholesky", a, upper=upper)
 
 
-@natively(aten.cholesky_solve.default)
-def cholesky_solve(b: Traced, factor: Traced, upper: bool) -> Traced:
-    pair = [factor.to(DOUBLE), transposed(factor, factor.rank).to(DOUBLE)]
-    first, second = reversed(pair) if upper else pair
-    (half,) = _call("SolveTriangular", first, b.to(DOUBLE))
-    return _call("SolveTriangular", second, half, upper=True)[0].to(b.dtype)
-
-
 @natively(aten.linalg_qr.default)
 def qr(a: Traced, mode: str) -> list[Traced]:
     if mode == "r":

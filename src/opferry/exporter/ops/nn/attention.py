@@ -44,7 +44,7 @@ def attention(
     mask: Tensor | None,
     dropout: float,
     is_causal: bool,
-    **options: object,
+    **options: Any,
 ) -> Any:
     """The stock translation needs four axes, and loses the dropout.
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from opferry.compat.operators import native_batch_norm_legit
 from opferry.exporter.registry import aten, capture_patch, decomposition, prefer_pytorchs
@@ -27,29 +26,9 @@ def batch_norm_of_a_half_type(
 
 
 @capture_patch(torch.native_batch_norm, native_batch_norm_legit)
-def _native_batch_norm(*arguments: object, **named: object) -> Any:
+def _native_batch_norm(*arguments: Any, **named: object) -> Any:
     """Out of training its two statistics are empty."""
     if named or len(arguments) != 8 or arguments[5]:
         return NotImplemented
     result = torch.batch_norm(*arguments, False)  # type: ignore[call-arg]
     return result, result.new_zeros(0), result.new_zeros(0)
-
-
-@capture_patch(torch.nn.functional.batch_norm)
-def _batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    """PyTorch asks whether the input is empty, which capture cannot say of a set of edges."""
-    follows_data = has_free_unbacked_symbols(input)
-    if training or running_mean is None or running_var is None or not follows_data:
-        return NotImplemented
-    scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
-    result = (input.movedim(1, -1) - running_mean) * scale
-    return (result if bias is None else result + bias).movedim(-1, 1).to(input.dtype)

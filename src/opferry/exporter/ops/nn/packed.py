@@ -4,9 +4,9 @@ A ``PackedSequence`` holds what it does in PyTorch, so a model may work on its `
 layer pads it again, and gives the lengths to ONNX's node.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from opferry.compat.operators import assume
 from opferry.compat.patching import patched
 from opferry.exporter.ops.nn.recurrent import over_padded, run_layers
 from opferry.exporter.ops.scatter.segments import with_trailing_axes
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import capture_patch, during_capture
 
 
 def _lengths(batch_sizes: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _pad_packed_sequence(
     return padded.index_select(0 if batch_first else 1, order), lengths[order]
 
 
-def _recurrence(mode: str, x: Tensor, second: Any, *rest: object) -> Any:
+def _recurrence(mode: str, x: Tensor, second: Any, *rest: Any) -> Any:
     """Either overload of ``torch.lstm`` and its kin. Capture would fix the number of steps."""
     if not isinstance(second, Tensor) or second.is_floating_point():
         return over_padded(mode, x, second, *rest)
@@ -112,13 +112,10 @@ def _forward(original: Callable[..., Any], layer: Any, input: Any, hx: Any = Non
         return input._replace(data=data), layer.permute_hidden(state, input.unsorted_indices)
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _recurrent_modules(model: nn.Module) -> Iterator[None]:
+@during_capture
+def _recurrent_modules(model: nn.Module, stack: ExitStack) -> None:
     def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda self, input, hx=None: _forward(original, self, input, hx)
 
-    with contextlib.ExitStack() as stack:
-        for kind in (nn.LSTM, nn.GRU, nn.RNN):
-            stack.enter_context(patched(kind, "forward", replacement(kind.forward)))
-        yield
+    for kind in (nn.LSTM, nn.GRU, nn.RNN):
+        stack.enter_context(patched(kind, "forward", replacement(kind.forward)))

@@ -28,7 +28,7 @@ def _pool(
     input: Tensor,
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None = None,
-    *args: object,
+    *args: Any,
     **kw: Any,
 ) -> Any:
     """A window of a dynamic width, as in ``avg_pool2d(x, x.shape[2:])``."""

@@ -1,7 +1,6 @@
 """Fake quantisation, and the advice for a model that is quantised for real."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import onnx_ir as ir
@@ -18,11 +17,11 @@ from opferry.compat.patching import patched
 from opferry.compat.translation import QUANTIZE_PER_TENSOR
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import (
-    WHOLE_CAPTURE,
     Unsupported,
     aten,
     capture_patch,
     decomposition,
+    during_capture,
     primitive,
     translation,
 )
@@ -56,9 +55,7 @@ def _through_a_byte(x: Traced, scale: Traced, zero: Traced) -> Traced:
 
 
 @capture_patch(torch.fake_quantize_per_tensor_affine)
-def _per_tensor(
-    input: Tensor, scale: Tensor | float, zero_point: Tensor | float, quant_min: int, quant_max: int
-) -> Any:
+def _per_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Any:
     """``QuantizeLinear`` saturates at the ends of a byte, so a narrower range is clamped first."""
     ends = quant_min, quant_max
     if not isinstance(scale, Tensor):
@@ -140,20 +137,17 @@ def _is_quantised(module: torch.nn.Module) -> bool:
     )
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _quantising_modules(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _quantising_modules(model: torch.nn.Module, stack: ExitStack) -> None:
     known = {kind.forward for kind in (FakeQuantize, FusedMovingAvgObsFakeQuantize)}
-    with contextlib.ExitStack() as stack:
-        for name, module in model.named_modules():
-            if _is_quantised(module):
-                raise Unsupported(
-                    f"{name or 'The model'} is a quantised {type(module).__name__}, whose integer "
-                    "tensors and packed weights capture cannot follow.",
-                    advice.QUANTISED_MODULE,
-                )
-            if isinstance(module, LearnableFakeQuantize) or (
-                isinstance(module, FakeQuantize) and type(module).forward in known
-            ):
-                stack.enter_context(patched(module, "forward", _frozen_forward(module)))
-        yield
+    for name, module in model.named_modules():
+        if _is_quantised(module):
+            raise Unsupported(
+                f"{name or 'The model'} is a quantised {type(module).__name__}, whose integer "
+                "tensors and packed weights capture cannot follow.",
+                advice.QUANTISED_MODULE,
+            )
+        if isinstance(module, LearnableFakeQuantize) or (
+            isinstance(module, FakeQuantize) and type(module).forward in known
+        ):
+            stack.enter_context(patched(module, "forward", _frozen_forward(module)))

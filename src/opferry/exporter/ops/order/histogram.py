@@ -129,12 +129,12 @@ def histogramdd(
 
 
 @decomposition(aten._histogramdd_from_bin_cts.default)
-def _from_counts(points: Tensor, bins: Sequence[int], **options: object) -> Tensor:
+def _from_counts(points: Tensor, bins: Sequence[int], **options: Any) -> Tensor:
     return histogramdd(points, bins, **options).hist
 
 
 @capture_patch(torch.histogram, Tensor.histogram)
-def histogram(input: Tensor, bins: Any = 100, *, out: object = None, **options: object) -> Any:
+def histogram(input: Tensor, bins: Any = 100, *, out: object = None, **options: Any) -> Any:
     result = histogramdd(input.reshape(-1, 1), [bins], **options) if out is None else NotImplemented
     if result is NotImplemented:
         return result
@@ -142,5 +142,5 @@ def histogram(input: Tensor, bins: Any = 100, *, out: object = None, **options: 
 
 
 @decomposition(aten.histogram.bin_ct, aten.histogram.bins_tensor)
-def _captured_histogram(x: Tensor, bins: Any, **options: object) -> tuple[Tensor, ...]:
+def _captured_histogram(x: Tensor, bins: Any, **options: Any) -> tuple[Tensor, ...]:
     return tuple(histogram(x, bins, **options))

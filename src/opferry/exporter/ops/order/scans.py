@@ -21,7 +21,7 @@ def _scan(x: Traced, axis: int, combine: Combine, shape: ir.Shape | None = None)
     """After each pass, an element has combined twice as many of those before it."""
     length, shape = x.size(axis), shape or x.shape
 
-    def double(_: object, partial: Traced, reach: int | Traced) -> list[Traced]:
+    def double(_: object, partial: Traced, reach: Any) -> list[Traced]:
         combined = combine(partial.slice(axis, 0, -reach), partial.slice(axis, reach))
         return [op.Concat(partial.slice(axis, 0, reach), combined, axis=axis), reach * 2]
 

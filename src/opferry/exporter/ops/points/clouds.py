@@ -7,6 +7,7 @@ remain are measured exactly, and put in the order in which a k-d tree would meet
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -173,7 +174,7 @@ _CLOUDS = "Tensor x, Tensor y, Tensor ptr_x, Tensor ptr_y, SymInt count"
 
 
 @primitive(f"({_CLOUDS}) -> Tensor", _like_pairs)
-def nearest_neighbors(*arguments: object) -> Traced:
+def nearest_neighbors(*arguments: Any) -> Traced:
     return _search(*arguments)
 
 

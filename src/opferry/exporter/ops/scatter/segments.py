@@ -1,6 +1,7 @@
 """Runs of elements as groups for a scatter, and ``segment_reduce``, bags, repeats and bins."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,7 @@ def segment_reduce(
     initial: float | None,
 ) -> Tensor:
     if offsets is None:
+        assert lengths is not None
         offsets = torch.nn.functional.pad(lengths.long().cumsum(-1), (1, 0))
     reduce, axis = reduce.removeprefix("a"), axis % data.dim()
     numbers = with_trailing_axes(segment_numbers(offsets, data.shape[axis]), data.dim())
@@ -107,9 +109,7 @@ def embedding_bag(
 
 
 @decomposition(aten.embedding_bag.padding_idx)
-def padded_embedding_bag(
-    table: Tensor, *arguments: object
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Here a negative padding counts from the end. In the other operators it means none."""
     *others, padding = arguments
     from_start = padding if padding is None or padding >= 0 else padding + table.shape[0]

@@ -5,8 +5,7 @@ that it stands for, with its entries noted beside it. A product reads the entrie
 dense tensor is computed only if some other operator needs it.
 """
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opferry.compat.tracing import FakeTensor, tensor_tables, untraced, version_of
 from opferry.exporter.ops.scatter.extreme import group_count
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import capture_patch, during_capture
 
 
 class _Entries(NamedTuple):
@@ -27,20 +26,17 @@ class _Entries(NamedTuple):
 _ENTRIES = WeakIdKeyDictionary()
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _sparse_state_as_constants(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _sparse_state_as_constants(model: torch.nn.Module, stack: ExitStack) -> None:
     """Capture hides the data of buffers and parameters, but not those of plain attributes."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_ENTRIES.clear)
-        for module in model.modules():
-            for table in tensor_tables(module):
-                for name, tensor in list(table.items()):
-                    if tensor is not None and tensor.layout != torch.strided:
-                        table[name], vars(module)[name] = None, tensor.detach()
-                        stack.callback(table.__setitem__, name, tensor)
-                        stack.callback(vars(module).pop, name)
-        yield
+    stack.callback(_ENTRIES.clear)
+    for module in model.modules():
+        for table in tensor_tables(module):
+            for name, tensor in list(table.items()):
+                if tensor is not None and tensor.layout != torch.strided:
+                    table[name], vars(module)[name] = None, tensor.detach()
+                    stack.callback(table.__setitem__, name, tensor)
+                    stack.callback(vars(module).pop, name)
 
 
 def _entries(x: object) -> _Entries | None:
@@ -55,7 +51,7 @@ def _entries(x: object) -> _Entries | None:
 
 
 @capture_patch(torch.sparse_coo_tensor)
-def _from_entries(indices: Any, values: Any = None, size: Any = None, **options: object) -> Any:
+def _from_entries(indices: Any, values: Any = None, size: Any = None, **options: Any) -> Any:
     if values is None:
         return NotImplemented
     indices = torch.as_tensor(indices, dtype=torch.int64)
@@ -112,7 +108,7 @@ def _spread(entries: _Entries, read: int, size: int, dense: Tensor, axis: int) -
 
 @capture_patch(torch.matmul, torch.mm, torch.mv, torch.sparse.mm)
 @capture_patch(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.mv)
-def _product(*operands: Any, **options: object) -> Any:
+def _product(*operands: Any, **options: Any) -> Any:
     if options or len(operands) != 2:
         return NotImplemented
     left, right = operands
@@ -124,7 +120,7 @@ def _product(*operands: Any, **options: object) -> Any:
 
 
 @capture_patch(torch.addmm, torch.sparse.addmm, Tensor.addmm)
-def _add_product(*operands: Any, beta: complex = 1, alpha: complex = 1, **options: object) -> Any:
+def _add_product(*operands: Any, beta: complex = 1, alpha: complex = 1, **options: Any) -> Any:
     product = _product(*operands[1:], **options)
     if product is NotImplemented:
         return product

@@ -17,10 +17,7 @@ def _is_dynamic(*values: object) -> bool:
 
 @capture_patch(torch.as_tensor)
 def _as_tensor(
-    data: Any,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    **options: object,
+    data: Any, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any
 ) -> Any:
     leaves = pytree.tree_leaves(list(data) if isinstance(data, torch.Size) else data)
     is_numbers = all(isinstance(leaf, int | float | SymInt | SymFloat) for leaf in leaves)
@@ -29,7 +26,7 @@ def _as_tensor(
     is_whole = all(isinstance(leaf, int | SymInt) for leaf in leaves)
     wide = torch.int64 if is_whole else torch.float64
 
-    def stacked(item: object) -> Tensor:
+    def stacked(item: Any) -> Tensor:
         if isinstance(item, Sequence):
             return torch.stack([stacked(each) for each in item])
         return torch.full((), item, dtype=wide, device=device)
@@ -38,15 +35,13 @@ def _as_tensor(
 
 
 @capture_patch(torch.tensor)
-def _tensor(data: Any, **options: object) -> Any:
+def _tensor(data: Any, **options: Any) -> Any:
     has_fraction = pytree.tree_any(lambda leaf: isinstance(leaf, SymFloat), data)
     return _as_tensor(data, **options) if has_fraction else NotImplemented
 
 
 @capture_patch(Tensor.new_tensor)
-def _new_tensor(
-    self: Tensor, data: Any, dtype: torch.dtype | None = None, **options: object
-) -> Any:
+def _new_tensor(self: Tensor, data: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
     return _as_tensor(data, dtype or self.dtype, self.device)
 
 
@@ -72,7 +67,7 @@ def _kron(input: Tensor, other: Tensor) -> Any:
     return product.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
-def _slope(y: Tensor, spacing: Tensor | float, edge_order: int) -> Tensor:
+def _slope(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
     """Along the last axis, from the parabola through each three neighbours."""
     is_uneven = isinstance(spacing, Tensor) and spacing.dim() == 1
     gaps = spacing.diff() if is_uneven else y.new_ones(y.shape[-1] - 1) * spacing
@@ -109,7 +104,7 @@ def _gradient(
 
 
 def _triangle_indices(
-    keep: Callable[..., Tensor], row: int, col: int, offset: int = 0, **options: object
+    keep: Callable[..., Tensor], row: int, col: int, offset: int = 0, **options: Any
 ) -> Any:
     if not _is_dynamic(row, col):
         return NotImplemented
@@ -121,7 +116,7 @@ capture_patch(torch.triu_indices)(functools.partial(_triangle_indices, torch.ge)
 capture_patch(torch.tril_indices)(functools.partial(_triangle_indices, torch.le))
 
 
-def _frequencies(one_sided: bool, n: int, d: float = 1.0, **options: object) -> Tensor:
+def _frequencies(one_sided: bool, n: int, d: float = 1.0, **options: Any) -> Tensor:
     places = torch.arange(n // 2 + 1 if one_sided else n)
     if not one_sided:
         places = places.where(2 * places < n, places - n)
