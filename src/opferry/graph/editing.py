@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import listed, recording
+from opferry.graph.builder import listed, recording, trace
 
 _TYPICAL_LENGTH = 100
 # A node's input, which its schema may let be absent.
@@ -161,3 +161,8 @@ def replace(
             new.outputs[0].replace_all_uses_with(source)
             graph.remove(new, safe=True)
     return [new for new in nodes if new.graph is not None]
+
+
+def respell(node: ir.Node, spell: Callable[..., Any], **settings: object) -> list[ir.Node]:
+    """Replace a node with what ``spell(node, *inputs, **settings)`` records."""
+    return replace(node, lambda: spell(node, *trace(node.inputs), **settings))

@@ -1,13 +1,14 @@
 """The precision of Fourier transforms."""
 
 import string
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.passes.missing_types import retyped, types_of
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, emit, op, trace
-from opferry.graph.editing import NodePass, fixed_array, replace
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, emit, op
+from opferry.graph.editing import NodePass, fixed_array, replace, respell
 
 _LARGEST_MATRIX = 960  # It takes 4 MB once the runtime has built it.
 
@@ -30,11 +31,11 @@ class MendFourierTransforms(NodePass):
             return
         if not is_narrow:
             if node.attributes.get_int("inverse") and not node.attributes.get_int("onesided"):
-                replace(node, lambda: _as_forward(node, axis))
+                respell(node, _as_forward, axis=axis)
             return
         length = size if node.op_type == "STFT" else _length(node.inputs[0], axis)
         if size and size <= _LARGEST_MATRIX and length and axis is not None and _parts(node):
-            replace(node, lambda: _as_product(node, size, length, axis))
+            respell(node, _as_product, size=size, length=length, axis=axis)
         else:
             replace(node, lambda: retyped(node, model, {"T1": ir.DataType.DOUBLE}))
 
@@ -45,8 +46,9 @@ def _parts(node: ir.Node) -> int | None:
     return 1 if node.op_type == "STFT" and x and x.shape and len(x.shape) == 2 else _length(x, -1)
 
 
-def _as_product(node: ir.Node, size: int, length: int, axis: int) -> Traced:
-    x, *others = trace(list(node.inputs))
+def _as_product(
+    node: ir.Node, x: Traced, *others: Any, size: int, length: int, axis: int
+) -> Traced:
     signal, rank = x.to(FLOAT), x.rank
     inverse = node.attributes.get_int("inverse", 0)
     onesided = node.attributes.get_int("onesided", int(node.op_type == "STFT"))
@@ -77,9 +79,8 @@ def _as_product(node: ir.Node, size: int, length: int, axis: int) -> Traced:
     ).to(x.dtype)
 
 
-def _as_forward(node: ir.Node, axis: int | None) -> Traced:
+def _as_forward(node: ir.Node, x: Traced, *others: Any, axis: int | None) -> Traced:
     """An inverse transform by conjugates, since ONNX Runtime holds its ``1 / size`` in float32."""
-    x, *others = trace(list(node.inputs))
     attributes = {**node.attributes, "inverse": 0}
     signal = x if _parts(node) == 1 else x * [1, -1]
     (result,) = emit("DFT", [signal, *others], attributes, [x.dtype])

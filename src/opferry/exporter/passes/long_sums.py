@@ -5,7 +5,6 @@ of the result for each term, and 1% for a million. PyTorch adds in a tree, and k
 ``Softmax``, ``MatMul`` and ``AveragePool`` are left alone, as they lose the same in both.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from opferry.graph.builder import (
     trace,
     widened,
 )
-from opferry.graph.editing import fixed_array, replace
+from opferry.graph.editing import fixed_array, replace, respell
 from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, running_sum
 
 _NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -60,9 +59,9 @@ def add_in_blocks(node: ir.Node, model: ir.Model, branches: bool) -> None:
     """A node whose rank or axes are not known cannot be cut into blocks, and adds in float64."""
     axes = _axes(node, node.inputs[0].shape if node.inputs[0] else None)
     if axes is None or _is_unusual(node):
-        replace(node, functools.partial(_in_float64, node, model))
+        replace(node, lambda: _in_float64(node, model))
     else:
-        replace(node, functools.partial(_in_blocks, node, axes, branches))
+        respell(node, _in_blocks, axes=axes, branches=branches)
 
 
 def _is_only_tested(value: ir.Value) -> bool:
@@ -144,8 +143,7 @@ def _in_float64(node: ir.Node, model: ir.Model) -> Any:
     return retyped(node, model, dict.fromkeys(narrow, DOUBLE))
 
 
-def _in_blocks(node: ir.Node, axes: list[int], branches: bool) -> Any:
-    x, *others = trace(list(node.inputs))
+def _in_blocks(node: ir.Node, x: Traced, *others: Any, axes: list[int], branches: bool) -> Any:
     if node.op_type in _LOSSES:
         return _loss(node, x, *others)
     if node.op_type == "CumSum":
@@ -168,7 +166,7 @@ def _in_blocks(node: ir.Node, axes: list[int], branches: bool) -> Any:
         """
         source = node.inputs[0] and node.inputs[0].producer()
         if not (branches and source and source.op_type == "Reshape"):
-            return others
+            return list(others)
         return [op.Expand(others[0], op.Shape(trace(source.inputs[0]), end=0)), *others[1:]]
 
     if branches:

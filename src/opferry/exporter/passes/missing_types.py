@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opferry.graph.builder import Traced, emit, op, trace
-from opferry.graph.editing import ModelPass, replace
+from opferry.graph.editing import ModelPass, replace, respell
 from opferry.ort.missing_kernels import lacks_kernel
 from opferry.ort.types import formals, infer_types, schema_of, type_name
 
@@ -94,15 +94,15 @@ def _repair(node: ir.Node, model: ir.Model) -> None:
     first = node.inputs[0] if node.inputs else None
     identity = _IDENTITIES.get(node.op_type)
     if identity and first is not None and first.dtype and _is_whole(first.dtype):
-        for new in replace(node, lambda: identity(node, *trace(list(node.inputs)))):
+        for new in respell(node, identity):
             if not _runs(new, model):
                 _repair(new, model)
     elif node.op_type == "NonZero":
         replace(node, lambda: op.NonZero(trace(first).to(_T.BOOL)))
     elif node.op_type == "DepthToSpace":
-        replace(node, lambda: _depth_to_space(node, trace(first)))
+        respell(node, _depth_to_space)
     elif node.op_type == "InstanceNormalization" and first is not None and first.dtype == _T.DOUBLE:
-        replace(node, lambda: _instance_norm(node, *trace(list(node.inputs))))
+        respell(node, _instance_norm)
     else:
         for types in _candidates(node, model):
             if replace(

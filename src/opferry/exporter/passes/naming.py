@@ -9,12 +9,13 @@ import torch
 from torch.export import Dim
 
 from opferry.exporter.diagnostics.origin import OPERATOR_KEY, SOURCE_KEY, origin_of_onnx
+from opferry.exporter.passes.scatters import FROM_ZERO
 from opferry.exporter.request.declared_sizes import declared_sizes, is_frozen, traced_inputs
 from opferry.exporter.request.options import Request
 from opferry.graph.editing import ModelPass, give_free_name, subgraphs, values_of
 
 _MODULES = "pkg.torch.onnx.name_scopes"
-_PRIVATE = ("pkg.torch.", "pkg.onnxscript.", "namespace", OPERATOR_KEY, SOURCE_KEY)
+_PRIVATE = ("pkg.torch.", "pkg.onnxscript.", "namespace", OPERATOR_KEY, SOURCE_KEY, FROM_ZERO)
 
 
 def give_names(program: torch.onnx.ONNXProgram, request: Request) -> None:

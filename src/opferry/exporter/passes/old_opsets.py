@@ -16,7 +16,7 @@ from onnx_ir.passes import common
 from opferry.exporter.passes.optimize import OpsetError, oldest_format
 from opferry.graph import builder
 from opferry.graph.builder import DOUBLE, INT32, Traced, constant, emit, op, widened
-from opferry.graph.editing import ModelPass, fixed_array, replace
+from opferry.graph.editing import ModelPass, fixed_array, respell
 
 _OLDEST = 7  # ONNX Runtime loads nothing older.
 _ATTRIBUTE_OF_INPUT = {"constant_value": "value", "K": "k"}
@@ -75,7 +75,7 @@ def _lower(model: ir.Model, opset: int) -> None:
 def _respelled(node: ir.Node, opset: int) -> list[ir.Node]:
     for since, applies, spell in SPELLINGS.get(node.op_type, ()):
         if opset < since and applies(node):
-            return replace(node, lambda f=spell: f(node, *builder.trace(node.inputs)))  # type: ignore[misc]
+            return respell(node, spell)
     return []
 
 

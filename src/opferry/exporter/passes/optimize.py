@@ -8,6 +8,7 @@ import onnx_ir as ir
 from opferry.compat.optimizer import convert_opset, optimize_soundly
 from opferry.graph.builder import OPSET
 from opferry.graph.editing import ModelPass, NodePass
+from opferry.ort.native.rewrite import rewrite_to_native
 
 
 class OpsetError(Exception):
@@ -71,6 +72,4 @@ class UseNative(ModelPass):
     """As :func:`opferry.use_native_kernels`."""
 
     def rewrite(self, model: ir.Model) -> None:
-        from opferry.ort.native.rewrite import rewrite_to_native
-
         rewrite_to_native(model)

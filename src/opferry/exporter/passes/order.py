@@ -46,7 +46,7 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         CountEveryLoop(),
         CompareSizesByOrder(),
         SeparateRandomStreams(),
-        RefuseNegativeGroups(is_wanted=request.exact),
+        *([RefuseNegativeGroups()] if request.exact else []),
         SerialiseScatterND(),
         MendScatterElements(),  # The pass before it makes such nodes.
         SpellOutSmallSigmoids(),  # Before the casts of the next passes lengthen its search.

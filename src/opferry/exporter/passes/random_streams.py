@@ -5,8 +5,8 @@ import random
 
 import onnx_ir as ir
 
-from opferry.graph.builder import DOUBLE, FLOAT, Traced, op, trace
-from opferry.graph.editing import ModelPass, replace, standard_nodes
+from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
+from opferry.graph.editing import ModelPass, respell, standard_nodes
 
 
 class SeparateRandomStreams(ModelPass):
@@ -29,9 +29,8 @@ class SeparateRandomStreams(ModelPass):
             total = seeded + unseeded
             return total - op.Floor(total)
 
-        def draw(node: ir.Node) -> Traced:
-            like, get = trace(node.inputs[0]), node.attributes.get_float
-            dtype = node.outputs[0].dtype
+        def draw(node: ir.Node, like: Traced) -> Traced:
+            dtype, get = node.outputs[0].dtype, node.attributes.get_float
             if node.op_type == "RandomUniformLike":
                 return uniform(like, dtype)
             radius = op.Sqrt(-2 * op.Log(1 - uniform(like, FLOAT)))
@@ -40,7 +39,7 @@ class SeparateRandomStreams(ModelPass):
 
         for node in standard_nodes(model, "RandomUniformLike", "RandomNormalLike")[1:]:
             if _is_affected(node, model):
-                replace(node, lambda node=node: draw(node))  # type: ignore[misc]
+                respell(node, draw)
 
 
 def _is_affected(node: ir.Node, model: ir.Model) -> bool:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from opferry.graph import editing
 from opferry.graph.builder import INT32, Traced, constant, op, trace
-from opferry.graph.editing import NodePass, attribute, inputs_of, made_by, rank, replace
+from opferry.graph.editing import NodePass, attribute, inputs_of, made_by, rank, replace, respell
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Cast")
@@ -25,7 +25,7 @@ class HideFloat64Nodes(NodePass):
         if node.outputs[0].dtype != ir.DataType.DOUBLE:
             return
         if node.op_type in _NEUTRAL and any(_looks_neutral(node, x) for x in node.inputs):
-            replace(node, lambda: _disguised(node))
+            respell(node, _disguised)
         elif node.op_type == "Relu" and any(n.op_type == "Clip" for n in node.successors()):
             replace(node, lambda: op.Max(trace(node.inputs[0]), 0.0))
         elif node.op_type == "Transpose" and any(n.op_type == "MatMul" for n in node.successors()):
@@ -56,8 +56,7 @@ def _looks_neutral(node: ir.Node, value: ir.Value | None) -> bool:
     return 0 < abs(number - neutral) < 1 and np.float32(number) == neutral
 
 
-def _disguised(node: ir.Node) -> Traced:
-    a, b = trace(list(node.inputs))
+def _disguised(node: ir.Node, a: Traced, b: Traced) -> Traced:
     if node.op_type in ("Add", "Sub"):
         return op.Sum(a, b if node.op_type == "Add" else -b)
     return getattr(op, node.op_type)(-a, -b)
@@ -76,7 +75,7 @@ class MakeWeightsUnsigned(NodePass):
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         source = made_by(editing.copied_from(node.inputs[1], *_VIEWS), "DequantizeLinear")
         if source and source.inputs[0] and source.inputs[0].dtype == ir.DataType.INT8:
-            replace(source, lambda: _from_unsigned(source, *trace(source.inputs)))
+            respell(source, _from_unsigned)
 
 
 def _from_unsigned(node: ir.Node, x: Traced, scale: Traced, zero: Traced | None = None) -> Traced:

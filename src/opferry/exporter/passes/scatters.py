@@ -17,7 +17,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, NodePass, made_by, replace
+from opferry.graph.editing import ModelPass, NodePass, made_by, respell
 
 #: In the metadata of a scatter node whose indices, its second input, must not be negative.
 FROM_ZERO = "opferry.from_zero"
@@ -40,12 +40,9 @@ class RefuseNegativeGroups(ModelPass):
     expanded to the shape of the values, where that costs little.
     """
 
-    def __init__(self, is_wanted: bool) -> None:
-        self.is_wanted = is_wanted
-
     def rewrite(self, model: ir.Model) -> None:
         for node in list(model.graph.all_nodes()):
-            if node.metadata_props.pop(FROM_ZERO, None) and self.is_wanted:
+            if node.metadata_props.pop(FROM_ZERO, None):
                 self._guard(node)
 
     def _guard(self, node: ir.Node) -> None:
@@ -88,9 +85,9 @@ class SerialiseScatterND(NodePass):
 
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         if node.attributes.get_string("reduction", "none") != "none":
-            replace(node, lambda: _accumulate(node))
+            respell(node, _accumulate)
         elif not _is_unique(node.inputs[1]):
-            replace(node, lambda: _last_wins(node))
+            respell(node, _last_wins)
 
 
 def _is_unique(indices: ir.Value | None) -> bool:
@@ -121,8 +118,7 @@ def _as_rows(data: Traced, indices: Traced, updates: Traced) -> tuple[Traced, Tr
     return data, rows, op.Reshape(updates, op.Concat(op.Shape(rows), rest, axis=0), allowzero=1)
 
 
-def _accumulate(node: ir.Node) -> Traced:
-    data, indices, updates = trace(list(node.inputs))
+def _accumulate(node: ir.Node, data: Traced, indices: Traced, updates: Traced) -> Traced:
     table, rows, updates = _as_rows(data, indices, updates)
     if table is data and data.shape:
         column = [-1] + [1] * (len(data.shape) - 1)
@@ -135,8 +131,7 @@ def _accumulate(node: ir.Node) -> Traced:
     return result if table is data else op.Reshape(result, op.Shape(data), allowzero=1)
 
 
-def _last_wins(node: ir.Node) -> Traced:
-    data, indices, updates = trace(list(node.inputs))
+def _last_wins(node: ir.Node, data: Traced, indices: Traced, updates: Traced) -> Traced:
     table, rows, ordered = _as_rows(data, indices, updates)
     positions = op.Range(0, rows.size(0), 1)
     last = op.ScatterElements(op.Expand(0, op.Shape(table, end=1)), rows, positions)
@@ -158,7 +153,7 @@ class MendScatterElements(NodePass):
         is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
         is_extreme = is_extreme and not all(map(_is_without_nan, node.inputs[::2]))
         if is_extreme or (reduction != "none" and dtype in _HALVES):
-            replace(node, lambda: _reduce(node))
+            respell(node, _reduce)
 
 
 def _is_without_nan(value: ir.Value | None) -> bool:
@@ -177,11 +172,10 @@ def _dtype(node: ir.Node) -> ir.DataType | None:
     return next((value.dtype for value in values if value and value.dtype), None)
 
 
-def _reduce(node: ir.Node) -> Traced:
-    data, index, updates = trace(list(node.inputs))
+def _reduce(node: ir.Node, data: Traced, index: Traced, updates: Traced) -> Traced:
     dtype, axis = _dtype(node), node.attributes.get_int("axis", 0)
     reduction = node.attributes.get_string("reduction")
-    data.dtype = updates.dtype = dtype
+    data.dtype = updates.dtype = dtype  # type: ignore[assignment]
     if dtype == ir.DataType.BOOL:
         reduction = "add" if reduction == "max" else "mul"
     elif dtype in _HALVES:
@@ -220,11 +214,10 @@ class MakeRoomForUpdates(NodePass):
         have, need = (value.shape[axis] if value.shape else None for value in (data, index))
         fits = isinstance(have, int) and isinstance(need, int) and have >= need
         if data.shape and data.dtype == FLOAT and not fits and (have != need or have is None):
-            replace(node, lambda: _padded(node, axis % len(data.shape or ())))
+            respell(node, _padded, axis=axis % len(data.shape))
 
 
-def _padded(node: ir.Node, axis: int) -> Traced:
-    data, index, updates = trace(list(node.inputs))
+def _padded(node: ir.Node, data: Traced, index: Traced, updates: Traced, axis: int) -> Traced:
     expansion = node.inputs[1].producer() if node.inputs[1] else None
     length = data.size(axis)
     # The look-up wraps a negative index, and refuses one that would land in the padding.

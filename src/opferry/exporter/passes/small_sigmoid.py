@@ -1,13 +1,12 @@
 """The precision of a sigmoid far below zero."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import CAREFUL_WAY, Traced, op, trace, widened
-from opferry.graph.editing import ModelPass, fixed_array, replace, subgraphs
+from opferry.graph.builder import CAREFUL_WAY, Traced, op, widened
+from opferry.graph.editing import ModelPass, fixed_array, respell, subgraphs
 
 _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
 _NORMS = {"LpNormalization", "ReduceL2"}
@@ -46,11 +45,10 @@ class SpellOutSmallSigmoids(ModelPass):
         harmless: set[tuple[ir.Value, bool]] = set()
         sigmoids = [node for node in nodes if (node.domain, node.op_type) == ("", "Sigmoid")]
         for node in [each for each in sigmoids if _is_magnified(each.outputs[0], owners, harmless)]:
-            replace(node, functools.partial(_exact, node))
+            respell(node, _exact)
 
 
-def _exact(node: ir.Node) -> Traced:
-    x = trace(node.inputs[0])
+def _exact(node: ir.Node, x: Traced) -> Traced:
     return op.Reciprocal(1 + op.Exp(-widened(x))).to(x.dtype)
 
 

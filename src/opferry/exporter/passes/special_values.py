@@ -1,6 +1,5 @@
 """NaN, -inf and -0.0, which two of ONNX Runtime's kernels lose."""
 
-import functools
 import math
 
 import numpy as np
@@ -20,7 +19,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, made_by, replace
+from opferry.graph.editing import ModelPass, made_by, respell
 
 # What stands between a convolution and its pooling in a network.
 _LAYERS = {
@@ -53,7 +52,7 @@ class GuardMaxPools(ModelPass):
             if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
                 tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
             if not is_network:
-                replace(node, functools.partial(_mended_pool, node))
+                respell(node, _mended_pool)
         for graph, inputs in tested.items():
             with recording() as nodes:
                 # This kernel reads the layout that ONNX Runtime keeps between convolutions.
@@ -64,8 +63,7 @@ class GuardMaxPools(ModelPass):
             wait_for(token, nodes, graph)
 
 
-def _mended_pool(node: ir.Node) -> list[Traced]:
-    x = trace(node.inputs[0])
+def _mended_pool(node: ir.Node, x: Traced) -> list[Traced]:
     dtypes = [x.dtype, INT64][: len(node.outputs)]
     values, *places = emit("MaxPool", [x], dict(node.attributes), dtypes)
     flags = (x > -math.inf).to(FLOAT) + op.IsNaN(x).to(FLOAT) * 2
@@ -96,14 +94,13 @@ class KeepNegativeZeros(ModelPass):
                 ]
         for node in (each for each in reached if each.op_type == "Where" and each.outputs[0].dtype):
             if _may_be_minus_zero(node.inputs[1]):
-                replace(node, functools.partial(_signed_where, node))
+                respell(node, _signed_where)
 
 
 def _may_be_minus_zero(value: ir.Value | None) -> bool:
     return (x := editing.fixed_array(value)) is None or bool((np.signbit(x) & (x == 0)).any())
 
 
-def _signed_where(node: ir.Node) -> Traced:
-    condition, x, y = trace(node.inputs)
+def _signed_where(node: ir.Node, condition: Traced, x: Traced, y: Traced) -> Traced:
     # The second choice keeps its sign. After a Not, ONNX Runtime would swap the two.
     return op.Where(condition, 1, y) * op.Where(op.Xor(condition, True), 1, x)

@@ -52,15 +52,11 @@ def use_native_kernels(model: ModelLike) -> onnx.ModelProto:
     """
     original = load_model(model)
     rewritten = ir.from_proto(densified(original))
-    return ir.to_proto(rewritten) if _rewrite(rewritten) else original
+    return ir.to_proto(rewritten) if rewrite_to_native(rewritten) else original
 
 
-def rewrite_to_native(model: ir.Model) -> None:
-    """As :func:`use_native_kernels`, in place."""
-    _rewrite(model)
-
-
-def _rewrite(model: ir.Model) -> bool:
+def rewrite_to_native(model: ir.Model) -> bool:
+    """As :func:`use_native_kernels`, in place. Returns whether anything has changed."""
     if _standard_opset(model) < _MIN_OPSET:
         return False
     _inline_functions(model)

@@ -4,6 +4,7 @@ The stock translations take no mean, start an extreme from the largest finite nu
 index of the source's shape. What ONNX Runtime itself gets wrong is mended in ``passes``.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -100,9 +101,7 @@ def scatter_number(
     return _scatter(x, dim, index, value, _OLD_NAMES.get(reduce), is_number=True)
 
 
-@translation(aten.scatter_add.default)
-def scatter_add(x: Traced, dim: int, index: Traced, src: Traced) -> Traced:
-    return _scatter(x, dim, index, src, "sum")
+translation(aten.scatter_add.default)(functools.partial(_scatter, reduce="sum"))
 
 
 @translation(aten.scatter_reduce.two)
