@@ -16,10 +16,11 @@ this order, and a rule passes a call on by returning ``NotImplemented``:
 Decompositions and translations get every argument of the operator's schema, defaults filled in.
 """
 
+import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import call
@@ -32,6 +33,8 @@ from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload | OpOverloadPacket
+Axes = Sequence[int] | None
+aten = torch.ops.aten
 
 
 class Unsupported(Exception):
@@ -75,7 +78,7 @@ def overloads(operator: Operator) -> list[OpOverload]:
     return [overload for overload in every if not schema(overload).is_mutable]
 
 
-def _add(table: dict[Any, Any], key: Any, rule: Any) -> None:
+def _add(table: dict[Any, Any], key: object, rule: object) -> None:
     if key in table:
         raise ValueError(f"There are two rules for {key}: {table[key]} and {rule}. Merge them.")
     table[key] = rule
@@ -102,7 +105,7 @@ complex_rule = functools.partial(_register, COMPLEX_RULES, takes_complex=True)
 def prefer_pytorchs(*operators: OpOverload, when: Callable[..., Any] | None = None) -> None:
     """Use PyTorch's decomposition instead of the stock translation, if ``when(*arguments)``."""
 
-    def rule(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def rule(theirs: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         return theirs(*args, **kwargs) if when is None or when(*args, **kwargs) else NotImplemented
 
     for operator in operators:
@@ -150,6 +153,18 @@ def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Fu
     return decorate
 
 
+def during_capture(prepare: Callable[[torch.nn.Module, contextlib.ExitStack], None]) -> None:
+    """Call ``prepare(model, stack)`` before capture, and unwind the stack after it."""
+
+    @contextlib.contextmanager
+    def context(model: torch.nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            prepare(model, stack)
+            yield
+
+    CAPTURE_CONTEXTS.append(context)
+
+
 @functools.cache
 def load_rules() -> None:
     for name in ("ops", "integrations"):
@@ -158,14 +173,14 @@ def load_rules() -> None:
             importlib.import_module(module.name)
 
 
-def rules_for(table: Rules, operator: Any, native: bool) -> list[Rule]:
+def rules_for(table: Rules, operator: object, native: bool) -> list[Rule]:
     """The rules to try on an operator, in order."""
     keys = [(operator, True), (operator, False)] if native else [(operator, False)]
     return [table[key] for key in keys if key in table]
 
 
 def with_defaults(
-    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Every argument of the schema: by position, except those that are keyword-only."""
     positional, named = list(args), {}

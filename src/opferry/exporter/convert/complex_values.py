@@ -6,16 +6,14 @@ through the ordinary rules. A program without complex values never enters here.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from opferry.compat.decomposing import decompositions_down_to
 from opferry.compat.operators import OpOverload, pytree
-from opferry.exporter.registry import COMPLEX_RULES
-
-aten = torch.ops.aten
+from opferry.exporter.registry import COMPLEX_RULES, aten
 
 _FROM_REALS = {aten.complex, aten.polar, aten.view_as_complex, aten.view_as_complex_copy}
 # ONNX's DFT takes and returns pairs, and the other two only hand on what they get.
@@ -26,7 +24,7 @@ def has_complex(values: Iterable[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
 
 
-def is_complex_call(operator: OpOverload, args: Any, kwargs: Any) -> bool:
+def is_complex_call(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     leaves = pytree.tree_leaves((args, kwargs))
     return (
         has_complex(leaves)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -14,14 +14,15 @@ import torch
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
-from opferry.exporter.convert import python_floats, python_integers, symbolics
+from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
-from opferry.exporter.convert.subgraphs import SUBGRAPH_CALLS, keep_token
 from opferry.exporter.diagnostics import origin
-from opferry.exporter.program.onnx_program import call_nodes
+from opferry.exporter.program import markers
+from opferry.exporter.program.onnx_program import TOKEN, call_nodes
+from opferry.exporter.program.structure import run_branch, run_loop
 from opferry.exporter.registry import (
     CUSTOM_OPS,
     TRANSLATIONS,
@@ -31,6 +32,45 @@ from opferry.exporter.registry import (
 )
 from opferry.exporter.request.options import Request
 from opferry.graph import builder
+from opferry.graph.builder import Traced
+
+
+def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
+    """``torch.onnx`` makes a function of each subgraph, which a pass inlines."""
+    dtypes = [value.dtype for value in function.outputs]
+    return builder.emit(function.name, inputs, {}, dtypes, function.domain)
+
+
+def _branch(
+    condition: Traced, then: ir.Function, otherwise: ir.Function, operands: Sequence[ir.Value]
+) -> Any:
+    sides = (lambda: _call(then, operands), lambda: _call(otherwise, operands))
+    return builder.listed(builder.branch(condition, *sides))
+
+
+def _loop(
+    start: Any, body: ir.Function, firsts: Sequence[Traced], operands: Sequence[ir.Value]
+) -> Any:
+    def step(*carried: Traced) -> list[Traced]:
+        for value, parameter in zip(carried, body.inputs, strict=False):
+            value.shape = parameter.shape
+        return _call(body, [*carried, *operands])
+
+    return builder.while_loop(start, step, *firsts)
+
+
+# The nodes that call subgraphs become ``If`` and ``Loop``.
+SUBGRAPH_CALLS: dict[Any, Callable[..., Any]] = {run_branch: _branch, run_loop: _loop}
+
+
+def keep_token(model: ir.Model) -> None:
+    """As an output, the token outlasts the optimiser. A late pass takes it away again."""
+    kept = (
+        n for n in reversed(model.graph) if getattr(n.meta.get("node"), "target", 0) is markers.keep
+    )
+    if node := next(kept, None):
+        node.outputs[0].name = TOKEN
+        model.graph.outputs.append(node.outputs[0])
 
 
 @dataclass(eq=False)
@@ -50,7 +90,7 @@ class _Site:
     def __str__(self) -> str:
         return str(self.target)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         self.node.target = self.target
         with builder.recording() as nodes:
             outputs = self._translate(nodes, args, kwargs)
@@ -67,14 +107,14 @@ class _Site:
         hand_in(nodes)
         return outputs
 
-    def _translate(self, nodes: list[ir.Node], args: Any, kwargs: Any) -> Any:
+    def _translate(self, nodes: list[ir.Node], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.target in SUBGRAPH_CALLS:
             return SUBGRAPH_CALLS[self.target](*args)
-        if python_floats.is_arithmetic(self.node):
-            return python_floats.arithmetic(self.node, args)
-        if python_integers.is_signed_division(self.node):
-            return python_integers.signed_division(args)
-        args = tuple(python_floats.exact_arguments(self.node, args))
+        if python_numbers.is_arithmetic(self.node):
+            return python_numbers.arithmetic(self.node, args)
+        if python_numbers.is_signed_division(self.node):
+            return python_numbers.signed_division(args)
+        args = tuple(python_numbers.exact_arguments(self.node, args))
         gap = Gap(self.node, self._is_complex(), self.failure)
         try:
             for attempt in self._attempts():
@@ -100,9 +140,8 @@ class _Site:
         target, is_complex = self.target, self._is_complex()
         if theirs := self.request.translation_of(target):
             yield functools.partial(self._through_onnxscript, theirs)
-        if onnx_function := isinstance(target, OpOverload) and CUSTOM_OPS.get(
-            qualified_name(target)
-        ):
+        is_operator = isinstance(target, OpOverload)
+        if onnx_function := is_operator and CUSTOM_OPS.get(qualified_name(target)):
             yield lambda args, kwargs: self._through_onnxscript(
                 onnx_function, *with_defaults(target, args, kwargs)
             )
@@ -112,10 +151,12 @@ class _Site:
         for meta in stock_registry(self.request.opset).get_decomps(target):
             if meta.is_complex == is_complex:
                 yield functools.partial(self._through_onnxscript, meta.onnx_function)
-        if symbolic := isinstance(target, OpOverload) and symbolics.registered(target):
+        if symbolic := is_operator and symbolics.registered(target):
             yield functools.partial(self._through_rule, symbolics.as_rule(symbolic, self.node))
 
-    def _through_rule(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _through_rule(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         args, kwargs = with_defaults(self.target, args, kwargs)
         with builder.recording() as nodes:
             named = {name: builder.trace(value) for name, value in kwargs.items()}
@@ -126,7 +167,9 @@ class _Site:
             except Exception as error:
                 raise RuleError(self.target, error, origin.origin_of(self.node)) from error
 
-    def _through_onnxscript(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _through_onnxscript(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         args = (*args, *self._omitted_arguments(function, args, kwargs))
         nodes, outputs = call_onnxscript(self.node, lambda: function(*args, **kwargs))
         leaves, expected = pytree.tree_leaves(outputs), self.node.meta.get("val")
@@ -136,7 +179,9 @@ class _Site:
             raise TypeError(f"it returned {len(leaves)} values for one result")
         return nodes, outputs
 
-    def _omitted_arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    def _omitted_arguments(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[Any]:
         """A captured call leaves out its defaults, even those that a translation requires."""
         if not isinstance(self.target, OpOverload):
             return []
@@ -165,7 +210,7 @@ class _SiteRegistry:
     def __init__(self, stock: Any) -> None:
         self.stock, self.opset_version = stock, stock.opset_version
 
-    def get_decomps(self, target: Any) -> list[Any]:
+    def get_decomps(self, target: object) -> list[Any]:
         if not isinstance(target, _Site):
             return self.stock.get_decomps(target)
         return [SimpleNamespace(onnx_function=target, is_complex=kind) for kind in (False, True)]
@@ -178,9 +223,8 @@ def translate(
     gaps: list[Gap] = []
     # A Python number among the results is no ONNX output, and torch.onnx skips only None.
     output = program.graph.output_node()
-    output.args = (
-        tuple(x if isinstance(x, torch.fx.Node) else None for x in pytree.tree_leaves(output.args)),
-    )
+    results = pytree.tree_leaves(output.args)
+    output.args = (tuple(x if isinstance(x, torch.fx.Node) else None for x in results),)
     for node in call_nodes(program):
         set_operator_aside(node)
         is_onnx = isinstance(node.target, OpOverload) and node.target.namespace == "onnx"

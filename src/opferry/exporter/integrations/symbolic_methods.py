@@ -3,11 +3,11 @@
 Its ``forward`` serves only to tell the types and sizes of the results, so it may call NumPy.
 """
 
-import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from opferry.compat.tracing import untraced
 from opferry.compat.translation import onnx_dtype
 from opferry.exporter.convert import symbolics
 from opferry.exporter.ops.nn.windows import scalar
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch, primitive
+from opferry.exporter.registry import during_capture, primitive
 from opferry.graph.builder import Traced
 
 _DTYPES = {
@@ -44,7 +44,7 @@ class _Call:
     def slots(self) -> list[Any]:
         return [leaf for leaf in self.leaves if leaf is Tensor or leaf is torch.SymInt]
 
-    def in_order(self, tensors: Any, sizes: Any) -> list[Any]:
+    def in_order(self, tensors: Iterable[object], sizes: Iterable[object]) -> list[Any]:
         given = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
         return [next(given[slot]) for slot in self.slots()]
 
@@ -69,17 +69,12 @@ def _inferred(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[Any]
     for node in model.graph:
         for value in () if node.domain else node.outputs:
             value.shape = None
-    graph = ir.from_proto(
-        onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
-    ).graph
+    inferred = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
     return [
-        (
-            _DTYPES[value.dtype],
-            [n if isinstance(n, int) else named.get(n.value) for n in value.shape],
-        )
-        if value.dtype in _DTYPES and value.shape is not None
+        (_DTYPES[x.dtype], [n if isinstance(n, int) else named.get(n.value) for n in x.shape])
+        if x.dtype in _DTYPES and x.shape is not None
         else None
-        for value in graph.outputs
+        for x in ir.from_proto(inferred).graph.outputs
     ]
 
 
@@ -127,13 +122,13 @@ def _replacement(function: Any) -> Any:
     original = function.forward
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
-    def plain(*args: Any) -> Any:
+    def plain(*args: object) -> Any:
         context: Any = torch.autograd.function.FunctionCtx()
         context.needs_input_grad = (False,) * len(args)
         return original(context, *args) if takes_context else original(*args)
 
     @functools.wraps(original)
-    def forward(*given: Any) -> Any:
+    def forward(*given: object) -> Any:
         args = given[takes_context:]
         leaves, structure = pytree.tree_flatten(args)
         tensors, sizes = ([x for x in leaves if isinstance(x, t)] for t in (Tensor, torch.SymInt))
@@ -156,17 +151,14 @@ def _replacement(function: Any) -> Any:
     return staticmethod(forward)
 
 
-def _subclasses(parent: Any) -> Iterator[Any]:
-    children = parent.__subclasses__()
+def _subclasses(parent: type) -> Iterator[Any]:
+    children: list[type] = parent.__subclasses__()
     return itertools.chain(children, *map(_subclasses, children))
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _symbolic_methods(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _symbolic_methods(model: torch.nn.Module, stack: ExitStack) -> None:
     """It is ``forward`` that is replaced, since a module often keeps ``apply`` under a name."""
     functions = {f for f in _subclasses(torch.autograd.Function) if hasattr(f, "symbolic")}
-    with contextlib.ExitStack() as stack:
-        for function, forward in [(f, _replacement(f)) for f in functions]:
-            stack.enter_context(patched(function, "forward", forward))
-        yield
+    for function, forward in [(f, _replacement(f)) for f in functions]:
+        stack.enter_context(patched(function, "forward", forward))

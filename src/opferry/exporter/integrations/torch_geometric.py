@@ -1,32 +1,31 @@
 """Take the general path wherever PyTorch Geometric looks at its data to pick a quicker one."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from opferry.compat.patching import patched
 from opferry.exporter.ops.scatter.extreme import group_count
-from opferry.exporter.ops.scatter.groups import with_trailing_axes
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.ops.scatter.segments import with_trailing_axes
+from opferry.exporter.registry import capture_patch, during_capture
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _one_product_for_each_relation(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _one_product_for_each_relation(model: torch.nn.Module, stack: ExitStack) -> None:
     backend = sys.modules.get("torch_geometric.backend")
-    with contextlib.ExitStack() as stack:
-        if backend:
-            stack.enter_context(patched(backend, "use_segment_matmul", False))
-        yield
+    if backend:
+        stack.enter_context(patched(backend, "use_segment_matmul", False))
 
 
 @capture_patch("torch_geometric.utils.to_dense_batch")
 def _to_dense_batch(
-    x: Tensor, batch: Tensor | None, fill_value: Any, max_num_nodes: Any, batch_size: Any
+    x: Tensor,
+    batch: Tensor | None,
+    fill_value: Tensor | float,
+    max_num_nodes: int | None,
+    batch_size: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Each cell reads its node: the original writes to slices whose bounds capture cannot prove."""
     if batch is None:

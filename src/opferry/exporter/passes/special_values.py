@@ -1,6 +1,5 @@
 """NaN, -inf and -0.0, which two of ONNX Runtime's kernels lose."""
 
-import functools
 import math
 
 import numpy as np
@@ -8,6 +7,7 @@ import onnx_ir as ir
 
 from opferry.exporter.diagnostics.origin import origin_of_onnx
 from opferry.exporter.passes.conditions import wait_for
+from opferry.graph import editing
 from opferry.graph.builder import (
     FLOAT,
     INT64,
@@ -19,15 +19,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import (
-    ModelPass,
-    copied_from,
-    fixed_array,
-    made_by,
-    replace,
-    standard_nodes,
-    subgraphs,
-)
+from opferry.graph.editing import ModelPass, made_by, respell
 
 # What stands between a convolution and its pooling in a network.
 _LAYERS = {
@@ -49,18 +41,18 @@ class GuardMaxPools(ModelPass):
 
     def rewrite(self, model: ir.Model) -> None:
         tested: dict[ir.Graph, list[ir.Value]] = {}
-        for node in standard_nodes(model, "MaxPool"):
-            x = copied_from(node.inputs[0])
+        for node in editing.standard_nodes(model, "MaxPool"):
+            x = editing.copied_from(node.inputs[0])
             is_float = x.dtype and x.dtype.is_floating_point()
             if not is_float or made_by(x, "DequantizeLinear") or node.graph is None:
                 continue
             # A sum may have added a mask of -inf, unless a Relu follows it.
             layers = {*_LAYERS, "Add"} if made_by(x, "Relu") else _LAYERS
-            is_network = made_by(copied_from(x, *layers), "Conv", "ConvTranspose")
+            is_network = made_by(editing.copied_from(x, *layers), "Conv", "ConvTranspose")
             if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
                 tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
             if not is_network:
-                replace(node, functools.partial(_mended_pool, node))
+                respell(node, _mended_pool)
         for graph, inputs in tested.items():
             with recording() as nodes:
                 # This kernel reads the layout that ONNX Runtime keeps between convolutions.
@@ -71,8 +63,7 @@ class GuardMaxPools(ModelPass):
             wait_for(token, nodes, graph)
 
 
-def _mended_pool(node: ir.Node) -> list[Traced]:
-    x = trace(node.inputs[0])
+def _mended_pool(node: ir.Node, x: Traced) -> list[Traced]:
     dtypes = [x.dtype, INT64][: len(node.outputs)]
     values, *places = emit("MaxPool", [x], dict(node.attributes), dtypes)
     flags = (x > -math.inf).to(FLOAT) + op.IsNaN(x).to(FLOAT) * 2
@@ -88,7 +79,7 @@ class KeepNegativeZeros(ModelPass):
     """
 
     def rewrite(self, model: ir.Model) -> None:
-        nodes = standard_nodes(model, "Reciprocal", "Div")
+        nodes = editing.standard_nodes(model, "Reciprocal", "Div")
         readers = (n for n in nodes if n.op_type != "Div" or "div" in origin_of_onnx(n).operator)
         pending = [node.inputs[-1] for node in readers]
         reached: dict[ir.Node, None] = {}
@@ -97,17 +88,19 @@ class KeepNegativeZeros(ModelPass):
             is_float = value and (value.dtype is None or value.dtype.is_floating_point())
             if node and is_float and node not in reached and node.op_type not in _SIGNLESS:
                 reached[node] = None
-                pending += [*node.inputs, *(v for graph in subgraphs(node) for v in graph.outputs)]
+                pending += [
+                    *node.inputs,
+                    *(v for graph in editing.subgraphs(node) for v in graph.outputs),
+                ]
         for node in (each for each in reached if each.op_type == "Where" and each.outputs[0].dtype):
             if _may_be_minus_zero(node.inputs[1]):
-                replace(node, functools.partial(_signed_where, node))
+                respell(node, _signed_where)
 
 
 def _may_be_minus_zero(value: ir.Value | None) -> bool:
-    return (x := fixed_array(value)) is None or bool((np.signbit(x) & (x == 0)).any())
+    return (x := editing.fixed_array(value)) is None or bool((np.signbit(x) & (x == 0)).any())
 
 
-def _signed_where(node: ir.Node) -> Traced:
-    condition, x, y = trace(node.inputs)
+def _signed_where(node: ir.Node, condition: Traced, x: Traced, y: Traced) -> Traced:
     # The second choice keeps its sign. After a Not, ONNX Runtime would swap the two.
     return op.Where(condition, 1, y) * op.Where(op.Xor(condition, True), 1, x)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opferry.graph.editing import fixed_array, made_by
-from opferry.ort.native.matching import FLOATS, Input, attribute, inputs_of, rank
+from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, rank
+from opferry.ort.native.matching import FLOATS
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,8 @@ def _length(tensor: Input, axis: int) -> Product:
 
 def _elements(value: Input) -> list[Product] | None:
     if (array := fixed_array(value)) is not None:
-        return (
-            [Product(each, Counter()) for each in array.ravel().tolist()]
-            if array.size <= 64
-            else None
-        )
+        is_short = array.size <= 64
+        return [Product(each, Counter()) for each in array.ravel().tolist()] if is_short else None
     node = made_by(value, "Shape", "Cast", "Squeeze", "Reshape", "Gather", "ReduceProd", "Mul")
     if node is None:
         return None

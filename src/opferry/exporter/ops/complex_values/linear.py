@@ -8,9 +8,7 @@ from torch import Tensor
 
 from opferry.compat.operators import OpOverload, pytree, schema
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts
-from opferry.exporter.registry import complex_rule
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, complex_rule
 
 _LINEAR = """
     alias clone detach lift_fresh_copy view view_copy _unsafe_view expand permute transpose.int t
@@ -73,13 +71,8 @@ def _noise(operator: OpOverload, scale: float, *args: Any, **kwargs: Any) -> Ten
     return pair(parts(first)[0] * scale, parts(second)[0] * scale) if first.is_complex() else first
 
 
-for _operator in (
-    aten.ones.default,
-    aten.ones_like.default,
-    aten.new_ones.default,
-    aten.eye.default,
-    aten.eye.m,
-):
+_ONES = aten.ones.default, aten.ones_like.default, aten.new_ones.default
+for _operator in (*_ONES, aten.eye.default, aten.eye.m):
     complex_rule(_operator)(functools.partial(_ones, _operator))
 for _operator in (aten.rand.default, aten.rand_like.default):
     complex_rule(_operator)(functools.partial(_noise, _operator, 1.0))
@@ -88,32 +81,29 @@ for _operator in (aten.randn.default, aten.randn_like.default):
 
 
 @complex_rule(aten.index_add.default)
-def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex) -> Tensor:
     both = zip(parts(z), parts(source if alpha == 1 else source * alpha), strict=True)
     return pair(*(part.index_add(dim, index, added) for part, added in both))
 
 
 @complex_rule(aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter_with_reduction(z: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str) -> Any:
+def scatter_with_reduction(
+    z: Tensor, dim: int, index: Tensor, src: Tensor | complex, *, reduce: str
+) -> Any:
     if reduce != "add":
         return NotImplemented
     return z.scatter_add(dim, index, src if torch.is_tensor(src) else z.new_full(index.shape, src))
 
 
 @complex_rule(aten.add.Tensor, aten.add.Scalar)
-def add(z: Any, w: Any, alpha: Any) -> Tensor:
+def add(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
     w = w if alpha == 1 else w * alpha
     (a, b), (c, d) = parts(z), parts(w)
     return pair(a + c, b + d if is_complex(z) and is_complex(w) else b if is_complex(z) else d)
 
 
 @complex_rule(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(z: Any, w: Any, alpha: Any) -> Tensor:
+def subtract(z: Tensor | complex, w: Tensor | complex, alpha: complex) -> Tensor:
     w = w if alpha == 1 else w * alpha
     (a, b), (c, d) = parts(z), parts(w)
     return pair(a - c, b - d if is_complex(w) else b)  # 0 - d, not -d: the sign picks a branch.
-
-
-@complex_rule(aten.rsub.Tensor, aten.rsub.Scalar)
-def subtract_from(z: Any, w: Any, alpha: Any) -> Tensor:
-    return subtract(w, z, alpha)

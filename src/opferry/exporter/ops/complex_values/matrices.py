@@ -10,28 +10,12 @@ import torch
 from torch import Tensor, linalg
 
 from opferry.exporter.ops.complex_values.pairs import pair, parts, widened
-from opferry.exporter.ops.linalg.elimination import exchanged
-from opferry.exporter.ops.linalg.norms import matrix_norm
-from opferry.exporter.ops.linalg.solve import (
-    holds_vectors,
-    inv,
-    tensorinv,
-)
-from opferry.exporter.ops.linalg.stacks import (
-    Batch,
-    diagonal,
-    filled,
-    positions,
-    row_numbers,
-    stacked,
-    steps,
-    take_rows,
-    transposed,
-)
-from opferry.exporter.registry import complex_rule, primitive
+from opferry.exporter.ops.linalg import stacks
+from opferry.exporter.ops.linalg.lu import exchanged
+from opferry.exporter.ops.linalg.solve import holds_vectors
+from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, transposed
+from opferry.exporter.registry import aten, complex_rule, primitive
 from opferry.graph.builder import INT64, Traced, loop, op
-
-aten = torch.ops.aten
 
 
 def _columns(z: Tensor) -> Tensor:
@@ -62,10 +46,6 @@ def _hermitian(z: Tensor, upper: bool) -> Tensor:
     return pair(keep(real) + keep(real, side).mT, keep(imag, side) - keep(imag, side).mT)
 
 
-def _adjoint(z: Tensor) -> Tensor:
-    return z.conj_physical().mT
-
-
 def _place(info: Tensor) -> Tensor:
     return (info + 1) // 2
 
@@ -90,9 +70,8 @@ def solve_ex(z: Tensor, b: Tensor, *, left: bool, check_errors: bool = False) ->
 @complex_rule(aten.linalg_solve_triangular.default)
 def solve_triangular(z: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Any:
     if not left:
-        return solve_triangular(
-            z.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular
-        ).mT
+        x = solve_triangular(z.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular)
+        return x.mT
     strict = z.triu(1) if upper else z.tril(-1)
     if not unitriangular:  # The block of a complex pivot would reach across the diagonal.
         pivots = z.diagonal(0, -2, -1).unsqueeze(-1)
@@ -101,29 +80,15 @@ def solve_triangular(z: Tensor, b: Tensor, *, upper: bool, left: bool, unitriang
     return _from_columns(x)
 
 
-@complex_rule(aten.triangular_solve.default)
-def triangular_solve(b: Tensor, z: Tensor, upper: bool, transpose: bool, unit: bool) -> Any:
-    t = z.mT if transpose else z
-    x = solve_triangular(t, b, upper=upper != transpose, left=True, unitriangular=unit)
-    return x, z.expand(*x.shape[:-2], -1, -1)
-
-
 @complex_rule(aten.linalg_cholesky_ex.default)
 def cholesky_ex(z: Tensor, *, upper: bool, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     factor, info = linalg.cholesky_ex(_blocks(_hermitian(z, upper)), upper=upper)
     return _from_blocks(factor), _place(info)
 
 
-@complex_rule(aten.cholesky_solve.default)
-def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = _adjoint(factor) if upper else factor
-    half = linalg.solve_triangular(lower, b, upper=False)
-    return linalg.solve_triangular(_adjoint(lower), half, upper=True)
-
-
 @complex_rule(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
-    return cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+    return torch.cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
 
 
 @complex_rule(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
@@ -138,10 +103,12 @@ def matrix_rank(z: Tensor, *, hermitian: bool, **tolerances: Any) -> Tensor:
     return linalg.matrix_rank(_blocks(z), **_same_kind(z, **tolerances)) // 2
 
 
-def _same_kind(z: Tensor, atol: Any, rtol: Any) -> dict[str, Tensor]:
+def _same_kind(
+    z: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None
+) -> dict[str, Tensor]:
     """As tensors. The default follows the size of the complex matrix, not of the real one."""
 
-    def tensor(x: Any) -> Tensor:
+    def tensor(x: Tensor | float) -> Tensor:
         return x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float64)
 
     atol = tensor(0.0 if atol is None else atol)
@@ -160,10 +127,8 @@ def _complex_basis(rows: Traced) -> Traced:
     """
     batch, count = Batch(rows), rows.size(-2) / 2
     numbers, stack = positions(count * 2), batch.stack
-    partners, signs = (
-        numbers + 1 - op.Mod(numbers, 2) * 2,
-        (op.Mod(numbers, 2) * 2 - 1).to(stack.dtype),
-    )
+    partners = numbers + 1 - op.Mod(numbers, 2) * 2
+    signs = (op.Mod(numbers, 2) * 2 - 1).to(stack.dtype)
 
     def step(k: Traced, rest: Traced, basis: Traced, taken: Traced) -> list[Traced]:
         best = op.ArgMax(op.ReduceSumSquare(rest, [2]), axis=1)
@@ -174,8 +139,8 @@ def _complex_basis(rows: Traced) -> Traced:
         rest = rest - rest @ transposed(plane) @ plane
         return [rest, op.Where(is_next, row, basis), op.Where(is_next, best, taken)]
 
-    nothing = stack.slice(1, stop=count), filled([stack.size(0), count, 1], 0, INT64)
-    _, basis, taken = loop(steps(count, stack), step, stack, *nothing)
+    nothing = stack.slice(1, stop=count), stacks.filled([stack.size(0), count, 1], 0, INT64)
+    _, basis, taken = loop(stacks.steps(count, stack), step, stack, *nothing)
     order = op.TopK(taken, [count], axis=1, largest=0)[1]
     return batch.restore(op.GatherElements(basis, op.Expand(order, op.Shape(basis)), axis=1))
 
@@ -208,7 +173,7 @@ def _complex_pivots(real: Traced, imag: Traced) -> list[Traced]:
         best = op.Max(op.ArgMax(op.Where(rows >= k, sizes, -1.0), axis=1), k)
         # An exchange that also negates one of its rows keeps the determinant.
         sign = 1.0 - (op.Equal(rows, k) & (best > k)).to(a.dtype) * 2.0
-        a, b = (take_rows(x, exchanged(rows, k, best)) * sign for x in (a, b))
+        a, b = (stacks.take_rows(x, exchanged(rows, k, best)) * sign for x in (a, b))
         (c, d), (e, f) = ([op.Gather(x, k, axis=axis) for x in (a, b)] for axis in (1, 2))
         p, q = op.Gather(c, k, axis=2), op.Gather(d, k, axis=2)
         size = p * p + q * q
@@ -216,8 +181,10 @@ def _complex_pivots(real: Traced, imag: Traced) -> list[Traced]:
         g, h = (e * p + f * q) * weight, (f * p - e * q) * weight
         return [a - (g * c - h * d), b - (g * d + h * c)]
 
-    reduced = loop(steps(real.size(-1), batch.stack), step, batch.stack, stacked(imag))
-    return [batch.restore(diagonal(x), 1) for x in reduced]
+    reduced = loop(
+        stacks.steps(real.size(-1), batch.stack), step, batch.stack, stacks.stacked(imag)
+    )
+    return [batch.restore(stacks.diagonal(x), 1) for x in reduced]
 
 
 def _pivots(z: Tensor) -> Tensor:
@@ -245,16 +212,10 @@ def cond(z: Tensor, order: Any) -> Tensor:
     return torch.where(info > 0, torch.inf, ratio)
 
 
-complex_rule(aten.linalg_inv.default)(inv)
-complex_rule(aten.linalg_tensorinv.default)(tensorinv)
-complex_rule(aten.linalg_matrix_norm.default)(matrix_norm)
 complex_rule(aten.linalg_solve.default)(lambda z, b, *, left: solve_ex(z, b, left=left)[0])
-complex_rule(aten.linalg_cholesky.default)(lambda z, *, upper: cholesky_ex(z, upper=upper)[0])
 complex_rule(aten.linalg_det.default, aten.det.default)(lambda z: _pivots(z).prod(-1).to(z.dtype))
 complex_rule(aten.linalg_svdvals.default)(lambda z, **_: _once(linalg.svdvals(_blocks(z))))
 complex_rule(aten.linalg_matrix_exp.default)(lambda z: _from_blocks(linalg.matrix_exp(_blocks(z))))
 complex_rule(aten.linalg_matrix_power.default)(
     lambda z, count: _from_blocks(linalg.matrix_power(_blocks(z), count))
 )
-if hasattr(aten, "cholesky"):
-    complex_rule(aten.cholesky.default)(lambda z, upper: cholesky_ex(z, upper=upper)[0])

@@ -8,11 +8,8 @@ from torch import Tensor
 from opferry.exporter.ops.elementwise.formulas import formula
 from opferry.exporter.ops.elementwise.logarithms import log1p
 from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import DOUBLE, Traced, op
-
-aten = torch.ops.aten
-
 
 pytorchs_for_float64(aten.elu.default, aten.leaky_relu.default, aten.mish.default)
 pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hardtanh.default)
@@ -26,7 +23,7 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
 
 
 @decomposition(aten.rrelu_with_noise_functional.default)
-def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: Any) -> Any:
+def rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, _: object) -> Any:
     if training:
         return NotImplemented
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()

@@ -4,12 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from opferry.compat.operators import native_batch_norm_legit
-from opferry.exporter.registry import capture_patch, decomposition, prefer_pytorchs
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition, prefer_pytorchs
 
 # The stock translation uses the running statistics, even in training, which is argument 5.
 prefer_pytorchs(aten._native_batch_norm_legit_functional.default, when=lambda *args: args[5])
@@ -17,7 +14,9 @@ prefer_pytorchs(aten._native_batch_norm_legit.no_stats)
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
-def batch_norm_of_a_half_type(x: Any, weight: Any, bias: Any, mean: Any, *rest: Any) -> Any:
+def batch_norm_of_a_half_type(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, *rest: object
+) -> Any:
     """Under autocast, the optimiser would fold float32 statistics into float16 weights."""
     if x.dtype == mean.dtype:
         return NotImplemented
@@ -27,33 +26,9 @@ def batch_norm_of_a_half_type(x: Any, weight: Any, bias: Any, mean: Any, *rest: 
 
 
 @capture_patch(torch.native_batch_norm, native_batch_norm_legit)
-def _native_batch_norm(*arguments: Any, **named: Any) -> Any:
+def _native_batch_norm(*arguments: Any, **named: object) -> Any:
     """Out of training its two statistics are empty."""
     if named or len(arguments) != 8 or arguments[5]:
         return NotImplemented
     result = torch.batch_norm(*arguments, False)  # type: ignore[call-arg]
     return result, result.new_zeros(0), result.new_zeros(0)
-
-
-@capture_patch(torch.nn.functional.batch_norm)
-def _batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    """PyTorch asks whether the input is empty, which capture cannot say of a set of edges."""
-    if (
-        training
-        or running_mean is None
-        or running_var is None
-        or not has_free_unbacked_symbols(input)
-    ):
-        return NotImplemented
-    scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
-    result = (input.movedim(1, -1) - running_mean) * scale
-    return (result if bias is None else result + bias).movedim(-1, 1).to(input.dtype)

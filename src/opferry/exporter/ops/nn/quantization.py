@@ -1,7 +1,6 @@
 """Fake quantisation, and the advice for a model that is quantised for real."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import onnx_ir as ir
@@ -18,22 +17,21 @@ from opferry.compat.patching import patched
 from opferry.compat.translation import QUANTIZE_PER_TENSOR
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import (
-    WHOLE_CAPTURE,
     Unsupported,
+    aten,
     capture_patch,
     decomposition,
+    during_capture,
     primitive,
     translation,
 )
 from opferry.graph.builder import FLOAT, Traced, constant, op
 
-aten = torch.ops.aten
-
 _BYTES = {torch.uint8: (0, 255), torch.int8: (-128, 127)}
 _STOCK_RANGES = (*_BYTES.values(), (0, 127))
 
 
-def _rounded(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> Tensor:
+def _rounded(x: Tensor, scale: Tensor | float, zero: Tensor, low: int, high: int) -> Tensor:
     wide = x if x.dtype == torch.float64 else x.float()
     if zero.is_floating_point():
         steps = (wide * (1 / scale) + zero).round()
@@ -139,20 +137,17 @@ def _is_quantised(module: torch.nn.Module) -> bool:
     )
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _quantising_modules(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _quantising_modules(model: torch.nn.Module, stack: ExitStack) -> None:
     known = {kind.forward for kind in (FakeQuantize, FusedMovingAvgObsFakeQuantize)}
-    with contextlib.ExitStack() as stack:
-        for name, module in model.named_modules():
-            if _is_quantised(module):
-                raise Unsupported(
-                    f"{name or 'The model'} is a quantised {type(module).__name__}, whose integer "
-                    "tensors and packed weights capture cannot follow.",
-                    advice.QUANTISED_MODULE,
-                )
-            if isinstance(module, LearnableFakeQuantize) or (
-                isinstance(module, FakeQuantize) and type(module).forward in known
-            ):
-                stack.enter_context(patched(module, "forward", _frozen_forward(module)))
-        yield
+    for name, module in model.named_modules():
+        if _is_quantised(module):
+            raise Unsupported(
+                f"{name or 'The model'} is a quantised {type(module).__name__}, whose integer "
+                "tensors and packed weights capture cannot follow.",
+                advice.QUANTISED_MODULE,
+            )
+        if isinstance(module, LearnableFakeQuantize) or (
+            isinstance(module, FakeQuantize) and type(module).forward in known
+        ):
+            stack.enter_context(patched(module, "forward", _frozen_forward(module)))

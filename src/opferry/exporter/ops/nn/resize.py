@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.ops.nn.windows import along, column, dims, scalar, windows
-from opferry.exporter.registry import translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, guarded, op
+from opferry.exporter.ops.nn.windows import along, column, scalar, windows
+from opferry.exporter.registry import aten, translation
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, dims, guarded, op
 
-aten = torch.ops.aten
 UINT8 = ir.DataType.UINT8
 
 
@@ -74,7 +72,7 @@ def _resize_picks_alike(axis: _Axis) -> bool:
     return np.array_equal(np.floor(results / ratio), np.floor(results * scale))
 
 
-def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: Any) -> Any:
+def _nearest(exact: bool, x: Traced, sizes: Sequence[Any] | None, *rest: object) -> Any:
     axes = _axes(x, sizes, rest)
     is_plain = not exact and x.dtype != DOUBLE and not (sizes and any(a.factor for a in axes))
     if is_plain and all(map(_resize_picks_alike, axes)):
@@ -135,7 +133,6 @@ class _Filter(NamedTuple):
 
 def _taps(x: Traced, axis: _Axis, kernel: _Filter, align_corners: bool) -> tuple[Traced, Traced]:
     """The samples that each result reads, and their weights."""
-    assert x.dtype is not None
     length, results = scalar(axis.length), column(axis.size).to(x.dtype)
     scale = axis.scale(x.dtype, align_corners)
     if kernel.antialias or kernel.radius == 1:  # These copy an axis that keeps its length.
@@ -186,7 +183,7 @@ def _resize(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) 
 
 
 def _filtered(
-    kernel: _Filter, x: Traced, sizes: Sequence[Any] | None, align_corners: bool, *rest: Any
+    kernel: _Filter, x: Traced, sizes: Sequence[Any] | None, align_corners: bool, *rest: object
 ) -> Any:
     axes = _axes(x, sizes, rest)
     factors = [axis.factor for axis in axes if axis.factor]
@@ -218,10 +215,8 @@ _FILTERS = {
 for _name, _kernel in _FILTERS.items():
     translation(getattr(aten, _name))(functools.partial(_filtered, _kernel))
 for _count in (1, 2, 3):
-    translation(getattr(aten, f"upsample_nearest{_count}d"))(functools.partial(_nearest, False))
-    translation(getattr(aten, f"_upsample_nearest_exact{_count}d"))(
-        functools.partial(_nearest, True)
-    )
+    for _name, _exact in (("upsample_nearest", False), ("_upsample_nearest_exact", True)):
+        translation(getattr(aten, f"{_name}{_count}d"))(functools.partial(_nearest, _exact))
 
 
 @translation(aten.grid_sampler_3d.default)

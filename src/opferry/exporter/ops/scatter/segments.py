@@ -1,4 +1,4 @@
-"""PyTorch's own operators on runs and counts: ``segment_reduce``, bags, repeats and bins."""
+"""Runs of elements as groups for a scatter, and ``segment_reduce``, bags, repeats and bins."""
 
 import math
 from typing import Any
@@ -6,18 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.scatter.groups import (
-    inner_groups,
-    resized,
-    segment_numbers,
-    with_trailing_axes,
-)
-from opferry.exporter.registry import decomposition, translation
+from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op
 
-aten = torch.ops.aten
-
 _STARTS = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+
+
+def segment_numbers(offsets: Tensor, length: int) -> Tensor:
+    """For each of ``length`` positions, how many offsets of the last axis are not beyond it.
+
+    Segment ``i`` has number ``i + 1``. Positions before the first segment and after the last form
+    two more groups, which ``inner_groups`` drops.
+    """
+    offsets = offsets.long()
+    starts = offsets.new_zeros(*offsets.shape[:-1], length + 1)
+    return starts.scatter_add(-1, offsets, torch.ones_like(offsets)).cumsum(-1)[..., :-1]
+
+
+def inner_groups(groups: Tensor, dim: int) -> Tensor:
+    # Unlike a slice, a look-up needs no proof that the axis is long enough.
+    count = groups.shape[dim] - 2
+    count = max(count, 0) if isinstance(count, int) else count  # There may be no offset at all.
+    return groups.index_select(dim, torch.arange(count, device=groups.device) + 1)
+
+
+def with_trailing_axes(x: Tensor, rank: int) -> Tensor:
+    return x[(..., *(None,) * (rank - x.dim()))]
+
+
+def resized(x: Tensor, dim: int, size: int) -> list[int]:
+    """The shape of ``x`` with another size on one axis."""
+    return [*x.shape[:dim], size, *x.shape[dim + 1 :]]
 
 
 @decomposition(aten.segment_reduce.default)
@@ -25,14 +44,15 @@ def segment_reduce(
     data: Tensor,
     reduce: str,
     *,
-    lengths: Any,
-    indices: Any,
-    offsets: Any,
+    lengths: Tensor | None,
+    indices: object,
+    offsets: Tensor | None,
     axis: int,
     unsafe: bool,
     initial: float | None,
 ) -> Tensor:
     if offsets is None:
+        assert lengths is not None
         offsets = torch.nn.functional.pad(lengths.long().cumsum(-1), (1, 0))
     reduce, axis = reduce.removeprefix("a"), axis % data.dim()
     numbers = with_trailing_axes(segment_numbers(offsets, data.shape[axis]), data.dim())
@@ -77,9 +97,8 @@ def embedding_bag(
     if mode == 2:
         result = result.scatter_reduce(0, index, rows, "amax", include_self=False)
         chosen = torch.where(rows == result.gather(0, index), words.long()[:, None], -1)
-        winners = torch.zeros_like(result, dtype=torch.int64).scatter_reduce(
-            0, index, chosen, "amax"
-        )
+        zeros = torch.zeros_like(result, dtype=torch.int64)
+        winners = zeros.scatter_reduce(0, index, chosen, "amax")
     else:
         result = result.scatter_add(0, index, rows)
     if mode == 1:
@@ -98,7 +117,7 @@ def padded_embedding_bag(table: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
 
 
 @translation(aten.repeat_interleave.Tensor)
-def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
+def repeat_interleave(repeats: Traced, *, output_size: object) -> Traced:
     """The stock translation takes no size, and compares each position with each run."""
     ends = op.CumSum(repeats.to(INT64), 0)
     marks = op.Expand(0, op.ReduceMax(op.Concat(ends, [0], axis=0)) + 1)
@@ -107,7 +126,7 @@ def repeat_interleave(repeats: Traced, *, output_size: Any) -> Traced:
 
 
 @translation(aten.bincount.default)
-def bincount(x: Traced, weights: Traced | None, minlength: Any) -> Traced:
+def bincount(x: Traced, weights: Traced | None, minlength: int | Traced) -> Traced:
     bins = x.to(INT64)
     if weights is None:
         weights = op.Expand(1, op.Shape(bins))
@@ -115,6 +134,5 @@ def bincount(x: Traced, weights: Traced | None, minlength: Any) -> Traced:
         weights = weights.to(DOUBLE)
     size = op.ReduceMax(op.Concat(bins + 1, [minlength], axis=0))
     bins = op.Where(bins < 0, size, bins)  # Out of range: an error, as in PyTorch.
-    return op.ScatterElements(
-        op.Expand(constant(0, weights.dtype), size), bins, weights, reduction="add"
-    )
+    zeros = op.Expand(constant(0, weights.dtype), size)
+    return op.ScatterElements(zeros, bins, weights, reduction="add")

@@ -5,8 +5,7 @@ that it stands for, with its entries noted beside it. A product reads the entrie
 dense tensor is computed only if some other operator needs it.
 """
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opferry.compat.tracing import FakeTensor, tensor_tables, untraced, version_of
 from opferry.exporter.ops.scatter.extreme import group_count
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import capture_patch, during_capture
 
 
 class _Entries(NamedTuple):
@@ -27,23 +26,20 @@ class _Entries(NamedTuple):
 _ENTRIES = WeakIdKeyDictionary()
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _sparse_state_as_constants(model: torch.nn.Module) -> Iterator[None]:
+@during_capture
+def _sparse_state_as_constants(model: torch.nn.Module, stack: ExitStack) -> None:
     """Capture hides the data of buffers and parameters, but not those of plain attributes."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_ENTRIES.clear)
-        for module in model.modules():
-            for table in tensor_tables(module):
-                for name, tensor in list(table.items()):
-                    if tensor is not None and tensor.layout != torch.strided:
-                        table[name], vars(module)[name] = None, tensor.detach()
-                        stack.callback(table.__setitem__, name, tensor)
-                        stack.callback(vars(module).pop, name)
-        yield
+    stack.callback(_ENTRIES.clear)
+    for module in model.modules():
+        for table in tensor_tables(module):
+            for name, tensor in list(table.items()):
+                if tensor is not None and tensor.layout != torch.strided:
+                    table[name], vars(module)[name] = None, tensor.detach()
+                    stack.callback(table.__setitem__, name, tensor)
+                    stack.callback(vars(module).pop, name)
 
 
-def _entries(x: Any) -> _Entries | None:
+def _entries(x: object) -> _Entries | None:
     if not isinstance(x, Tensor):
         return None
     if x not in _ENTRIES and x.layout != torch.strided and not isinstance(x, FakeTensor):
@@ -68,7 +64,7 @@ def _from_entries(indices: Any, values: Any = None, size: Any = None, **options:
 
 
 @capture_patch(Tensor.to_sparse)
-def _to_sparse(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_sparse(x: Tensor, *args: object, **kwargs: object) -> Any:
     if args or kwargs or x.layout != torch.strided:
         return NotImplemented
     indices = x.nonzero().T
@@ -81,7 +77,7 @@ def _coalesce(x: Tensor) -> Any:
 
 
 @capture_patch(Tensor.to_dense)
-def _to_dense(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_dense(x: Tensor, *args: object, **kwargs: object) -> Any:
     entries = None if args or kwargs else _entries(x)
     return _from_entries(*entries[:2], x.shape).clone() if entries else NotImplemented
 
@@ -124,7 +120,7 @@ def _product(*operands: Any, **options: Any) -> Any:
 
 
 @capture_patch(torch.addmm, torch.sparse.addmm, Tensor.addmm)
-def _add_product(*operands: Any, beta: Any = 1, alpha: Any = 1, **options: Any) -> Any:
+def _add_product(*operands: Any, beta: complex = 1, alpha: complex = 1, **options: Any) -> Any:
     product = _product(*operands[1:], **options)
     if product is NotImplemented:
         return product

@@ -9,12 +9,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opferry.compat.operators import assume
 from opferry.exporter.ops.float64 import pytorchs_for_float64
-from opferry.exporter.ops.nn.windows import dims
-from opferry.exporter.ops.requirements import only_if
-from opferry.exporter.registry import capture_patch, decomposition, translation
-from opferry.graph.builder import Traced, op
-
-aten = torch.ops.aten
+from opferry.exporter.ops.flow import only_if
+from opferry.exporter.registry import aten, capture_patch, decomposition, translation
+from opferry.graph.builder import Traced, dims, op
 
 
 @decomposition(aten.diagonal_scatter.default)
@@ -41,10 +38,8 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
         return NotImplemented
     extent = start + 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     # What lies between the elements of a view is not known.
-    sources = torch.full((extent,), -1)
-    sources = sources.scatter(
-        0, _cells(x.shape, x.stride(), start).flatten(), torch.arange(x.numel())
-    )
+    sources, known = torch.full((extent,), -1), _cells(x.shape, x.stride(), start).flatten()
+    sources = sources.scatter(0, known, torch.arange(x.numel()))
     sources = sources[_cells(size, stride, start if offset is None else offset)]
     sources = only_if(sources, ~(sources < 0).any(), "as_strided reads outside of its input's view")
     return x.flatten()[sources]
@@ -71,7 +66,7 @@ def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
 
 
 @translation(aten.copy.default)
-def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
+def copy(x: Traced, src: object, non_blocking: bool) -> Any:
     """The stock translation does not broadcast the source."""
     if not isinstance(src, Traced) or src.shape == x.shape:
         return NotImplemented
@@ -79,7 +74,7 @@ def copy(x: Traced, src: Any, non_blocking: bool) -> Any:
 
 
 @translation(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims)
-def squeeze(x: Traced, axes: Any) -> Any:
+def squeeze(x: Traced, axes: int | Sequence[int]) -> Any:
     """PyTorch passes over an axis that is longer than 1, where ONNX fails."""
     sizes, axes = dims(x), [axes] if isinstance(axes, int) else axes
     axes = [axis for axis in axes if sizes and (sizes[axis] == 1 or type(sizes[axis]) is not int)]

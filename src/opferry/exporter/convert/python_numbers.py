@@ -1,13 +1,13 @@
-"""Compute in float64 the Python floats that a model derives from sizes or from ``.item()``.
+"""Compute as Python does the numbers that a model derives from sizes or from ``.item()``.
 
-``torch.onnx`` holds them as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
+``torch.onnx`` holds floats as float32, so that ``math.floor(90 * 0.7)`` is 63, not Python's 62.
 Each stays float32 for the translations that expect it, as a ``Cast`` behind which we can look.
 Some runtimes lack float64, so it is used only where neither float32 nor integers give the same.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,8 @@ import onnx_ir as ir
 import torch
 
 from opferry.compat.operators import pytree, sym_sqrt
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, op
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op, trace
 
-_DOUBLE = ir.DataType.DOUBLE
 _AS_THEY_ARE = "add sub mul truediv neg abs lt le gt ge"
 _ARITHMETIC: dict[Any, Callable[..., Traced]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _AS_THEY_ARE.split()},
@@ -41,18 +40,14 @@ _ROUNDINGS: dict[Any, Callable[..., Traced]] = {
 }
 _SMALL = 1024  # The bound on a constant's numerator and denominator, so that no product rounds.
 _SINGLES = (torch.float32, torch.float16, torch.bfloat16)
-_TYPES = {
-    torch.SymFloat: ir.DataType.FLOAT,
-    torch.SymInt: ir.DataType.INT64,
-    torch.SymBool: ir.DataType.BOOL,
-}
+_TYPES = {torch.SymFloat: FLOAT, torch.SymInt: INT64, torch.SymBool: ir.DataType.BOOL}
 
 
-def _example(argument: Any) -> Any:
+def _example(argument: object) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
-def _exact(value: Any, dtype: ir.DataType = _DOUBLE) -> Traced:
+def _exact(value: Any, dtype: ir.DataType = DOUBLE) -> Traced:
     if not isinstance(value, ir.Value):
         return constant(value, dtype)
     cast = value.producer()
@@ -70,11 +65,11 @@ def is_arithmetic(node: torch.fx.Node) -> bool:
     )
 
 
-def arithmetic(node: torch.fx.Node, args: Any) -> Traced:
+def arithmetic(node: torch.fx.Node, args: Sequence[Any]) -> Traced:
     operands = [value for value in args if value is not None]
     if node.target in _ROUNDINGS and (ratio := _as_ratio(_exact(operands[0]), may_round=True)):
         return _ROUNDINGS[node.target](*ratio)
-    operands = [_exact(each, FLOAT if _ends_in_float32(node) else _DOUBLE) for each in operands]
+    operands = [_exact(each, FLOAT if _ends_in_float32(node) else DOUBLE) for each in operands]
     return _ARITHMETIC[node.target](*operands).to(_TYPES[type(_example(node))])
 
 
@@ -98,7 +93,7 @@ def _as_ratio(value: Any, may_round: bool = False) -> tuple[Any, Any] | None:
         number = tensor.numpy().item()
         ratio = number.as_integer_ratio() if abs(number) < _SMALL else None
         return ratio if ratio and ratio[1] <= _SMALL else None
-    if node is None or value.dtype != _DOUBLE or node.op_type not in ("Cast", "Mul", "Div"):
+    if node is None or value.dtype != DOUBLE or node.op_type not in ("Cast", "Mul", "Div"):
         return None
     if node.op_type == "Cast":
         return _as_ratio(node.inputs[0], may_round)
@@ -109,7 +104,7 @@ def _as_ratio(value: Any, may_round: bool = False) -> tuple[Any, Any] | None:
     return left[0] * top, left[1] * bottom
 
 
-def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
+def exact_arguments(node: torch.fx.Node, args: Sequence[Any]) -> list[Any]:
     """The arguments of an operator; if it works on float64, with Python floats unrounded."""
     examples = pytree.tree_leaves([_example(each) for each in (node, *node.all_input_nodes)])
     is_double = any(getattr(each, "dtype", None) == torch.float64 for each in examples)
@@ -117,3 +112,25 @@ def exact_arguments(node: torch.fx.Node, args: Any) -> list[Any]:
         _exact(value) if is_double and isinstance(_example(traced), torch.SymFloat) else value
         for traced, value in zip(node.args, args, strict=True)
     ]
+
+
+def _may_be_negative(argument: object) -> bool:
+    number = _example(argument)
+    if not isinstance(number, torch.SymInt):
+        return number < 0
+    env, expression = number.node.shape_env, number.node.expr
+    # Take an input's size to be at least 1, so that a convolution's (n - 1) // 2 stays one node.
+    sizes = expression.free_symbols & env.backed_var_to_val.keys()
+    from_one = {size: size + 1 for size in sizes if env.bound_sympy(size).lower == 0}
+    return bool(env.bound_sympy(expression.xreplace(from_one)).lower < 0)
+
+
+def is_signed_division(node: torch.fx.Node) -> bool:
+    is_division = node.target is operator.floordiv and isinstance(_example(node), torch.SymInt)
+    return is_division and any(map(_may_be_negative, node.args))
+
+
+def signed_division(args: Sequence[Any]) -> Traced:
+    """Python's ``//`` on sizes. ``torch.onnx`` rounds towards zero, and spoils ``-(-n // 3)``."""
+    dividend, divisor = trace(args)
+    return (dividend - op.Mod(dividend, divisor)) / divisor

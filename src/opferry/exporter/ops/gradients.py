@@ -1,25 +1,22 @@
-"""The backward operators of convolution, pooling, padding and resizing."""
+"""What only a backward pass calls: of convolution, pooling, padding, resizing and distances."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.functional import jacobian
 from torch.nn.functional import pad
 
-from opferry.exporter.registry import decomposition
-
-aten = torch.ops.aten
-
-
-def _each_axis(values: Sequence[int], count: int) -> list[int]:
-    return list(values) * (count // len(values))
+from opferry.compat.gradients import is_in_functional_gradient
+from opferry.exporter.ops.nn.windows import each_axis
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 def _weight_gradient(
-    wide: Tensor, narrow: Tensor, kernel: Sequence[int], settings: Any, groups: int
+    wide: Tensor, narrow: Tensor, kernel: Sequence[int], settings: Sequence[Any], groups: int
 ) -> Tensor:
     """A convolution in which the batch and the channels have changed places."""
     stride, padding, dilation = settings
@@ -39,7 +36,7 @@ def convolution_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    bias_sizes: Any,
+    bias_sizes: object,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
@@ -49,7 +46,7 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     count = weight.dim() - 2
-    settings = steps, margins, gaps = [_each_axis(v, count) for v in (stride, padding, dilation)]
+    settings = steps, margins, gaps = [each_axis(v, count) for v in (stride, padding, dilation)]
     zeros = [0] * count
     results: list[Tensor | None] = [None] * 3
     if wanted[0]:
@@ -76,7 +73,7 @@ def _to_the_maxima(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     return cells.scatter_add(-1, args[-1].flatten(-count), grad.flatten(-count)).reshape(x.shape)
 
 
-def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
+def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Callable[..., Tensor]) -> Tensor:
     """The transpose of a linear operator that treats each of the last axes on its own.
 
     ``along_axis(x, axis)`` applies it to the last axis of a batch of rows. On the rows of an
@@ -90,7 +87,7 @@ def _transposed(grad: Tensor, sizes: Sequence[int], along_axis: Any) -> Tensor:
 
 def _average_backward(count: int, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     kernel, stride, padding, ceil_mode, include_padding, divisor = args
-    windows = [_each_axis(values, count) for values in (kernel, stride or kernel, padding)]
+    windows = [each_axis(values, count) for values in (kernel, stride or kernel, padding)]
 
     def pool(rows: Tensor, axis: int) -> Tensor:
         size, step, margin = (values[axis] for values in windows)
@@ -108,15 +105,15 @@ def _adaptive_average_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
     return _transposed(grad, x.shape[-count:], pool)
 
 
-def _resize_backward(mode: str, grad: Tensor, wide: Any, narrow: Any, *args: Any) -> Tensor:
+def _resize_backward(
+    mode: str, grad: Tensor, wide: Sequence[int], narrow: Sequence[int], *args: Any
+) -> Tensor:
     corners, scales = args[: -len(wide)], args[-len(wide) :]
 
     def resize(rows: Tensor, axis: int) -> Tensor:
         if mode == "bicubic":
-            size = [1, wide[axis]]
-            return aten.upsample_bicubic2d(rows[:, :, None], size, *corners, None, scales[axis])[
-                :, :, 0
-            ]
+            image, size = rows[:, :, None], [1, wide[axis]]
+            return aten.upsample_bicubic2d(image, size, *corners, None, scales[axis])[:, :, 0]
         return getattr(aten, mode)(rows, [wide[axis]], *corners, scales[axis])
 
     return _transposed(grad, narrow[2:], resize)
@@ -132,7 +129,7 @@ def _pad_backward(mode: str, grad: Tensor, x: Tensor, sides: Sequence[int]) -> T
     return grad
 
 
-def _register(name: str, rule: Any, setting: Any) -> None:
+def _register(name: str, rule: Callable[..., Tensor], setting: object) -> None:
     decomposition(getattr(aten, f"{name}_backward").default)(functools.partial(rule, setting))
 
 
@@ -147,3 +144,54 @@ for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register(f"reflection_pad{_count}d", _pad_backward, "reflect")
     _register(f"replication_pad{_count}d", _pad_backward, "replicate")
 _register("upsample_bicubic2d", _resize_backward, "bicubic")
+
+
+def _slopes(gaps: Tensor, p: float, distances: Tensor) -> Tensor:
+    """Of each distance by each of its gaps. It is zero between a point and itself."""
+    distances = distances.unsqueeze(-1)
+    if p in (0, 1):
+        return gaps.sign() * p
+    if p == math.inf:
+        return gaps.sign() * (gaps.abs() == gaps.abs().amax(-1, keepdim=True))
+    slopes = gaps / distances if p == 2 else gaps.sign() * (gaps.abs() / distances) ** (p - 1)
+    return torch.where(gaps == 0, 0, slopes)
+
+
+@decomposition(aten._cdist_backward.default)
+def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
+    gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    return (grad.unsqueeze(-1) * _slopes(gaps, p, cdist)).sum(-2)
+
+
+@decomposition(aten._pdist_backward.default)
+def pdist_backward(grad: Tensor, self: Tensor, p: float, pdist: Tensor) -> Tensor:
+    numbers = torch.arange(self.shape[0], device=self.device)
+    low, high = torch.minimum(numbers[:, None], numbers), torch.maximum(numbers[:, None], numbers)
+    # Each pair's place in the result. The diagonal gets another's, which its gaps of zero cancel.
+    places = (low * (2 * self.shape[0] - low - 3) // 2 + high - 1).clamp(0, pdist.shape[0] - 1)
+    return cdist_backward(grad[places], self, self, p, pdist[places])
+
+
+@capture_patch(torch.nn.functional.layer_norm, torch.layer_norm)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """Under ``vmap``, PyTorch's backward operator freezes the batch size."""
+    if not is_in_functional_gradient():
+        return NotImplemented
+    axes = list(range(-len(normalized_shape), 0))
+    centred = input - input.mean(axes, keepdim=True)
+    result = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
+@capture_patch("torch.autograd.functional.jacobian")
+def all_rows_at_once(**arguments: object) -> Any:
+    """By default it loops over the rows in Python, which fixes their number."""
+    return jacobian(**arguments | {"vectorize": not arguments["strict"]})
