@@ -18,7 +18,7 @@ _ON_THE_WAY = (
     *(os.path.join("torch", "__init__.py"), "_ops.py", "_stats.py"),
 )
 _BROADCASTING = {"_broadcast_shapes", "infer_size", "expand", "_broadcast_in_dim_meta"}
-_ABOUT_LAYOUT = r"contiguous|_stride|strides|\.stride\(|memory_format|overlapping|channels_last"
+_ABOUT_LAYOUT = r"contiguous|_stride|strides|\.stride\(|memory_format|overlap|channels_last"
 #: The sizes and values of these follow one formula. What they ask only picks a layout or a kernel.
 _ONE_FORMULA = {
     *("convolution", "convolution_backward", "linear", "matmul", "scaled_dot_product_attention"),
@@ -26,6 +26,7 @@ _ONE_FORMULA = {
     *("clone", "copy", "copy_", "to", "_to_copy", "slice_scatter", "select_scatter", "repeat"),
     *("mean", "batch_norm", "instance_norm", "group_norm", "layer_norm"),
     *("_fft_c2c", "_fft_c2r", "_fft_r2c", "pinv", "pinverse", "linalg_pinv"),
+    *("matrix_rank", "linalg_matrix_rank", "diagonal_scatter"),
     *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "interpolate"),
 }
 

@@ -20,7 +20,7 @@ import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import call
@@ -58,8 +58,6 @@ COMPLEX_RULES: Rules = {}
 CAPTURE_PATCHES: dict[str | Callable[..., Any], Callable[..., Any]] = {}
 #: For a capture patch to call code of the model's, so that its control flow is followed.
 ENTER: ContextVar[Callable[..., Any]] = ContextVar("enter", default=call)
-#: The target of a capture patch that is a context manager, entered with the model.
-WHOLE_CAPTURE = "the whole capture"
 #: Text in the body of an ``if`` of another package's, whose ``else`` is right in both cases.
 SHORTCUTS: list[str] = []
 CAPTURE_CONTEXTS: list[Callable[..., Any]] = []
@@ -144,10 +142,7 @@ def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Fu
 
     def decorate(function: Function) -> Function:
         for target in targets:
-            if target is WHOLE_CAPTURE:
-                CAPTURE_CONTEXTS.append(function)
-            else:
-                _add(CAPTURE_PATCHES, target, function)
+            _add(CAPTURE_PATCHES, target, function)
         return function
 
     return decorate
@@ -155,14 +150,7 @@ def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Fu
 
 def during_capture(prepare: Callable[[torch.nn.Module, contextlib.ExitStack], None]) -> None:
     """Call ``prepare(model, stack)`` before capture, and unwind the stack after it."""
-
-    @contextlib.contextmanager
-    def context(model: torch.nn.Module) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            prepare(model, stack)
-            yield
-
-    CAPTURE_CONTEXTS.append(context)
+    CAPTURE_CONTEXTS.append(prepare)
 
 
 @functools.cache

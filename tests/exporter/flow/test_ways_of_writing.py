@@ -84,6 +84,11 @@ def a_dict_of_the_variables(x, gain=2):
     return named["x"] * named["gain"] + named["shift"]
 
 
+def noise_like_a_transposed_selection(x):
+    kept = x[x[:, 0] > 0].T
+    return kept + torch.randn_like(kept) * 0 + torch.rand_like(kept) * 0
+
+
 def a_shorter_side_of_fixed_length(x):
     shorter = min(x.shape)
     size = [4 * length // shorter for length in x.shape]
@@ -102,6 +107,7 @@ def a_shorter_side_of_fixed_length(x):
         halves_of_a_length_from_the_data,
         numbers_collected_after_an_early_return,
         a_dict_of_the_variables,
+        noise_like_a_transposed_selection,
         a_shorter_side_of_fixed_length,
     ],
 )

@@ -59,7 +59,7 @@ def test_a_size_condition_outlasts_optimisers(name):
         for got, wanted in zip(run(x, y), expected, strict=True):
             torch.testing.assert_close(torch.from_numpy(got), wanted)
         for other in (y[:1], y[:2]):  # The first would broadcast, and the second fail in the Add.
-            with pytest.raises(Exception, match="equal lengths"):
+            with pytest.raises(Exception, match="equal lengths|the model needs"):
                 run(x, other)
 
 

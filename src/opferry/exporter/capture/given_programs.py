@@ -10,8 +10,8 @@ from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Assumptions, attach, env_of
 from opferry.exporter.program.onnx_program import call_nodes
 
-_aten = torch.ops.aten
-_ASSERTIONS = (_aten._assert_scalar.default, _aten._assert_async.default, _aten._assert_async.msg)
+aten = torch.ops.aten
+_ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg)
 
 
 def adopted(program: ExportedProgram) -> ExportedProgram:
@@ -37,12 +37,10 @@ def _require_assertions(graph: torch.fx.Graph) -> None:
     for node in [each for each in graph.nodes if each.target in _ASSERTIONS]:
         claim, source = node.args[0], origin.origin_of(node).source
         with graph.inserting_before(node):
-            if node.target is not _aten._assert_scalar.default:
-                claim = graph.call_function(_aten._to_copy.default, (claim,), {"dtype": torch.bool})
-                claim = graph.call_function(_aten._local_scalar_dense.default, (claim,))
-            token = token or graph.call_function(
-                _aten.zeros.default, ([1],), {"dtype": torch.int64}
-            )
+            if node.target is not aten._assert_scalar.default:
+                claim = graph.call_function(aten._to_copy.default, (claim,), {"dtype": torch.bool})
+                claim = graph.call_function(aten._local_scalar_dense.default, (claim,))
+            token = token or graph.call_function(aten.zeros.default, ([1],), {"dtype": torch.int64})
             message = f"opferry: an assertion of the program fails at {source or 'run time'}"
             token = graph.call_function(markers.require, (token, claim, message))
         graph.erase_node(node)

@@ -26,8 +26,8 @@ def patches_applied(
     """Operators in ``translated`` are the reader's, and are not patched."""
     with contextlib.ExitStack() as stack:
         stack.callback(ENTER.reset, ENTER.set(enter))
-        for context in CAPTURE_CONTEXTS:
-            stack.enter_context(context(model))
+        for prepare in CAPTURE_CONTEXTS:
+            prepare(model, stack)
         stack.enter_context(_Watcher(translated))
         for target, patch in CAPTURE_PATCHES.items():
             # No torch function mode sees a plain function.

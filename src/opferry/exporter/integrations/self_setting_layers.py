@@ -5,11 +5,10 @@ The file computes the settings for each call anew, starting from those that the 
 
 import contextlib
 import functools
-from collections.abc import Iterator
 
 import torch
 
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.registry import during_capture
 
 #: By the layer's package and an attribute that marks it.
 _SETTINGS = {
@@ -22,13 +21,10 @@ def _put_back(settings: dict[str, object], layer: torch.nn.Module, *call: object
     vars(layer).update(settings)
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _settings_last_one_call(model: torch.nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in model.modules():
-            for (package, mark), names in _SETTINGS.items():
-                if type(layer).__module__.startswith(f"{package}.") and hasattr(layer, mark):
-                    hook = functools.partial(_put_back, {name: vars(layer)[name] for name in names})
-                    stack.enter_context(layer.register_forward_hook(hook))
-        yield
+@during_capture
+def _settings_last_one_call(model: torch.nn.Module, stack: contextlib.ExitStack) -> None:
+    for layer in model.modules():
+        for (package, mark), names in _SETTINGS.items():
+            if type(layer).__module__.startswith(f"{package}.") and hasattr(layer, mark):
+                hook = functools.partial(_put_back, {name: vars(layer)[name] for name in names})
+                stack.enter_context(layer.register_forward_hook(hook))

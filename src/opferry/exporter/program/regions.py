@@ -12,6 +12,8 @@ from opferry.exporter.program.solving import Sizes, holds, solutions
 
 # A size that depends on data is taken to be large, and divisible by whatever divides it.
 _ORDINARY = 5040
+# These are answered part by part. PyTorch would multiply them out, which can take very long.
+_LOGIC = sympy.And | sympy.Or | sympy.Not
 
 
 @dataclass(eq=False)
@@ -50,7 +52,7 @@ class Region:
     def known(self, env: Any, question: Any) -> Any:
         """The value of the expression here, or ``None`` if it varies."""
         facts = self.all_facts()
-        if not facts:
+        if not facts and not isinstance(question, _LOGIC):
             return shapes.certain_value(env, question)
         key = question, len(facts), env.num_deferred_runtime_asserts
         if key not in self._answers:
@@ -58,7 +60,7 @@ class Region:
         return self._answers[key]
 
     def _work_out(self, env: Any, question: Any, facts: list[Any]) -> Any:
-        if isinstance(question, sympy.And | sympy.Or | sympy.Not):
+        if isinstance(question, _LOGIC):
             if question in facts:
                 return sympy.true
             answers = {part: self.known(env, part) for part in question.args}
