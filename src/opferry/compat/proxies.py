@@ -10,6 +10,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from opferry.compat.patching import patched
+from opferry.compat.shapes import interpret
 
 #: Compute on tensors without data, and add no node.
 unrecorded = proxy_tensor.disable_proxy_modes_tracing
@@ -87,6 +88,12 @@ def real_tensor(tracer: Any, node: torch.fx.Node) -> Any:
 def is_traceable(tracer: Any, number: Any) -> bool:
     """Whether the graph can compute it: a symbol may have lived within one operator only."""
     return all(symbol in tracer.sympy_expr_tracker for symbol in number.node.expr.free_symbols)
+
+
+def traced_again(tracer: Any, number: Any) -> Any:
+    """The number with a node of its own, which one that an operator has computed lacks."""
+    formula = number.node.expr
+    return interpret(formula, {s: number_of_symbol(tracer, s) for s in formula.free_symbols})
 
 
 def node_of_symbol(tracer: Any, symbol: Any) -> torch.fx.Node | None:

@@ -158,7 +158,7 @@ def certain_value(env: ShapeEnv, question: Formula, facts: Sequence[Formula] = (
         return answer
     symbols = question.free_symbols
     facts = [env.replace(fact) for fact in facts]
-    facts = [fact for fact in facts if fact.free_symbols & symbols]
+    facts = [fact for fact in facts if fact.is_Relational and fact.free_symbols & symbols]
     if not facts:
         return None
     answer = env._maybe_evaluate_static(question, axioms=tuple(facts))

@@ -206,6 +206,7 @@ class Recording:
         while self.assumptions.unenforced:
             condition, is_true = self.assumptions.unenforced.pop()
             if proxies.is_traceable(self.tracer, condition):
+                condition = proxies.traced_again(self.tracer, condition)
                 wanted = condition if is_true else negation(condition)
                 self.require(wanted, f"{sources.here()} {EXPORTED_FOR} {shapes.expression(wanted)}")
 
