@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import listed, recording
+from opferry.graph.builder import listed, recording, trace
 
 _TYPICAL_LENGTH = 100
+# A node's input, which its schema may let be absent.
+Input = Any
 
 
 class ModelPass(ir.passes.InPlacePass):
@@ -50,6 +52,31 @@ class NameSubgraphsApart(ModelPass):
             seen.add(value.name)
 
 
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def only_user(value: ir.Value, op_type: str) -> ir.Node | None:
+    """The one node that reads a value, if it has this type and lies in the same graph."""
+    users = value.consumers()
+    if len(users) != 1 or value.is_graph_output() or users[0].graph is not value.graph:
+        return None
+    return users[0] if is_standard(users[0], op_type) else None
+
+
+def inputs_of(node: ir.Node, count: int) -> list[Input]:
+    """The first ``count`` inputs, with None for those left out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def rank(value: Input) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
 def standard_nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
     return [n for n in model.graph.all_nodes() if n.op_type in op_types and n.domain == ""]
 
@@ -78,6 +105,17 @@ def fixed_array(value: ir.Value | None) -> np.ndarray | None:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def nodes_within(node: ir.Node) -> list[ir.Node]:
+    """Those of its subgraphs, at any depth."""
+    return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
+
+
+def every_node(model: ir.Model) -> list[ir.Node]:
+    """Those of its subgraphs and local functions too."""
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return [node for graph in graphs for node in graph.all_nodes()]
 
 
 def values_of(graph: ir.Graph) -> list[ir.Value]:
@@ -123,3 +161,8 @@ def replace(
             new.outputs[0].replace_all_uses_with(source)
             graph.remove(new, safe=True)
     return [new for new in nodes if new.graph is not None]
+
+
+def respell(node: ir.Node, spell: Callable[..., Any], **settings: object) -> list[ir.Node]:
+    """Replace a node with what ``spell(node, *inputs, **settings)`` records."""
+    return replace(node, lambda: spell(node, *trace(node.inputs), **settings))

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from opferry.compat.operators import OpOverload
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
-from opferry.exporter.registry import complex_rule
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, complex_rule
 
 _MOST_SQUARINGS = 6
 
@@ -52,10 +50,6 @@ complex_rule(aten.log10.default)(lambda z: z.log() / math.log(10))
 complex_rule(aten.exp2.default)(lambda z: (z * math.log(2)).exp())
 complex_rule(aten.rsqrt.default)(lambda z: z.sqrt().reciprocal())
 complex_rule(aten.sigmoid.default)(lambda z: (1 + (-z).exp()).reciprocal())
-complex_rule(aten.silu.default)(lambda z: z * z.sigmoid())
-complex_rule(aten.sinc.default)(
-    lambda z: torch.where(z == 0, 1, (z * math.pi).sin() / (z * math.pi))
-)
 complex_rule(aten.polar.default)(lambda size, angle: pair(size * angle.cos(), size * angle.sin()))
 complex_rule(aten.lerp.Tensor, aten.lerp.Scalar)(lambda z, w, share: z + share * (w - z))
 complex_rule(aten.logaddexp.default)(lambda z, w: _log_add_exp(*torch.broadcast_tensors(z, w)))
@@ -70,7 +64,7 @@ def _log_add_exp(z: Tensor, w: Tensor) -> Tensor:
 
 
 @complex_rule(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar)
-def divide(z: Any, w: Any) -> Tensor:
+def divide(z: Any, w: Tensor | complex) -> Tensor:
     """Smith's method, in which no square can overflow or vanish."""
     (a, b), (c, d) = parts(z), parts(w)
     if not is_complex(w):
@@ -86,11 +80,7 @@ def divide(z: Any, w: Any) -> Tensor:
 
 
 complex_rule(aten.reciprocal.default)(functools.partial(divide, 1))
-
-
-@complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide_without_rounding(z: Any, w: Any, *, rounding_mode: None) -> Tensor:
-    return divide(z, w)
+complex_rule(aten.div.Tensor_mode, aten.div.Scalar_mode)(lambda z, w, **_: divide(z, w))
 
 
 @_formula(aten.sgn.default)
@@ -167,7 +157,7 @@ def _whole_power(z: Tensor, count: int) -> Tensor:
 
 
 @complex_rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
-def power(z: Any, w: Any) -> Tensor:
+def power(z: Any, w: Tensor | complex) -> Tensor:
     dtype = torch.result_type(z, w)
     if isinstance(w, int | float) and w == 0.5:
         return z.sqrt()
@@ -182,7 +172,7 @@ def power(z: Any, w: Any) -> Tensor:
 
 
 @complex_rule(aten.eq.Tensor, aten.eq.Scalar)
-def equal(z: Tensor, w: Any) -> Tensor:
+def equal(z: Tensor, w: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(z), parts(w)
     return (a == c) & (b == d)
 
@@ -197,7 +187,7 @@ def isclose(z: Tensor, w: Tensor, rtol: float, atol: float, equal_nan: bool) -> 
     return is_close | (z.isnan() & w.isnan()) if equal_nan else is_close
 
 
-def _on_truth(target: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+def _on_truth(target: OpOverload, *args: object, **kwargs: object) -> Tensor:
     return target(*(x != 0 if torch.is_tensor(x) else x for x in args), **kwargs)
 
 

@@ -1,4 +1,7 @@
-"""Operators that are linear in each factor: a sum of real products of the factors' parts."""
+"""Products, and the reductions that are not linear.
+
+An operator that is linear in each factor is a sum of real products of the factors' parts.
+"""
 
 import functools
 import itertools
@@ -10,13 +13,12 @@ import torch
 from torch import Tensor
 
 from opferry.compat.operators import OpOverload
-from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts
-from opferry.exporter.registry import complex_rule
+from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
+from opferry.exporter.ops.linalg.products import add_product
+from opferry.exporter.registry import aten, complex_rule
 
-aten = torch.ops.aten
 
-
-def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
+def product(multiply: Callable[..., Tensor], *factors: Tensor | complex) -> Tensor:
     """A real factor has one part, so it costs two real products and not four."""
     choices = [list(enumerate(parts(x))) if is_complex(x) else [(0, x)] for x in factors]
     sums: list[Any] = [None, None]
@@ -27,20 +29,17 @@ def product(multiply: Callable[..., Tensor], *factors: Any) -> Tensor:
     return pair(*sums)
 
 
-def _bilinear(target: OpOverload, z: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _bilinear(
+    target: OpOverload, z: Tensor | complex, w: Tensor | complex, *args: object, **kwargs: object
+) -> Tensor:
     return product(lambda a, b: target(a, b, *args, **kwargs), z, w)
 
 
-def _convolve(target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+def _convolve(
+    target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: object
+) -> Tensor:
     result = _bilinear(target, z, w, None, *args)
     return result if bias is None else result + bias.view(-1, *[1] * (w.dim() - 2))
-
-
-def _add_product(
-    multiply: Any, z: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
-) -> Tensor:
-    result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
-    return result + (z if beta == 1 else z * beta) if beta else result
 
 
 complex_rule(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(product, operator.mul))
@@ -55,7 +54,7 @@ for _packet, _multiply in (
     (aten.baddbmm, torch.bmm),
     (aten.addbmm, lambda a, b: a.bmm(b).sum(0)),
 ):
-    complex_rule(_packet.default)(functools.partial(_add_product, _multiply))
+    complex_rule(_packet.default)(functools.partial(add_product, _multiply))
 
 
 @complex_rule(aten.vdot.default)
@@ -64,28 +63,51 @@ def vdot(z: Tensor, w: Tensor) -> Tensor:
 
 
 @complex_rule(aten.einsum.default)
-def einsum(equation: str, operands: Sequence[Tensor], *, path: Any) -> Any:
+def einsum(equation: str, operands: Sequence[Tensor], *, path: object) -> Any:
     if len(operands) > 3:
         return NotImplemented  # The count of terms doubles with each. PyTorch goes by pairs.
     return product(lambda *factors: torch.einsum(equation, factors), *operands)
 
 
-@complex_rule(aten.stft.default)
-def stft(
+def _in_polar_form(
+    multiply: Callable[..., Tensor],
+    add: Callable[..., Tensor],
     z: Tensor,
-    n_fft: int,
-    hop: int | None,
-    win_length: int | None,
-    window: Tensor | None,
-    normalized: bool,
-    onesided: bool | None,
-    return_complex: bool | None,
-    *_: Any,
+    *args: object,
+    dtype: torch.dtype | None,
 ) -> Tensor:
-    """ONNX's node takes no complex window, and ONNX Runtime's no complex signal."""
-    window = z.new_ones(win_length or n_fft) if window is None else window
-    margin = n_fft - window.shape[0]
-    window = torch.nn.functional.pad(window, (margin // 2, margin - margin // 2))
-    frames = z.unfold(-1, n_fft, hop or n_fft // 4) * window
-    spectrum = torch.fft.fft(frames, norm="ortho" if normalized else None).mT
-    return torch.view_as_real(spectrum) if return_complex is False else spectrum
+    """Sizes multiply and angles add. In float64, so that a long sum of angles keeps its digits."""
+    dtype = dtype or z.dtype
+    if not dtype.is_complex:
+        return multiply(z.to(dtype), *args)
+    wide = widened(z)
+    return torch.polar(multiply(wide.abs(), *args), add(wide.angle(), *args)).to(dtype)
+
+
+complex_rule(aten.prod.default, aten.prod.dim_int)(
+    functools.partial(_in_polar_form, torch.prod, torch.sum)
+)
+complex_rule(aten.cumprod.default)(functools.partial(_in_polar_form, torch.cumprod, torch.cumsum))
+
+
+@complex_rule(aten.var_mean.correction)
+def var_mean(z: Tensor, dim: Sequence[int] | None, **options: object) -> tuple[Tensor, Tensor]:
+    (first, a), (second, b) = (aten.var_mean.correction(x, dim, **options) for x in parts(z))
+    return first + second, pair(a, b)
+
+
+@complex_rule(aten.std_mean.correction)
+def std_mean(z: Tensor, dim: Sequence[int] | None, **options: object) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(z, dim, **options)
+    return variance.sqrt(), mean
+
+
+complex_rule(aten.var.correction)(lambda z, dim, **options: var_mean(z, dim, **options)[0])
+complex_rule(aten.std.correction)(lambda z, dim, **options: std_mean(z, dim, **options)[0])
+
+
+@complex_rule(aten.linalg_vector_norm.default)
+def vector_norm(
+    z: Tensor, order: float, dim: Sequence[int] | None, keepdim: bool, *, dtype: torch.dtype | None
+) -> Tensor:
+    return torch.linalg.vector_norm(z.to(dtype or z.dtype).abs(), order, dim, keepdim)

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from opferry.exporter.ops.flow import only_if
 from opferry.exporter.ops.linalg.solve import holds_vectors
-from opferry.exporter.ops.requirements import only_if
-from opferry.exporter.registry import capture_patch, decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 Tolerance = Tensor | float | None
 
@@ -82,7 +80,12 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
 
 @capture_patch(torch.linalg.lstsq)
 def lstsq(
-    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: Any = None, out: Any = None
+    input: Tensor,
+    b: Tensor,
+    rcond: float | None = None,
+    *,
+    driver: str | None = None,
+    out: object = None,
 ) -> Any:
     """The shape of PyTorch's residuals depends on the data, which capture cannot follow."""
     a, driver = input, (driver or "gelsy").lower()
@@ -114,14 +117,10 @@ def lstsq(
         is_tall = torch.full((), rows) > columns
         if optimization_hint(rows) > optimization_hint(columns):
             squares = (a.double() @ x - target.double()).square().sum(-2).to(a.dtype)
-            is_full = is_tall & (rank == columns).all()
-            residuals = only_if(
-                squares, is_full, "lstsq's residuals need a tall matrix of full rank"
-            )
+            holds, need = is_tall & (rank == columns).all(), "a tall matrix of full rank"
         else:
-            nothing = a.new_zeros(torch.sym_max(rows - columns, 0))
-            residuals = only_if(
-                nothing, ~is_tall, "lstsq's residuals need a matrix that is not tall"
-            )
+            squares = a.new_zeros(torch.sym_max(rows - columns, 0))
+            holds, need = ~is_tall, "a matrix that is not tall"
+        residuals = only_if(squares, holds, f"lstsq's residuals need {need}")
     solution = (x.squeeze(-1) if vectors else x).to(a.dtype)
     return torch.return_types.linalg_lstsq((solution, residuals, rank, singular))  # type: ignore[attr-defined]

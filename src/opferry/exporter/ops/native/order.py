@@ -6,28 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.native.node import native
+from opferry.exporter.ops.native.node import native, natively
 from opferry.exporter.ops.order.axes import is_floating
 from opferry.exporter.ops.order.scans import as_factors
 from opferry.exporter.ops.order.sort import median_of_all, middle_rank
-from opferry.exporter.registry import decomposition, primitive, translation
+from opferry.exporter.registry import aten, decomposition, primitive
 from opferry.graph.builder import INT64, Traced, constant, op, widened
-
-aten = torch.ops.aten
-natively = functools.partial(translation, native=True)
 
 
 def _supported(x: Traced) -> Traced:
     return widened(x) if is_floating(x) else x.to(INT64)
 
 
-def _with_indices(op_type: str, x: Traced, *more: Traced, **attributes: Any) -> list[Traced]:
+def _with_indices(op_type: str, x: Traced, *more: Traced, **attributes: object) -> list[Traced]:
     wide = _supported(x)
     values, indices = native(op_type, [wide, *more], [wide.dtype, INT64], **attributes)
     return [values.to(x.dtype), indices]
 
 
-def _like_selection(x: Tensor, ranks: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _like_selection(x: Tensor, ranks: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:-1], ranks.shape[-1])
     return x.new_empty(shape), ranks.new_empty(shape)
 
@@ -37,7 +34,7 @@ def _native_select(x: Traced, ranks: Traced, propagate_nan: bool) -> list[Traced
     return _with_indices("Select", x, ranks, propagate_nan=propagate_nan)
 
 
-def _select_one(x: Traced, rank: Traced, dim: int, keepdim: bool, **attributes: Any) -> Any:
+def _select_one(x: Traced, rank: Traced, dim: int, keepdim: bool, **attributes: object) -> Any:
     results = _with_indices("Select", x, rank, axis=dim, **attributes)
     return results if keepdim else [op.Squeeze(each, [dim]) for each in results]
 
@@ -76,9 +73,8 @@ def _quantile(
     count = (~rows.isnan()).sum(-1, keepdim=True) if skip_nan else x.new_full((), rows.shape[-1])
     # In the type of x, as in PyTorch, since the rounding may decide between two elements.
     place = q.reshape(-1) * (count - 1).clamp(min=0).to(x.dtype)
-    if rounding := {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}.get(
-        interpolation
-    ):
+    roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+    if rounding := roundings.get(interpolation):
         result = _native_select(rows, rounding(place).long(), not skip_nan)[0]
     else:
         ranks = torch.cat([place.floor(), place.ceil()], -1).long()

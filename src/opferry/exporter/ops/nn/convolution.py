@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opferry.exporter.registry import decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.ops.nn.windows import each_axis
+from opferry.exporter.registry import aten, decomposition
 
 
 @decomposition(aten.convolution.default)
@@ -26,7 +24,7 @@ def transposed_convolution(
 ) -> Any:
     """With a dilation, PyTorch lets the output's padding reach the stride. ONNX does not."""
     count = weight.dim() - 2
-    steps, cuts, extras = (list(v) * (count // len(v)) for v in (stride, padding, output_padding))
+    steps, cuts, extras = (each_axis(v, count) for v in (stride, padding, output_padding))
     if not transposed or all(extra < step for extra, step in zip(extras, steps, strict=True)):
         return NotImplemented
     full = aten.convolution(
@@ -37,6 +35,6 @@ def transposed_convolution(
 
 
 @decomposition(aten._convolution.default)
-def traced_convolution(*arguments: Any) -> Tensor:
+def traced_convolution(*arguments: object) -> Tensor:
     """What ``torch.jit.trace`` records. Its last four arguments are for cuDNN."""
     return aten.convolution(*arguments[:-4])

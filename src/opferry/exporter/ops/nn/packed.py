@@ -4,9 +4,9 @@ A ``PackedSequence`` holds what it does in PyTorch, so a model may work on its `
 layer pads it again, and gives the lengths to ONNX's node.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from opferry.compat.modules import flat_weights, pack_padded
 from opferry.compat.operators import assume
 from opferry.compat.patching import patched
 from opferry.exporter.ops.nn.recurrent import over_padded, run_layers
-from opferry.exporter.ops.scatter.groups import with_trailing_axes
-from opferry.exporter.registry import WHOLE_CAPTURE, capture_patch
+from opferry.exporter.ops.scatter.segments import with_trailing_axes
+from opferry.exporter.registry import capture_patch, during_capture
 
 
 def _lengths(batch_sizes: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _lengths(batch_sizes: Tensor) -> Tensor:
     return (torch.arange(batch)[:, None] < batch_sizes).sum(1)
 
 
-def _present(lengths: Tensor, steps: Any) -> Tensor:
+def _present(lengths: Tensor, steps: int) -> Tensor:
     return torch.arange(steps)[:, None] < lengths
 
 
@@ -39,7 +39,7 @@ def _packed(x: Tensor, lengths: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, cells)
 
 
-def _padded(data: Tensor, lengths: Tensor, steps: Any, fill: Any = 0) -> Tensor:
+def _padded(data: Tensor, lengths: Tensor, steps: int, fill: float = 0) -> Tensor:
     present = _present(lengths, steps)
     rows = (present.flatten().cumsum(0) - 1).view(present.shape)
     return data[rows].masked_fill(~with_trailing_axes(present, data.dim() + 1), fill)
@@ -58,7 +58,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 
 @capture_patch("aten::_pad_packed_sequence")
-def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, steps: Any) -> Any:
+def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, steps: int) -> Any:
     lengths = _lengths(batch_sizes)
     assume(steps >= batch_sizes.shape[0])
     padded = _padded(data, lengths, steps, fill)
@@ -67,7 +67,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, steps:
 
 @capture_patch("torch.nn.utils.rnn.pad_packed_sequence")
 def _pad_packed_sequence(
-    sequence: PackedSequence, batch_first: bool, padding_value: float, total_length: Any
+    sequence: PackedSequence, batch_first: bool, padding_value: float, total_length: int | None
 ) -> tuple[Tensor, Tensor]:
     data, batch_sizes, _, order = sequence
     steps = batch_sizes.shape[0] if total_length is None else total_length
@@ -112,13 +112,10 @@ def _forward(original: Callable[..., Any], layer: Any, input: Any, hx: Any = Non
         return input._replace(data=data), layer.permute_hidden(state, input.unsorted_indices)
 
 
-@capture_patch(WHOLE_CAPTURE)
-@contextlib.contextmanager
-def _recurrent_modules(model: nn.Module) -> Iterator[None]:
+@during_capture
+def _recurrent_modules(model: nn.Module, stack: ExitStack) -> None:
     def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda self, input, hx=None: _forward(original, self, input, hx)
 
-    with contextlib.ExitStack() as stack:
-        for kind in (nn.LSTM, nn.GRU, nn.RNN):
-            stack.enter_context(patched(kind, "forward", replacement(kind.forward)))
-        yield
+    for kind in (nn.LSTM, nn.GRU, nn.RNN):
+        stack.enter_context(patched(kind, "forward", replacement(kind.forward)))

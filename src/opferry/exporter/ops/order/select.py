@@ -6,12 +6,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.nn.windows import dims
 from opferry.exporter.ops.order.axes import comparable, flattened, run_starts
-from opferry.exporter.registry import capture_patch, translation
-from opferry.graph.builder import INT64, Traced, constant, op
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, translation
+from opferry.graph.builder import INT64, Traced, constant, dims, op
 
 
 @translation(aten.masked_select.default)
@@ -54,7 +51,10 @@ def unique_consecutive(
 
 @capture_patch(torch.unique_consecutive, torch.Tensor.unique_consecutive)
 def with_positive_axis(
-    input: torch.Tensor, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
+    input: torch.Tensor,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
     """For ``dim=-1``, PyTorch's capture gives the result twice as many axes as it has."""
     if dim is None or not -input.dim() <= dim < 0:

@@ -1,4 +1,4 @@
-"""Splitting, rolling and repeating, by a count that may be a dynamic size."""
+"""Splitting, rolling and repeating by a count that may be a dynamic size; padding and cropping."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.nn.functional import pad
 
-from opferry.exporter.registry import capture_patch, decomposition
-
-aten = torch.ops.aten
+from opferry.exporter.registry import aten, capture_patch, decomposition
 
 
 def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:
@@ -17,7 +16,7 @@ def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:
 
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
-def split(x: Tensor, size: Any, dim: int) -> Any:
+def split(x: Tensor, size: int | SymInt, dim: int) -> Any:
     """As from ``chunk`` along a dynamic axis, on which onnxscript's optimiser fails."""
     if not isinstance(size, SymInt):
         return NotImplemented
@@ -26,7 +25,7 @@ def split(x: Tensor, size: Any, dim: int) -> Any:
 
 
 @capture_patch(torch.tensor_split, Tensor.tensor_split)
-def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: Any) -> Any:
+def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: object) -> Any:
     """PyTorch's own decomposition keeps the remainder that the example had."""
     length = input.shape[dim]
     if not (isinstance(length, SymInt) and isinstance(sections, int) and sections > 0):
@@ -48,8 +47,20 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
 
 
 @decomposition(aten.repeat_interleave.self_int)
-def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: Any) -> Any:
+def repeat_interleave(
+    x: Tensor, repeats: int | SymInt, dim: int | None, *, output_size: object
+) -> Any:
     if not isinstance(repeats, SymInt):
         return NotImplemented
     x, axis = (x.flatten(), 0) if dim is None else (x, dim)
     return x.index_select(axis, aten.arange(x.shape[axis] * repeats, device=x.device) // repeats)
+
+
+@decomposition(aten.pad.default)
+def pad_and_crop(x: Tensor, sides: Sequence[Any], mode: str, value: float | None) -> Any:
+    """ONNX crops first. PyTorch repeats or mirrors the edge that it had before the crop."""
+    if mode not in ("reflect", "replicate") or not all(isinstance(side, int) for side in sides):
+        return NotImplemented
+    if min(sides) >= 0:
+        return NotImplemented
+    return pad(pad(x, [max(side, 0) for side in sides], mode), [min(side, 0) for side in sides])
