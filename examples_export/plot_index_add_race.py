@@ -99,7 +99,7 @@ np.testing.assert_array_equal(summed, expected)
 gallery.draw_graphs({"torch.onnx.export": stock, "opferry.export": program}, title="index_add")
 
 # %%
-# opferry's graph ends in ``ScatterElements``. The nodes before it refuse a negative index, and pad
+# opferry's graph adds with ``ScatterElements``. The other nodes refuse a negative index, and pad
 # the result while it is computed, which OpenCV needs.
 #
 # Both fixes are exact in all 100 runs. The next plot shows the total that each node received in the
