@@ -108,8 +108,10 @@ def symbolic_sizes() -> Iterator[None]:
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         warnings.catch_warnings(),
     ):
-        # PyTorch trips over its own deprecations when it copies a program or traces a loop.
-        warnings.filterwarnings("ignore", ".*(LeafSpec|_check_is_size)", FutureWarning)
+        # PyTorch and torchvision trip over their own deprecations.
+        warnings.filterwarnings(
+            "ignore", ".*(LeafSpec|_check_is_size|unbacked_symint)", FutureWarning
+        )
         yield
 
 

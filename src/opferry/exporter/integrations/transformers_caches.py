@@ -55,6 +55,7 @@ def _holds_cache(tree: object) -> bool:
 def _tokens_before(arguments: dict[str, Any]) -> Any:
     """How many tokens the cache has seen, by the mask of all tokens. ``None`` without one."""
     prefix = "decoder_" * any(name.startswith("decoder_") for name in arguments)
+    mask: Any
     mask, *new = (
         arguments.get(prefix + x) for x in ("attention_mask", "input_ids", "inputs_embeds")
     )

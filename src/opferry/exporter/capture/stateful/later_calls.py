@@ -6,6 +6,7 @@ what then reaches the results. The rest must leave the later calls' graph as the
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import NoReturn
 
 import torch
@@ -93,10 +94,14 @@ class _Calls:
         self.earlier: dict[str, Value] = {}
         self.unknown: set[str] = set()
         self.changed: dict[str, None] = {}
+        #: Their order stays, since an object is named after the first that leads to it.
+        self.functions: dict[FunctionType, None] = {}
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot([self.model])
-        for function in list(self.recording.snapshots[0].functions.values()) + list(CALLED.get(())):
+        self.functions |= dict.fromkeys(CALLED.get(()))
+        self.functions |= dict.fromkeys(self.recording.snapshots[0].functions.values())
+        for function in self.functions:
             snapshot.enter(function)
         return snapshot
 
