@@ -104,7 +104,7 @@ def extension(x):
     ],
 )
 def test_capture_failures_are_explained(function, line, said, fix, capfd):
-    report = diagnose(function)
+    report = diagnose(function, verbose=False)
     finding = only(report)
     assert (finding.stage, finding.source) == ("capture", line_of(function, line))
     assert said in finding.message and fix in finding.advice

@@ -104,6 +104,14 @@ def test_a_custom_op_survives_the_collection_of_its_old_definition():
         assert opferry.diagnose(Function(function), (X,)).ok
 
 
+@pytest.mark.parametrize("verbose", [None, False])
+def test_a_long_export_shows_its_progress_unless_told_not_to(verbose, capsys, monkeypatch):
+    monkeypatch.setattr("opferry.exporter.diagnostics.progress._PATIENCE", 0.01)
+    opferry.export(Function(torch.sin), (X,), verbose=verbose)
+    out, err = capsys.readouterr()
+    assert not out and ("Checking" in err and "Done." in err if verbose is None else not err)
+
+
 def test_verbose_shows_the_stages(capsys):
     opferry.export(Function(torch.sin), (X,), verbose=True)
     stages = [line.split("] ")[1].split()[0] for line in capsys.readouterr().out.splitlines()]

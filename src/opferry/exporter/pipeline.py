@@ -1,9 +1,7 @@
 """capture -> convert -> passes -> checking, with a finding for whatever is in the way."""
 
 import functools
-import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -32,6 +30,7 @@ from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
+from opferry.exporter.diagnostics.progress import progress
 from opferry.exporter.integrations.transformers_caches import caches_as_tensors, names_with_caches
 from opferry.exporter.passes.naming import give_names
 from opferry.exporter.passes.optimize import OpsetError
@@ -69,15 +68,10 @@ class Outcome:
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
     """Export, and check too unless there is no ``tolerance``."""
-    started = time.monotonic()
-
-    def begin(stage: str) -> None:
-        if request.options["verbose"]:
-            print(f"[opferry {time.monotonic() - started:5.1f} s] {stage}", file=sys.stdout)
-
     outcomes: list[Outcome] = []
-    with LOCK, caches_as_tensors(request) as request:
+    with LOCK:
         load_rules()
+    with LOCK, caches_as_tensors(request) as request, progress(request.options["verbose"]) as begin:
         token = CALLED.set(set())
         try:
             if isinstance(request.model, torch.nn.Module):
@@ -86,17 +80,18 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
                 if outcomes:
                     why = outcomes[0].report.findings[0].message
                     plan.setbacks[None] = f"The export with branches on sizes failed: {why}"
+                    begin("A branch on sizes failed. Starting again, with the example's sides.")
                 outcomes.append(_export(request, tolerance, plan, begin))
                 stages = {finding.stage for finding in outcomes[-1].report.findings}
                 if not stages or "mismatch" in stages or plan.has_state or not plan.size_branches:
                     break
         finally:
             CALLED.reset(token)
-    outcome = outcomes[-1] if outcomes[-1].report.ok else outcomes[0]
-    report = outcome.report
-    report.findings = list(dict.fromkeys(report.findings))
-    report.notes = list(dict.fromkeys(report.notes))
-    begin(f"Done. Findings: {len(report.findings)}.")
+        outcome = outcomes[-1] if outcomes[-1].report.ok else outcomes[0]
+        report = outcome.report
+        report.findings = list(dict.fromkeys(report.findings))
+        report.notes = list(dict.fromkeys(report.notes))
+        begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
 
 

@@ -89,6 +89,14 @@ def noise_like_a_transposed_selection(x):
     return kept + torch.randn_like(kept) * 0 + torch.rand_like(kept) * 0
 
 
+def a_table_stretched_by_a_factor_from_a_size(x):
+    table, factors = ramp(1, 2, 4, 4).sin(), ((len(x) + 0.1) / 4, 0.8)
+    return [
+        functional.interpolate(table, scale_factor=factors, mode=mode, antialias=smooth) + x
+        for mode, smooth in (("bicubic", False), ("bilinear", True))
+    ]
+
+
 def a_shorter_side_of_fixed_length(x):
     shorter = min(x.shape)
     size = [4 * length // shorter for length in x.shape]
@@ -108,6 +116,7 @@ def a_shorter_side_of_fixed_length(x):
         numbers_collected_after_an_early_return,
         a_dict_of_the_variables,
         noise_like_a_transposed_selection,
+        a_table_stretched_by_a_factor_from_a_size,
         a_shorter_side_of_fixed_length,
     ],
 )

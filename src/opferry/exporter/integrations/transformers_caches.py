@@ -55,12 +55,9 @@ def _holds_cache(tree: object) -> bool:
 def _tokens_before(arguments: dict[str, Any]) -> Any:
     """How many tokens the cache has seen, by the mask of all tokens. ``None`` without one."""
     prefix = "decoder_" * any(name.startswith("decoder_") for name in arguments)
-    mask: Any
-    mask, *new = (
-        arguments.get(prefix + x) for x in ("attention_mask", "input_ids", "inputs_embeds")
-    )
-    new = [each for each in new if each is not None]
-    return mask.shape[1] - new[0].shape[1] if new and getattr(mask, "ndim", 0) == 2 else None
+    names = "attention_mask", "input_ids", "inputs_embeds"
+    mask, *new = (getattr(arguments.get(prefix + name), "shape", ()) for name in names)
+    return mask[1] - next(filter(len, new))[1] if len(mask) == 2 and any(map(len, new)) else None
 
 
 def _counting(arguments: dict[str, Any]) -> list[Any]:
@@ -120,7 +117,8 @@ def _names_in(tree: object, cache_name: str) -> list[str | None]:
 
 def names_with_caches(program: Program) -> dict[ir.Value, str]:
     """The names of a file's inputs and outputs, if it takes or returns one cache."""
-    graph, exported, names = program.model.graph, program.exported_program, {}
+    graph, exported = program.model.graph, program.exported_program
+    names: dict[ir.Value, object] = {}
     signature, specs = exported.graph_signature, exported.call_spec
     for spec, kinds, values, word in (
         (specs.in_spec, signature.input_specs, graph.inputs, "past_key_values"),

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
 from opferry.exporter.ops.nn.windows import along, column, scalar, windows
-from opferry.exporter.registry import aten, translation
+from opferry.exporter.registry import aten, capture_patch, primitive, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, dims, guarded, op
 
 UINT8 = ir.DataType.UINT8
@@ -25,12 +27,16 @@ class _Axis(NamedTuple):
     length: Any  # Of the input, and
     size: Any  # of the result: each an int if it is fixed.
     factor: float | None
+    #: The inverse of a factor that is computed when the model runs.
+    step: Traced | None = None
 
     def scale(self, dtype: ir.DataType, align_corners: bool = False) -> Traced:
         """The distance between two results, in input samples."""
         length, size = scalar(self.length).to(dtype), scalar(self.size).to(dtype)
         if align_corners:
             return op.Where(size > 1, (length - 1) / op.Max(size - 1, 1), 0)
+        if self.step is not None:
+            return self.step.to(dtype)
         return constant(1 / self.factor, dtype) if self.factor else length / size
 
     def picks_of_resize(self) -> Traced:
@@ -193,6 +199,10 @@ def _filtered(
         smooths_alike = kernel.radius < 3 and not (factors or align_corners)
         if smooths_alike if kernel.antialias else (not factors or is_round):
             return _resize(x, axes, kernel, align_corners)
+    return _by_taps(x, axes, kernel, align_corners)
+
+
+def _by_taps(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) -> Traced:
     result = x.to(DOUBLE if x.dtype in (DOUBLE, UINT8) else FLOAT)
     for axis in reversed(axes):
         cells, weights = _taps(result, axis, kernel, align_corners)
@@ -217,6 +227,35 @@ for _name, _kernel in _FILTERS.items():
 for _count in (1, 2, 3):
     for _name, _exact in (("upsample_nearest", False), ("_upsample_nearest_exact", True)):
         translation(getattr(aten, f"{_name}{_count}d"))(functools.partial(_nearest, _exact))
+
+
+def _in_pytorch(x: Tensor, factors: Tensor, sizes: list[int], name: str, corners: bool) -> Tensor:
+    return getattr(aten, name)(x, sizes, corners, *factors.tolist())
+
+
+@primitive(
+    "(Tensor x, Tensor factors, SymInt[] sizes, str name, bool align_corners) -> Tensor",
+    lambda x, _, sizes, *rest: x.new_empty(*x.shape[:2], *sizes),
+    _in_pytorch,
+)
+def _scaled(x: Traced, factors: Traced, sizes: list[Any], name: str, align_corners: bool) -> Traced:
+    axes = _axes(x, sizes, [None])
+    axes = [each._replace(step=1 / op.Gather(factors, each.number)) for each in axes]
+    return _by_taps(x, axes, _FILTERS[name], align_corners)
+
+
+@capture_patch(torch.nn.functional.interpolate)
+def _interpolate(input: Tensor, scale_factor: Any = None, mode: str = "", **rest: Any) -> Any:
+    """PyTorch's operators take only plain factors, and so would freeze one made from a size."""
+    count = input.dim() - 2
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * count
+    name = f"_upsample_{mode}{count}d_aa" if rest["antialias"] else f"upsample_{mode}{count}d"
+    is_dynamic = any(isinstance(each, torch.SymFloat | torch.SymInt) for each in factors)
+    if not is_dynamic or name not in _FILTERS or rest["recompute_scale_factor"]:
+        return NotImplemented
+    sizes = [torch.sym_int(n * each) for n, each in zip(input.shape[2:], factors, strict=True)]
+    stacked = torch.stack([torch.scalar_tensor(each, dtype=torch.float64) for each in factors])
+    return _scaled(input, stacked, sizes, name, bool(rest["align_corners"]))
 
 
 @translation(aten.grid_sampler_3d.default)
