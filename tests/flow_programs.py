@@ -7,6 +7,7 @@ the reader's code and as an installed package, and both must come to the same fi
 """
 
 import collections
+import gc
 import importlib.util
 import random
 import sys
@@ -184,7 +185,9 @@ def outcome(seed, check=False):
                 return "invalid"
             try:
                 model = model_in(place, source)
-                program = opferry.export(model, example, dynamic_shapes=shapes, check=check)
+                program = opferry.export(
+                    model, example, dynamic_shapes=shapes, check=check, verbose=False
+                )
             except opferry.ExportError as error:
                 verdicts[None] = f"refused: {error.report.findings[0].message}"
                 continue
@@ -197,6 +200,7 @@ def outcome(seed, check=False):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.set_threshold(100_000, 10, 20)
     first, count = map(int, sys.argv[1:])
     totals = collections.Counter()
     for seed in range(first, first + count):

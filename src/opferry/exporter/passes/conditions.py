@@ -20,7 +20,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, NodePass, replace, typical_size
+from opferry.graph.editing import ModelPass, NodePass, give_free_name, replace, typical_size
 
 
 def wait_for(token: ir.Value, checks: list[ir.Node], graph: ir.Graph) -> list[ir.Node]:
@@ -36,8 +36,10 @@ def wait_for(token: ir.Value, checks: list[ir.Node], graph: ir.Graph) -> list[ir
     # Of the inputs of a node, ONNX Runtime computes the later one first. So the checks come before
     # the model, and a failed one gives its message before another node can fail.
     nodes = [*tie[:2], *checks, *tie[2:]]
-    for place, node in enumerate(nodes, len(graph)):
+    taken = {value.name for node in graph.all_nodes() for value in node.outputs}
+    for place, node in enumerate(nodes):
         node.outputs[0].name = f"opferry.after_{old.name}_{place}"
+        give_free_name(node.outputs[0], taken)
     graph.extend(nodes)
     graph.outputs[graph.outputs.index(old)] = new
     if not old.is_graph_input():
