@@ -1,7 +1,7 @@
 import pytest
 from flow_programs import outcome, source_of
 
-QUICK = 12
+QUICK = 8
 
 
 @pytest.mark.parametrize(

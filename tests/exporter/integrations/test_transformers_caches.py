@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from exporting import Function
+from exporting import Function, mostly_slow
 
 import opferry
 
@@ -54,7 +54,7 @@ def step(session, past, **inputs):
     return torch.from_numpy(results["logits"]), cache
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", mostly_slow(["llama", "mistral", "gpt2"], "llama"))
 @torch.no_grad()
 def test_one_file_takes_the_prompt_and_every_later_step(name):
     model = language_model(name)
@@ -75,6 +75,7 @@ def test_one_file_takes_the_prompt_and_every_later_step(name):
         torch.testing.assert_close(logits, expected[:, start:end], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_an_encoder_decoder_fills_the_cache_of_its_cross_attention_once():
     model = language_model("t5")
@@ -106,7 +107,7 @@ def test_a_sliding_window_needs_the_mask():
         opferry.export(model, kwargs=inputs)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "gpt2", "mistral"])
+@pytest.mark.parametrize("name", mostly_slow(MODELS, "llama"))
 def test_greedy_generation_is_one_loop(name):
     model = language_model(name)
 
