@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter import onnx_fusions
+from onnxscript.rewriter.pattern import RewriteRule
 from onnxscript.rewriter.rules.common import (
     _basic_rules,
     _fuse_relus_clips,
@@ -27,10 +28,22 @@ _UNSOUND |= {*_min_max_to_clip.rules, *_fuse_relus_clips.rules}
 _UNSOUND |= {_basic_rules.slice_split_rule}
 
 
+def _is_whole(context: object, x: ir.Value, **_: object) -> bool:
+    return x.dtype is not None and not x.dtype.is_floating_point()
+
+
+# The first kind is exact for integers, and x & True for flags.
+_EXACT = [
+    rule
+    for pattern in (_no_op.add_0, _no_op.mul_by_1, lambda op, x: op.And(x, True))
+    for rule in RewriteRule(pattern, _no_op.identity, _is_whole).commute()
+]
+
+
 def optimize_soundly(model: ir.Model) -> None:
     sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
     # It warns about each node that it does not fold, and each constant that an If returns.
-    with patched(rewriter, "_DEFAULT_REWRITE_RULES", sound), without_logs():
+    with patched(rewriter, "_DEFAULT_REWRITE_RULES", (*_EXACT, *sound)), without_logs():
         optimizer.optimize_ir(model)
     onnx_fusions.fuse(model)
 

@@ -92,6 +92,9 @@ class ScaleJoinedHeads(NodePass):
 
     op_types = ("Reshape",)
 
+    def __init__(self) -> None:
+        self.squeezed: dict[object, Traced] = {}  # The layers of a graph share one factor.
+
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         source, sizes, result = *inputs_of(node, 2), node.outputs[0]
         swap = made_by(source, "Transpose")
@@ -112,7 +115,9 @@ class ScaleJoinedHeads(NodePass):
             joined = op.Reshape(swapped, sizes, allowzero=attribute(node, "allowzero", 0))
             swapped.shape, joined.shape = source.shape, result.shape
             if factor.shape[1] == 1:
-                return joined * op.Squeeze(factor, [1])
+                if (key := (id(factor), id(node.graph))) not in self.squeezed:
+                    self.squeezed[key] = op.Squeeze(factor, [1])
+                return joined * self.squeezed[key]
             spread = op.Expand(op.Transpose(factor, perm=_SWAP), [count, width])
             return joined * op.Reshape(spread, [0, 0, count * width])
 

@@ -16,6 +16,10 @@ from opferry.exporter.request.options import Inputs
 from opferry.exporter.state.calling import copied
 
 Values = Mapping[Node, Any]
+# A value from ONNX has other strides than the graph was traced with.
+_ANY_STRIDES: dict[object, object] = dict.fromkeys(
+    (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), torch.reshape
+)
 
 
 class Replay:
@@ -78,7 +82,7 @@ class Replay:
         with torch.no_grad():
             for node in segment:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
-                function: Any = node.target
+                function: Any = _ANY_STRIDES.get(node.target, node.target)
                 values[node] = adjust(node, function(*args, **kwargs))
                 for source in node.all_input_nodes:
                     if last_user[source] is node and source not in targets:
