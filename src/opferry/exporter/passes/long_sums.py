@@ -82,7 +82,7 @@ def _only_sign_matters(value: ir.Value) -> bool:
         if user.op_type in ("Squeeze", "Reshape"):
             return _only_sign_matters(user.outputs[0])
         bound = fixed_array(user.inputs[1]) if user.op_type in ("Greater", "Less") else None
-        return bound is not None and not bound.any()
+        return user.op_type == "Sign" or (bound is not None and not bound.any())
 
     return not value.is_graph_output() and all(map(takes_sign, value.consumers()))
 

@@ -18,21 +18,21 @@ _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
     "(Tensor mask) -> (Tensor, Tensor)",
     lambda mask: (
         torch.empty_like(mask, dtype=torch.promote_types(mask.dtype, torch.float32)),
-        mask.new_empty(*mask.shape[:-1], 1, dtype=torch.bool),
+        mask.new_empty(*mask.shape[:-1], 1, dtype=torch.float32),
     ),
 )
 def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
-    """The mask as a bias, with zeros in each row that hides every key; and which rows show one.
+    """The mask as a bias, with zeros in each row that hides every key; and 1 for each other row.
 
     ONNX Runtime's tools infer no shape past a ``ReduceMax``, so it counts the keys. Their
     quantiser makes NaN of an infinity, so flags become the least float32.
     """
     is_flag = mask.dtype == ir.DataType.BOOL
-    shown = mask if is_flag else widened(mask) > -np.inf
-    sees = op.ReduceSum(shown.to(FLOAT), [mask.rank - 1]) > 0
-    floor = op.Where(sees, constant(np.finfo(np.float32).min if is_flag else -np.inf, FLOAT), 0)
+    shown = (mask if is_flag else widened(mask) > -np.inf).to(FLOAT)
+    sees = op.Sign(op.ReduceSum(shown, [mask.rank - 1]))
     if is_flag:
-        return op.Where(mask, 0, floor), sees
+        return op.Where(shown < sees, constant(np.finfo(np.float32).min, FLOAT), 0), sees
+    floor = op.Where(sees > 0, constant(-np.inf, FLOAT), 0)
     return op.Max(wide := widened(mask), floor.to(wide.dtype)), sees
 
 
