@@ -93,7 +93,7 @@ for _ in range(24):
     text = np.concatenate([text, new], 1)
 
 assert max(errors) < 1e-3
-print(tokenizer.decode(text[0]))
+print(tokenizer.decode(text[0]).strip())
 
 _, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
 seen = prompt_length + np.arange(len(errors))
@@ -131,7 +131,7 @@ with gallery.expect_error("Could not guard on data-dependent expression"):
 # %%
 # ``torch.export``, and so ``torch.onnx.export``, stops at the first test of a tensor's value.
 # :func:`opferry.export` follows the code of transformers into a ``Loop`` node. That ends when each
-# text has ended or has its twelve new tokens.
+# text has ended or has its twelve new tokens. This export takes a minute or two.
 
 program = opferry.export(generator, (tokens, mask), dynamic_shapes=(sizes, sizes))
 whole = session_of(program)
