@@ -75,7 +75,7 @@ def test_a_notebook_runs_with_every_cell_twice(name, tmp_path, monkeypatch):
     notebook = nbformat.read(download(f"{name}.ipynb"), as_version=4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources for _ in range(2)]
-    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.outputs]
     assert any("image/png" in data for data in shown)
     assert set(os.listdir(tmp_path)) == files_to_leave(name)

@@ -67,7 +67,7 @@ def without_constraints(dynamic_shapes: Any) -> Any:
 
 
 def arguments_by_name(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Each that ``**kwargs`` takes has its own name too. PyTorch disagrees with itself on that."""
+    """Each that ``**kwargs`` takes has its own name too. PyTorch 2.13 gives it one only at times."""
     arguments, kwargs = dict(_combine_args(model, args, kwargs)), kwargs or {}
     if kwargs.keys() - arguments.keys():
         arguments.popitem()
@@ -99,11 +99,12 @@ def shapes_beside_arguments(model: torch.nn.Module, inputs: Any, shapes: Any) ->
 def symbolic_sizes() -> Iterator[None]:
     """Trace as ``torch.onnx.export`` does, so that sizes of 0 and 1 stay dynamic."""
     config: Any = fx_config
+    combine = _combine_args if torch.__version__ >= "2.14" else arguments_by_name
     with (
         config.patch(backed_size_oblivious=True),
         without_wrong_shapes(),
-        patched(_trace, "_combine_args", arguments_by_name),
-        patched(non_strict_utils, "_combine_args", arguments_by_name),
+        patched(_trace, "_combine_args", combine),
+        patched(non_strict_utils, "_combine_args", combine),
         # We settle the conditions on sizes, so PyTorch need not solve them.
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         warnings.catch_warnings(),

@@ -71,8 +71,9 @@ def _quantile(
     whole = dim is None or not x.dim()
     rows = x.reshape(-1) if dim is None or whole else x.movedim(dim, -1)
     count = (~rows.isnan()).sum(-1, keepdim=True) if skip_nan else x.new_full((), rows.shape[-1])
-    # In the type of x, as in PyTorch, since the rounding may decide between two elements.
-    place = q.reshape(-1) * (count - 1).clamp(min=0).to(x.dtype)
+    # In the type that PyTorch uses, since the rounding may decide between two elements.
+    dtype = torch.float64 if torch.__version__ >= "2.14" else x.dtype
+    place = q.reshape(-1).to(dtype) * (count - 1).clamp(min=0).to(dtype)
     roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
     if rounding := roundings.get(interpolation):
         result = _native_select(rows, rounding(place).long(), not skip_nan)[0]
@@ -80,7 +81,7 @@ def _quantile(
         ranks = torch.cat([place.floor(), place.ceil()], -1).long()
         ends = _native_select(rows, ranks, not skip_nan)[0].unflatten(-1, (2, place.shape[-1]))
         weight = torch.full_like(place, 0.5) if interpolation == "midpoint" else place.frac()
-        result = torch.lerp(ends[..., 0, :], ends[..., 1, :], weight)
+        result = torch.lerp(ends[..., 0, :], ends[..., 1, :], weight.to(x.dtype))
     result = result.movedim(-1, 0)
     if keepdim and (dim is None or whole):
         result = result.reshape(result.shape[0], *[1] * x.dim())
