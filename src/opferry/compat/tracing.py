@@ -67,7 +67,7 @@ def without_constraints(dynamic_shapes: Any) -> Any:
 
 
 def arguments_by_name(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Each that ``**kwargs`` takes has its own name too. PyTorch 2.13 gives it one only at times."""
+    """Each that ``**kwargs`` takes has its own name too, as PyTorch gives it from 2.14 on."""
     arguments, kwargs = dict(_combine_args(model, args, kwargs)), kwargs or {}
     if kwargs.keys() - arguments.keys():
         arguments.popitem()
