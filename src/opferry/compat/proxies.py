@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
@@ -65,6 +65,14 @@ def tensor_of(tracer: Any, node: torch.fx.Node) -> torch.Tensor:
         tensor = node.meta["val"].detach()
     proxy_tensor.track_tensor(tensor, torch.fx.Proxy(node, tracer), constant=None, tracer=tracer)
     return tensor
+
+
+def keep_tracked(tracer: Any, result: Any, node: torch.fx.Node) -> None:
+    """``torch.eye`` and its kin may return a copy of its node's result, unknown to tracing."""
+    is_unknown = isinstance(result, FakeTensor) and node_of(tracer, result) is None
+    if is_unknown and share_memory(result, node.meta.get("val")):
+        proxy = torch.fx.Proxy(node, tracer)
+        proxy_tensor.track_tensor(result, proxy, constant=None, tracer=tracer)
 
 
 def forget_constants(tracer: Any, is_stale: Callable[[torch.fx.Node], bool]) -> None:

@@ -97,6 +97,17 @@ def a_table_stretched_by_a_factor_from_a_size(x):
     ]
 
 
+class _TooLong(Exception):
+    def __init__(self, count):
+        super().__init__(f"{count} rows")
+
+
+def an_identity_that_shrinks_with_the_input(x):
+    if len(x) > 11:
+        raise _TooLong(len(x))
+    return torch.eye(12 - len(x)).expand(2, -1, -1) * x.sum()
+
+
 def a_shorter_side_of_fixed_length(x):
     shorter = min(x.shape)
     size = [4 * length // shorter for length in x.shape]
@@ -117,6 +128,7 @@ def a_shorter_side_of_fixed_length(x):
         a_dict_of_the_variables,
         noise_like_a_transposed_selection,
         a_table_stretched_by_a_factor_from_a_size,
+        an_identity_that_shrinks_with_the_input,
         a_shorter_side_of_fixed_length,
     ],
 )

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from opferry.compat.patching import patched
+from opferry.compat.proxies import keep_tracked
 from opferry.exporter.capture.control_flow.capturing import traced_call
 from opferry.exporter.capture.control_flow.operators.entries import enter
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
@@ -74,6 +75,7 @@ class _Watcher(TorchFunctionMode):
 
         result = traced_call(name, func, args, kwargs, run)
         if len(nodes) > before:
+            keep_tracked(proxy_mode.tracer, result, next(iter(reversed(nodes))))
             called = origin.Origin(name, origin.source_of_frame(sys._getframe()))
             for node in itertools.islice(reversed(nodes), len(nodes) - before):
                 origin.tag(node, called)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import aten, capture_patch, decomposition
+from opferry.exporter.registry import aten, decomposition
 
 # A float32 draw has 24 bits. Up to this many integers, each gets a fair share of them.
 _MOST_INTEGERS_IN_FLOAT32 = 2**18
@@ -15,13 +15,6 @@ _MOST_INTEGERS_IN_FLOAT32 = 2**18
 def _uniform_like(x: Tensor) -> Tensor:
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     return torch.rand(x.shape, dtype=dtype, device=x.device)
-
-
-@capture_patch(torch.randn_like)
-def _randn_like(input: Tensor, **options: Any) -> Any:
-    """PyTorch's Python function may return a copy of the result that tracing does not know."""
-    is_plain = options.keys() <= {"dtype", "device", "layout", "memory_format"}
-    return aten.randn_like.default(input, **options) if is_plain else NotImplemented
 
 
 @decomposition(aten.bernoulli.default)

@@ -162,7 +162,7 @@ def _call_unconverted(
     if isinstance(function, type):
         recording.snapshots[0].add([("", function)])
     is_library = package.partition(".")[0] in _LIBRARIES
-    if is_library and name not in _HANDING_ON and not _is_error(function):
+    if is_library and name not in _HANDING_ON and not _is_error(function, owner):
         takes_text = name in _SPELLING or lookups.is_lookup(function)
         if not takes_text and any(map(keys.is_traced_text, given)):
             keys.refuse_text()
@@ -183,8 +183,9 @@ def _call_unconverted(
         raise
 
 
-def _is_error(function: object) -> bool:
-    return isinstance(function, type) and issubclass(function, BaseException)
+def _is_error(function: object, owner: object) -> bool:
+    """Whether the call makes an exception, which may hold any text."""
+    return issubclass(function if isinstance(function, type) else type(owner), BaseException)
 
 
 def _as_callback(value: Value) -> Value:
