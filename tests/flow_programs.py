@@ -7,6 +7,7 @@ the reader's code and as an installed package, and both must come to the same fi
 """
 
 import collections
+import functools
 import gc
 import importlib.util
 import random
@@ -153,15 +154,17 @@ def attempt(function, *arguments):
         return error
 
 
-def judge(program, reference, seed):
+def judge(program, new_model, seed):
     """``right``, ``raises`` if it does so on some inputs that PyTorch takes, or what is wrong."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    verdict = "right"
+    verdict, reference = "right", new_model()
     for x, y in inputs_of(seed):
-        expected = attempt(reference, x.clone(), y.clone())
         got = attempt(session.run, None, {"x": x.numpy(), "y": y.numpy()})
+        # A call on which the file raises counts as not made, so the reference must not remember it.
+        model = new_model() if isinstance(got, Exception) else reference
+        expected = attempt(model, x.clone(), y.clone())
         sizes = f"{len(x)} and {len(y)} rows"
         if isinstance(got, Exception):
             verdict = verdict if isinstance(expected, Exception) else "raises"
@@ -192,7 +195,7 @@ def outcome(seed, check=False):
                 verdicts[None] = f"refused: {error.report.findings[0].message}"
                 continue
             nodes = tuple(node.op_type for node in program.model.graph.all_nodes())
-            verdicts[nodes] = judge(program, model_in(place, source), seed)
+            verdicts[nodes] = judge(program, functools.partial(model_in, place, source), seed)
     if len(verdicts) > 1:
         return "wrong: it depends on where the code lives"
     return verdicts.popitem()[1]

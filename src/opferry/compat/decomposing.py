@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import _meta_registrations
 from torch._decomp import decomposition_table
 from torch._export import config as export_config
 from torch._export import utils as export_utils
@@ -34,13 +35,23 @@ def listing_operators_once() -> Iterator[None]:
         yield
 
 
+def _pooled_length(
+    length: int, kernel: int, left: int, right: int, stride: int, dilation: int, ceil_mode: bool
+) -> int:
+    """PyTorch asks whether the last window starts in the padding. This formula need not."""
+    spare = right - dilation * (kernel - 1)
+    spare = torch.sym_min(spare + stride - 1, 0) if ceil_mode else spare
+    return (length + left + spare - 1) // stride + 1
+
+
 @contextlib.contextmanager
 def without_wrong_shapes() -> Iterator[None]:
     """Tracing finds dynamic shapes by this table, whose ``nll_loss`` always gives a scalar."""
     operator: Any = torch.ops.aten.nll_loss.default
     taken = {operator: decomposition_table.pop(operator)} if operator in decomposition_table else {}
     try:
-        yield
+        with patched(_meta_registrations, "pooling_output_shape_pad_lr", _pooled_length):
+            yield
     finally:
         decomposition_table.update(taken)
 

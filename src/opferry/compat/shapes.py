@@ -213,5 +213,5 @@ def narrow_range(number: torch.SymFloat, lowest: float, highest: float) -> None:
 
 def as_python(formula: Formula, names: dict[Any, str]) -> str:
     text = PythonPrinter().doprint(formula)
-    by_name = {str(symbol): name for symbol, name in names.items()}
+    by_name = {str(symbol): name for symbol, name in names.items() if symbol.is_Symbol}
     return re.sub(r"\w+", lambda word: by_name.get(word[0], word[0]), text)

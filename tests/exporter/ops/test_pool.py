@@ -89,6 +89,15 @@ def test_windows_at_the_edges_over_dynamic_lengths(ceil_mode):
     assert_exports(model, volumes, sizes=range(4, 11))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ceil_mode_takes_every_length():
+    def model(x):
+        pooled = F.max_pool2d(x, 2, 2, 1, ceil_mode=True)
+        return pooled * pooled.shape[-1], F.max_pool2d(x, 3, 2, ceil_mode=True)
+
+    assert_exports(model, volumes, sizes=(4, 5, 6))
+
+
 def test_what_stock_does_well_is_left_alone():
     def model(x):
         return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)

@@ -56,7 +56,8 @@ def _tokens_before(arguments: dict[str, Any]) -> Any:
     """How many tokens the cache has seen, by the mask of all tokens. ``None`` without one."""
     prefix = "decoder_" * any(name.startswith("decoder_") for name in arguments)
     names = "attention_mask", "input_ids", "inputs_embeds"
-    mask, *new = (getattr(arguments.get(prefix + name), "shape", ()) for name in names)
+    shapes: list[Any] = [getattr(arguments.get(prefix + name), "shape", ()) for name in names]
+    mask, *new = shapes
     return mask[1] - next(filter(len, new))[1] if len(mask) == 2 and any(map(len, new)) else None
 
 
