@@ -201,16 +201,22 @@ def _split(
             tensor.narrow(axis, k * size, torch.sym_min(size, length - k * size))
             for k in range(fixed)
         )
+    if CURRENT.get().is_of_sizes(count):
+        if not CURRENT.get().plan.may_branch_at(site := sources.here()):
+            return NotImplemented  # The file enforces the example's number of pieces.
+        CURRENT.get().plan.size_branches.add(site)
     lengths = (length - torch.arange(count) * size).clamp(max=size)
     return (Run(tensor, None, axis, lengths),)
 
 
 def _chunk(tensor: Tensor, chunks: int, dim: int = 0) -> Any:
-    """Of a length that depends on data. A short one gives fewer pieces, and the file fails."""
+    """A short axis gives fewer pieces. If its length depends on data, the file then fails."""
     length, recording = tensor.shape[dim], CURRENT.get()
-    if recording.is_of_sizes(length):
-        return NotImplemented
     size = (length + chunks - 1) // chunks
+    if recording.is_of_sizes(length):
+        # Two pieces are nearly always taken for granted, as are any that the line unpacks.
+        is_list = isinstance(length, torch.SymInt) and chunks > 2 and not sources.unpacks()
+        return _split(tensor, size, dim) if is_list else NotImplemented
     gives_all = torch.scalar_tensor((length - (chunks - 1) * size - 1) * length) >= 0
     message = f"{sources.here()} {EXPORTED_FOR} chunk gives {chunks} pieces"
     recording.require(condition_in(gives_all), message)

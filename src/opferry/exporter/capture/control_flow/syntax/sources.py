@@ -88,6 +88,12 @@ def has_in_body(texts: Iterable[str]) -> bool:
     return any(line.startswith(text) for line in lines for text in texts)
 
 
+def unpacks() -> bool:
+    """Whether the model is at an assignment to several names."""
+    targets = getattr(statements_at(here())[-1], "targets", ())
+    return any(isinstance(each, ast.Tuple | ast.List) for each in targets)
+
+
 def is_deliberate(error: BaseException) -> bool:
     """Whether a ``raise`` or ``assert`` in the model's code is where the exception comes from."""
     last = traceback.extract_tb(error.__traceback__)[-1]
