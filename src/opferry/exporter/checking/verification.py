@@ -16,8 +16,8 @@ from opferry.exporter.checking.eager import EagerRun, run_eager
 from opferry.exporter.checking.inputs.other_sizes import OtherSizes
 from opferry.exporter.checking.inputs.probes import probes
 from opferry.exporter.checking.locating.locate import locate, unlocated
-from opferry.exporter.checking.subject import Subject
-from opferry.exporter.checking.tolerance import Tolerance
+from opferry.exporter.checking.subject import Subject, as_tensor
+from opferry.exporter.checking.tolerance import Tolerance, default_rtol, is_alike, typical_size
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.program.onnx_program import FOREIGN_KEY, call_nodes
 from opferry.exporter.request.options import Inputs, Model, Request
@@ -46,6 +46,8 @@ class Checker:
         #: How long the reader's inputs took, in PyTorch and in ONNX Runtime.
         self.seconds = [0.0, 0.0]
         self.has_timed_out = False
+        #: For each output, how much rounding the reader's inputs were allowed.
+        self.rounding: list[float] = []
 
     def check(self, inputs: Inputs) -> Report:
         """On the reader's inputs, which PyTorch has to accept."""
@@ -55,6 +57,10 @@ class Checker:
         started = time.monotonic()
         outcome = compare(self.subject, inputs, eager, self.tolerance)
         self.seconds = [eager.seconds, time.monotonic() - started]
+        results = map(as_tensor, self.subject.outputs_among(eager.leaves))
+        self.rounding = [
+            default_rtol(x.dtype) * typical_size(x) if x.is_floating_point() else 0 for x in results
+        ]
         return self._explained(outcome)
 
     def check_made_up(
@@ -76,8 +82,19 @@ class Checker:
         except TimeoutError:
             self.has_timed_out = True
             return None
+        if must_be_finite and isinstance(outcome, Mismatch) and self._is_only_noise(outcome):
+            return Report()
         report = self._explained(outcome)
         return None if any(x.advice is advice.RULED_OUT for x in report.findings) else report
+
+    def _is_only_noise(self, mismatch: Mismatch) -> bool:
+        """Whether each output that differs is zero to rounding in both, as if its terms cancel."""
+        outputs = zip(mismatch.got, mismatch.expected, self.rounding, strict=False)
+        return len(mismatch.got) == len(mismatch.expected) and all(
+            self.tolerance.accepts(got, wanted)
+            or (noise and is_alike(got, wanted) and torch.stack([got, wanted]).abs().max() < noise)
+            for got, wanted, noise in outputs
+        )
 
     def _explained(self, outcome: Report | Mismatch) -> Report:
         if not isinstance(outcome, Mismatch):
