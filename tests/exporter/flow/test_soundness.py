@@ -221,6 +221,31 @@ def counted_on_one_side(x):
     return y * next(ticks)
 
 
+def counted_after_slicing(x):
+    return x.sum() + len(x[:1]) + (x[-1:] * 2).shape[0]
+
+
+def averaged_after_slicing(x):
+    return x[:1].mean()
+
+
+def asserted_for_one_row_or_none(x):
+    passes = 0
+    while passes < 3 and len(x[1:]) == 0:
+        passes += 1
+        for _ in x.split(3):
+            assert str(len(x[1:])) == "7"
+    return x + 1
+
+
+def counted_unless_empty(x):
+    return x[1:] * len(x[1:]) if len(x) else x
+
+
+def only_sliced(x):
+    return x[1:] - x[:-1] + x[:1].sum()
+
+
 FLAGS = torch.tensor([True, False, True, False])
 CASES = {
     cholesky_or_identity: (RAISES, torch.eye(2) * 4, -torch.eye(2)),
@@ -236,7 +261,12 @@ CASES = {
     polynomial_hash: (RAISES, torch.arange(3), torch.arange(30)),
     tagged_in_a_branch: (RIGHT, QUIET, LOUD),
     damped_by_an_alarm: (REFUSED, QUIET, LOUD),
-    pieces_written_in_place: (REFUSED, QUIET, ramp(8, 3)),
+    pieces_written_in_place: (RAISES, QUIET, ramp(8, 3)),
+    counted_after_slicing: (RAISES, ramp(4), ramp(1), ramp(0)),
+    averaged_after_slicing: (RAISES, ramp(4), ramp(1), ramp(0)),
+    asserted_for_one_row_or_none: (RIGHT, ramp(4), ramp(1), ramp(0)),
+    counted_unless_empty: (RIGHT, ramp(4), ramp(1), ramp(0)),
+    only_sliced: (RIGHT, ramp(4), ramp(1), ramp(0)),
     record_copied_on_one_side: (RIGHT, QUIET, LOUD),
     skipped_by_python: (REFUSED, QUIET),
     skipped_by_numpy: (REFUSED, QUIET),

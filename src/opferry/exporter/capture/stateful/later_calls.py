@@ -142,6 +142,7 @@ class _Calls:
         """Trace one more call. Return the names that turn out to need an unknown."""
         recording = self.recording
         recording.hidden.clear()
+        recording.not_zero.clear()
         start = next(iter(reversed(recording.tracer.graph.nodes)))
         unknowns = self.install_unknowns()
         before = self.snapshot().leaves()

@@ -322,7 +322,7 @@ def replacement_of(function: Value, args: Sequence[Value]) -> Callable[..., Any]
         return functools.partial(_extreme, function is builtins.max)
     if reduction := next((f for each, f in _REDUCTIONS.items() if each is function), None):
         return reduction
-    owner = getattr(function, "__self__", None) if type(function) in _METHODS else None
+    owner = getattr(function, "__self__", None) if type(function) in METHODS else None
     if is_traced(owner) and function.__name__ in _TENSOR_FUNCTIONS:
         return functools.partial(_TENSOR_FUNCTIONS[function.__name__], owner)
     if has_run(owner):
@@ -334,4 +334,4 @@ def replacement_of(function: Value, args: Sequence[Value]) -> Callable[..., Any]
     return replacement if is_needed else None
 
 
-_METHODS: tuple[type, ...] = (types.BuiltinMethodType, types.MethodType)
+METHODS: tuple[type, ...] = (types.BuiltinMethodType, types.MethodType)

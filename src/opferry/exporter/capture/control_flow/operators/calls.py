@@ -15,7 +15,7 @@ from opferry.compat.operators import pytree
 from opferry.compat.state import has_torch_function_hook, runs_hooks
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import arrays, checks, draws, keys, lookups
-from opferry.exporter.capture.control_flow.operators.builtins import replacement_of
+from opferry.exporter.capture.control_flow.operators.builtins import METHODS, replacement_of
 from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
 from opferry.exporter.capture.control_flow.operators.plain_python import IN_PLACE_OF
 from opferry.exporter.capture.control_flow.plan import Refusal
@@ -26,6 +26,7 @@ from opferry.exporter.capture.control_flow.syntax.converting import (
     provided,
     rebuilt,
 )
+from opferry.exporter.capture.control_flow.tracing import empty_axes
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import note_failure
 from opferry.exporter.capture.control_flow.values import Value, has_run, is_traced
@@ -64,6 +65,9 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         return (callee(function) or function)(*args, **kwargs)
     for value in (function, *args, *kwargs.values()):
         one(value)
+    if type(function) in METHODS and function.__name__ in empty_axes.COUNTING:
+        for value in (function.__self__, *args[:1]):  # type: ignore[attr-defined]
+            empty_axes.measured(value)
     if recording.plan.traces_numpy:
         function, args = arrays.with_tensors(function, args, kwargs)  # type: ignore[assignment]
     ours = replacement_of(function, args) or checks.assertion(function)

@@ -157,6 +157,8 @@ class _Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load):
             node.value = _at(_runtime("owner_of", node.value, ast.Constant(node.attr)), node)
+        elif node.attr == "shape":
+            node.value = _at(_runtime("measured", node.value), node)
         is_class = node.attr == "__class__" and isinstance(node.ctx, ast.Load)
         return _runtime("class_of", node.value) if is_class else node
 

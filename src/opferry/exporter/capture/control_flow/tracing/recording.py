@@ -76,6 +76,10 @@ class Recording:
         self.small: set[Formula] = set()
         #: By the condition that says so: a size that is 0, though tracing takes it for positive.
         self.empty_sizes: dict[Formula, Number] = {}
+        #: For each node, the sets of input sizes at whose being zero its own sizes are wrong.
+        self.wrong_if_zero: dict[Node, set[frozenset[Formula]]] = {}
+        #: Each such set that the file rules out, with the region in which it does.
+        self.not_zero: set[tuple[frozenset[Formula], Region]] = set()
         #: Carried through every block like a variable of the model.
         self.hidden: dict[str, Tensor] = {}
         #: Nodes that no result may depend on, each with the refusal that says why.
