@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -124,6 +124,31 @@ def forward_of(step: Any) -> tuple[str, str]:
     while "parent_" in step.metadata:
         step = step.metadata["parent_"]
     return step.name(), "".join(step.metadata.get("traceback_", ()))
+
+
+def steps_so_far() -> int:
+    """How many backward steps this thread has made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def steps_from(roots: Iterable[Any], first: int = 0) -> dict[Any, int]:
+    """The backward steps that the roots lead to, each with its number, from ``first`` on."""
+    pending, found = list(roots), {}
+    while pending:
+        if (step := pending.pop()) and step not in found and step._sequence_nr() >= first:
+            found[step] = step._sequence_nr()
+            pending += (earlier for earlier, _ in step.next_functions)
+    return found
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose history a write to this one extends."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def computes(step: Any) -> bool:
+    """Whether the step uses values of the forward pass. A view's step, or a weight's, does not."""
+    return step.name().endswith("CopySlices") or any("_raw_saved_" in name for name in dir(step))
 
 
 def only_warns(step: Any) -> bool:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
 from exporting import Function
 from flowing import rows
-from soundness import RAISES, RIGHT, outcome, ramp
+from soundness import RAISES, REFUSED, RIGHT, outcome, ramp
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -114,6 +115,53 @@ def a_shorter_side_of_fixed_length(x):
     return functional.interpolate(x[None, None], size, mode="bilinear", antialias=True)
 
 
+def a_list_of_numbers_for_each_row(x):
+    paths = []
+    for row in x:
+        path = [row.argmax().item()]
+        for step in range(int((row > 0).sum())):
+            path.append(path[-1] + step)
+        path.reverse()
+        paths.append(path)
+    return pad_sequence([torch.tensor(path) for path in paths], padding_value=-1)
+
+
+def a_table_from_lists_of_numbers(x):
+    return torch.tensor([[int(row[0] > 0), row.argmax().item()] for row in x])
+
+
+def groups_of_equal_signs(x):
+    pieces = []
+    for sign, group in itertools.groupby(enumerate((x[:, 0] > 0).long().tolist()), lambda p: p[1]):
+        group = list(group)
+        pieces.append(x[group[0][0] : group[-1][0] + 1].sum(0) + sign)
+    return torch.stack(pieces)
+
+
+def lengths_of_groups(x):
+    groups = itertools.groupby((x.flatten() > 0).tolist())
+    return torch.cat([torch.arange(len(list(group))) for _, group in groups])
+
+
+def an_iterator_that_a_branch_advances(x):
+    spare, gains, total = iter(x.flip(0)), iter([2.0, 3.0]), x[0]
+    for row in x:
+        if row.sum() > 0:
+            total = total + next(spare) * next(gains, 0.5)
+    return total
+
+
+def running_sums_and_pairs(x):
+    counts = (x > 0).sum(1).tolist()
+    ends = list(itertools.accumulate(counts, initial=0))
+    return torch.tensor([b * 2 - a for a, b in itertools.pairwise(ends)])
+
+
+def rows_mapped_filtered_and_reduced(x):
+    kept = filter(lambda row: row.sum() > 0, map(torch.tanh, x))
+    return functools.reduce(torch.maximum, itertools.chain(kept, itertools.islice(x, 2)), -x[0])
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -130,11 +178,53 @@ def a_shorter_side_of_fixed_length(x):
         a_table_stretched_by_a_factor_from_a_size,
         an_identity_that_shrinks_with_the_input,
         a_shorter_side_of_fixed_length,
+        a_list_of_numbers_for_each_row,
+        a_table_from_lists_of_numbers,
+        groups_of_equal_signs,
+        lengths_of_groups,
+        an_iterator_that_a_branch_advances,
+        running_sums_and_pairs,
+        rows_mapped_filtered_and_reduced,
     ],
 )
 def test_a_way_of_writing(model):
     others = (rows(size, shift) for size in (1, 2, 9) for shift in (0, 3, -3))
     assert outcome(model, rows(5), *others) == RIGHT
+
+
+def changed_through_the_outer_list(x):
+    lists = [[value] for value in x[x > 0].tolist()]
+    lists[0].append(1.0)
+    return torch.tensor(lists[0])
+
+
+def changed_after_it_was_appended(x):
+    lists, last = [], None
+    for value in x[x > 0].tolist():
+        last = [value]
+        lists.append(last)
+    last.append(1.0)
+    return torch.tensor(lists[-1])
+
+
+def one_list_appended_again_and_again(x):
+    lists, same = [], [0.0]
+    for value in x[x > 0].tolist():
+        same.append(value)
+        lists.append(same)
+    return torch.tensor(lists[0])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        changed_through_the_outer_list,
+        changed_after_it_was_appended,
+        one_list_appended_again_and_again,
+    ],
+)
+def test_a_change_to_a_list_within_a_list_is_refused(model):
+    assert outcome(model, ramp(6), ramp(9)) == REFUSED
 
 
 def test_a_chunk_that_gives_fewer_pieces_fails():

@@ -15,26 +15,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opferry.comparing.report import Finding, one_line
 from opferry.compat import gradients, messages
 from opferry.exporter.capture.control_flow.plan import Plan, Restart
+from opferry.exporter.capture.control_flow.tracing.derivatives import DERIVATIVE_OF
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.program.onnx_program import call_nodes
-
-_DERIVATIVE_OF = "opferry.derivative_of"
 
 
 class NoDerivative(RuntimeError):
     def __init__(self, called: origin.Origin, reason: str) -> None:
         super().__init__(f"The model differentiates an operator that has no derivative: {reason}")
         self.finding = Finding("capture", *called, str(self), advice.NO_DERIVATIVE, self)
-
-
-def _steps(roots: Any) -> set[Any]:
-    pending = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots]
-    found = set()
-    while pending:
-        if (step := pending.pop()) is not None and step not in found:
-            found.add(step)
-            pending += (earlier for earlier, _ in step.next_functions)
-    return found
 
 
 def _origin_of(step: Any) -> origin.Origin:
@@ -54,7 +43,10 @@ def _attributed(roots: Any) -> Iterator[None]:
         if gradients.only_warns(step):
             raise NoDerivative(origin.Origin("", started[-1][1].source), "none is registered.")
 
-    hooks = [step.register_prehook(functools.partial(start, step)) for step in _steps(roots)]
+    steps = gradients.steps_from(
+        root.grad_fn if torch.is_tensor(root) else root.node for root in roots
+    )
+    hooks = [step.register_prehook(functools.partial(start, step)) for step in steps]
     try:
         yield
     except RuntimeError as error:
@@ -67,7 +59,7 @@ def _attributed(roots: Any) -> Iterator[None]:
     latest_first, end = iter(reversed(nodes)), len(nodes)
     for first, called in reversed(started):
         for node in itertools.islice(latest_first, end - first):
-            node.meta[_DERIVATIVE_OF] = called
+            node.meta[DERIVATIVE_OF] = called
         end = first
 
 
@@ -97,5 +89,5 @@ def traced(plan: Plan) -> Iterator[None]:
 def name_forward_lines(program: ExportedProgram) -> None:
     """Blame each node of a backward pass on the call that it differentiates."""
     for node in call_nodes(program):
-        if (called := node.meta.pop(_DERIVATIVE_OF, None)) and called.source:
+        if (called := node.meta.pop(DERIVATIVE_OF, None)) and called.source:
             origin.tag(node, called)

@@ -152,6 +152,10 @@ NO_DERIVATIVE = _see(
     "input if it is to count as a constant.",
     "examples_export/plot_forces",
 )
+GRADIENT_IN_BLOCK = _see(
+    "Take the gradient inside the branch or loop, or compute the value there with a mask.",
+    "examples_export/plot_forces",
+)
 TOO_STRICT = "Raise rtol and atol, or compute in a wider type."
 OUR_BUG = _see(
     "This is a bug in opferry, not in your model: please report it. Until it is mended, give the "

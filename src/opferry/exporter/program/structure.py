@@ -38,6 +38,7 @@ class _Cutter:
         self.parent: dict[int, int] = {}
         self.last_of: dict[Node, Node] = {}  # By the carry.
         self.holders: dict[Any, list[tuple[Node, int | None]]] = {}  # Of each size, with the axis.
+        self.copies: dict[tuple[Node, int], Node] = {}  # By the region that they were made for.
         current = 0
         for node in list(self.graph.nodes):
             if node.target is markers.enter:
@@ -53,12 +54,11 @@ class _Cutter:
             self.parent[node.args[0]] = self.parent[node.args[0] + 1] = self.region[node]
         elif node.target is markers.last:
             self.parent[node.args[0]], self.last_of[node.args[3]] = self.region[node], node
-        elif node.target is _aten.copy.default:
+        elif node.target is _aten.copy.default and _is_like(node, node.args[1]):
             # All of the old content is overwritten, so it need not be computed on this path.
-            source = node.args[1].meta["val"]
-            both = (list(map(shapes.expression, x.shape)) for x in (value, source))
-            if value.dtype == source.dtype and operator.eq(*both):
-                node.target, node.args = _aten.clone.default, (node.args[1],)
+            node.target, node.args = _aten.clone.default, (node.args[1],)
+        if isinstance(value, torch.Tensor):
+            self.tensor = value  # New ones are made like it.
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, size in sizes:
             if isinstance(size, shapes.SYMBOLIC) and (axis is not None or not is_size(node)):
@@ -119,10 +119,16 @@ class _Cutter:
                 return node
             if is_size(node) and self.region[node.args[0]] not in self._outwards(region):
                 return self._size(shapes.expression(node.meta["val"]), region, user)
-            if node.target in (markers.join, markers.last, markers.carry):
+            if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
+                return copy
+            if node.target is markers.join and _is_like(node, *node.args[2:4]):
+                args = self._seen_from(node.args[1:4], region, user)
+                call = _aten.where.self, (self._flag(args[0], region, user), *args[1:]), {}
+            elif node.target in (markers.join, markers.last, markers.carry):
                 raise RuntimeError(f"The value {node.name} is used outside of its branch or loop.")
-            args, kwargs = self._seen_from((node.args, node.kwargs), region, user)
-            copy = self._add(node.target, args, kwargs, region, user)
+            else:
+                call = node.target, *self._seen_from((node.args, node.kwargs), region, user)
+            copy = self.copies[node, region] = self._add(*call, region, user)
             copy.meta = dict(node.meta)
             return copy
 
@@ -134,6 +140,14 @@ class _Cutter:
         self.region[node] = region
         node.meta["nn_module_stack"] = user.meta.get("nn_module_stack", {})
         return node
+
+    def _flag(self, condition: Any, region: int, user: Node) -> Node:
+        """The condition as a tensor."""
+        flag = self._add(
+            _aten.scalar_tensor.default, (condition,), {"dtype": torch.bool}, region, user
+        )
+        flag.meta["val"] = self.tensor.new_empty((), dtype=torch.bool)
+        return flag
 
     def _start_of(self, region: int, user: Node) -> Node:
         """A merge stands after its block, and what the block needs must stand before that."""
@@ -238,10 +252,7 @@ class _Cutter:
             _, condition, then, otherwise = join.args
             join.target, join.args = _aten.clone.default, (then,)
             if not repeated:
-                flag = self._add(
-                    _aten.scalar_tensor.default, (condition,), {"dtype": torch.bool}, region, join
-                )
-                flag.meta["val"] = join.meta["val"].new_empty((), dtype=torch.bool)
+                flag = self._flag(condition, region, join)
                 join.target, join.args = _aten.where.self, (flag, then, otherwise)
         for node in reversed(repeated):
             self.graph.erase_node(node)
@@ -249,10 +260,7 @@ class _Cutter:
     def _loop(self, lasts: list[Any]) -> None:
         block, start, again = lasts[0].args[:3]
         carries = [last.args[3] for last in lasts]
-        going = self._add(
-            _aten.scalar_tensor.default, (again,), {"dtype": torch.bool}, block, lasts[0]
-        )
-        going.meta["val"] = carries[0].meta["val"].new_empty((), dtype=torch.bool)
+        going = self._flag(again, block, lasts[0])
         old = self._nodes_in(block)
         nodes = [node for node in old if node.target is not markers.carry]
         results = [going, *(last.args[4] for last in lasts)]
@@ -265,6 +273,12 @@ class _Cutter:
 def is_size(node: Node) -> bool:
     """Whether the node measures a tensor, and reads none of its values."""
     return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
+
+
+def _is_like(*nodes: Node) -> bool:
+    """Whether the tensors have one type and one size."""
+    tensors = (node.meta["val"] for node in nodes)
+    return len({(x.dtype, *map(shapes.expression, x.shape)) for x in tensors}) == 1
 
 
 def _is_trivial(node: Node) -> bool:

@@ -13,7 +13,7 @@ from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import checks, entries, indexing
 from opferry.exporter.capture.control_flow.operators.python_numbers import acting_as_pythons
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
-from opferry.exporter.capture.control_flow.tracing import branches, lists
+from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists
 from opferry.exporter.capture.control_flow.tracing.constants import constant_value
 from opferry.exporter.capture.control_flow.tracing.finishing import finish
 from opferry.exporter.capture.control_flow.tracing.model_questions import ModelAnswers
@@ -134,6 +134,8 @@ def traced_call(
         if method in _READING and (value := constant_value(recording, args[0])) is not None:
             with untraced():
                 return function(value.detach() if method == "numpy" else value, *args[1:], **kwargs)
+        if method == "detach_" and recording.plan.has_gradients and recording.region.site:
+            derivatives.refuse(recording.region.site, "a tensor that one path detaches in place")
         result = lists.call_with_lists(function, args, kwargs)
         if result is NotImplemented and method in _INDEXING:
             result = indexing.call_with_index(function, *args)

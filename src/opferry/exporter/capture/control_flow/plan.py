@@ -35,6 +35,8 @@ class Plan:
     has_gradients: bool = False
     #: Whether calls of NumPy on tensors are traced as PyTorch's.
     traces_numpy: bool = False
+    #: Whether ``iter`` gives a ``Cursor``, since a branch or loop advances an iterator.
+    carries_iterators: bool = False
     treated: set[tuple[Site, Treatment]] = field(default_factory=set)
     #: Whether a path changes what later calls read. No branch may then be given up, as a call
     #: that the file refuses would still change the model's later results.

@@ -119,18 +119,39 @@ class Range(Steps):
         return self.item(torch.arange(self.count))
 
 
+class Cursor(Transparent):
+    """An iterator over a sequence, whose place a branch or loop can carry."""
+
+    def __init__(self, items: Value) -> None:
+        self.items, self.state = items, {"place": 0}
+
+    def parts(self) -> Iterable[object]:
+        return self.items, self.state
+
+    def __iter__(self) -> "Cursor":
+        return self
+
+    def __next__(self) -> Value:
+        if (place := self.state["place"]) >= len(self.items):
+            raise StopIteration
+        self.state["place"] = place + 1
+        return self.items[place]
+
+
 @dataclass(eq=False, repr=False)
 class Run:
     """Stands in a list or tuple for any number of its items, all tensors or all numbers.
 
     They are stacked in ``data``. Or, if they differ in length, they are concatenated along
-    ``axis``, and ``lengths`` has the length of each.
+    ``axis``, and ``lengths`` has the length of each. In a list of lists, each inner list is such a
+    piece along axis 0, and ``inner`` is its type.
     """
 
     data: Tensor
     number: type | None = None
     axis: int | None = None
     lengths: Tensor | None = None
+    inner: type | None = None
 
     def __repr__(self) -> str:
         return "<as many items as the input makes, which a file cannot have as outputs>"
@@ -152,3 +173,10 @@ class Run:
 
 def has_run(value: Value) -> bool:
     return type(value) in (list, tuple) and any(type(item) is Run for item in value)
+
+
+def has_varying_length(value: Value) -> bool:
+    """Whether it is a sequence whose length is only known when the model runs."""
+    if isinstance(value, Tensor):
+        return bool(value.dim()) and isinstance(value.shape[0], torch.SymInt)
+    return has_run(value) or isinstance(value, Steps)

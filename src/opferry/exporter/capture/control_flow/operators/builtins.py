@@ -36,6 +36,7 @@ from opferry.exporter.capture.control_flow.values import (
     condition_in,
     either,
     has_run,
+    has_varying_length,
     is_traced,
     number_type,
 )
@@ -87,11 +88,8 @@ def _sequence(kind: type, items: Value) -> Any:
         return kind([Run(items.tensor(), int)])
     if type(items) is Steps:
         return kind(gather(items, lambda item: [item]))
-    return (
-        kind([Run(items)])
-        if isinstance(items, Tensor) and lists.steps_of(items)
-        else NotImplemented
-    )
+    is_tensor = isinstance(items, Tensor) and has_varying_length(items)
+    return kind([Run(items)]) if is_tensor else NotImplemented
 
 
 def _reduced(items: Value, reduce: Callable[[Tensor], Tensor]) -> list[Any]:

@@ -17,7 +17,7 @@ from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import arrays, checks, draws, keys, lookups
 from opferry.exporter.capture.control_flow.operators.builtins import METHODS, replacement_of
 from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
-from opferry.exporter.capture.control_flow.operators.plain_python import IN_PLACE_OF
+from opferry.exporter.capture.control_flow.operators.plain_python import IN_PLACE_OF, ON_SEQUENCES
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import (
@@ -29,7 +29,13 @@ from opferry.exporter.capture.control_flow.syntax.converting import (
 from opferry.exporter.capture.control_flow.tracing import empty_axes
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import note_failure
-from opferry.exporter.capture.control_flow.values import Value, has_run, is_traced
+from opferry.exporter.capture.control_flow.values import (
+    Cursor,
+    Value,
+    has_run,
+    has_varying_length,
+    is_traced,
+)
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import OURS, is_model
 from opferry.exporter.state.holders import CachedFunction, read
@@ -75,6 +81,12 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         return result
     if type(function) is functools.partial and function not in (builtins.max, builtins.min):
         return call(function.func, *function.args, *args, **{**function.keywords, **kwargs})
+    if function is iter and len(args) == 1 and _needs_cursor(recording, args[0]):
+        return Cursor(args[0])
+    if id(function) in ON_SEQUENCES:
+        is_next = function is next
+        if any(type(x) is Cursor if is_next else has_varying_length(x) for x in args):
+            function = converted(ON_SEQUENCES[id(function)])  # type: ignore[assignment]
     if draws.concerns_chance(function):
         return draws.call(function, args, kwargs)
     if target := callee(function):
@@ -90,6 +102,11 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         plain = lambda x: decided(x) if type(x) is torch.SymBool else x  # noqa: E731
         args, kwargs = tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
     return once(lambda: _call_unconverted(recording, function, args, kwargs))
+
+
+def _needs_cursor(recording: Recording, items: Value) -> bool:
+    is_sequence = isinstance(items, torch.Tensor | list | tuple | range)
+    return has_run(items) or (is_sequence and recording.plan.carries_iterators)
 
 
 def callee(function: object) -> Function | None:

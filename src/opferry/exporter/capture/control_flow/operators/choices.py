@@ -14,7 +14,7 @@ from opferry.exporter.capture.control_flow.syntax.converting import is_converted
 from opferry.exporter.capture.control_flow.tracing import branches
 from opferry.exporter.capture.control_flow.tracing.merging import kind_of
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
-from opferry.exporter.capture.control_flow.values import Choice, Condition, Lost, Value
+from opferry.exporter.capture.control_flow.values import Choice, Condition, Cursor, Lost, Value
 from opferry.exporter.diagnostics import advice, origin
 
 Thunk = Callable[[], Value]
@@ -62,7 +62,7 @@ def one(value: Value) -> Value:
             f"cannot carry, and {sources.here()} reads it."
         )
         recording.give_up(value.site, reason, value.advice or advice.STATE_IN_BRANCH)
-    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase | Cursor):
         _refuse_if_older(recording, value)
     for twin in recording.twins.get(id(value), ()):
         if twin.contents and twin.has_changed():
@@ -78,6 +78,9 @@ def _refuse_if_older(recording: Recording, iterator: Iterator[Value]) -> None:
         reason = f"The model has state: it advances {what} that outlives the call."
         raise Refusal(reason, advice.STATE_OUT_OF_REACH, sources.here())
     if (site := recording.region.site) and id(iterator) in recording.snapshots[-1].seen:
+        if not recording.plan.carries_iterators:
+            recording.plan.carries_iterators = True
+            raise Restart
         reason = f"The branch or loop at {site} changes Python state that a graph cannot carry"
         recording.give_up(site, f"{reason}: {what}.", advice.STATE_IN_BRANCH)
 

@@ -26,6 +26,7 @@ from opferry.exporter.capture.control_flow.values import (
     either,
     has_run,
     is_traced,
+    number_type,
 )
 from opferry.exporter.diagnostics import advice
 
@@ -114,6 +115,8 @@ def _picked_by_index(owner: Sequence[Value], index: Number) -> Value:
         return owner[index]
     recording, count = CURRENT.get(), len(owner)
     if recording.unrollable & recording.merged_at(index):
+        if set(map(number_type, owner)) in ({int}, {float}):
+            return lists.item_in(owner, index)
         raise IndexError("Its index picks one of several Python objects.")
     is_from_start = recording.known(index >= 0)
     places = ((index == k, not is_from_start and index == k - count) for k in range(count))

@@ -9,10 +9,11 @@ import torch
 
 from opferry.comparing.report import one_line
 from opferry.compat import shapes
+from opferry.compat.gradients import steps_so_far
 from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.tracing import blocks
+from opferry.exporter.capture.control_flow.tracing import blocks, derivatives
 from opferry.exporter.capture.control_flow.tracing.mergers import BranchMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
@@ -100,6 +101,7 @@ def branch(
     snapshot, variables = blocks.snapshot_of(recording, then, otherwise)
     results, changes, dead = [], [], []
     contents: list[dict[Any, Any]] = []
+    bounds = [steps_so_far()]
     for place, (side, region) in enumerate(zip((then, otherwise), regions, strict=True)):
         try:
             with (
@@ -115,11 +117,14 @@ def branch(
             regions[0].is_discarded = regions[1].is_discarded = True
             snapshot.restore()
             recording.forget_written(region)
+            if recording.plan.has_gradients:
+                derivatives.forbid(site, bounds[0], (), snapshot)
             demand(conditions[1 - place], raises.args[0])
             break
         recording.forget_written(region)
         dead.append(frame.variables if frame and frame.flags["returned"] is True else ())
         changes.append(snapshot.restore())
+        bounds.append(steps_so_far())
     if regions[0].is_discarded:
         return (otherwise, then)[place]()
 
@@ -136,6 +141,8 @@ def branch(
         blocks.refuse(recording, refusal)
         return results[0]
     _join(recording, site, condition, regions, contents, [*map(blocks.Exit, merger.pairs)])
+    if recording.plan.has_gradients:
+        derivatives.confine(conditions, bounds, (pair.value for pair in merger.pairs), snapshot)
     if is_written:
         recording.assumptions.branches[site] = None
     write()

@@ -16,6 +16,7 @@ from opferry.exporter.capture.control_flow.tracing.aliasing import (
     written_by,
 )
 from opferry.exporter.capture.control_flow.tracing.dependence import Dependence
+from opferry.exporter.capture.control_flow.tracing.derivatives import DERIVATIVE_OF
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.origin import Site
@@ -112,6 +113,7 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
             while _writes(source):  # Such a node stands for the tensor that it wrote to.
                 source = _writes(source)[0]
             is_exit = node.target in (markers.join, markers.last) or is_size(node)
+            is_exit |= DERIVATIVE_OF in node.meta  # It computes the side's value again.
             is_tensor = isinstance(source.meta.get("val"), torch.Tensor)
             if is_tensor and not is_exit and not region.is_within(recording.region_of[source]):
                 raise Refusal(

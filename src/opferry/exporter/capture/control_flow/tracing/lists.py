@@ -1,5 +1,6 @@
 """Lists whose length is only known when the model runs, as tensors."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from opferry.compat.operators import assume
 from opferry.compat.shapes import expression
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
+from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Twin
 from opferry.exporter.capture.control_flow.values import (
     DTYPES,
     Number,
@@ -19,8 +21,10 @@ from opferry.exporter.capture.control_flow.values import (
     Value,
     both,
     has_run,
+    has_varying_length,
     number_type,
 )
+from opferry.exporter.diagnostics import advice
 
 
 class Layout(NamedTuple):
@@ -28,23 +32,31 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype
     number: type | None
+    inner: type | None
     shape: list[Value]
     axis: int | None  # Along which they differ.
 
 
 def layout_of(items: Sequence[Value], is_fixed: Callable[[Number], bool]) -> Layout | None:
     """``is_fixed`` tells a size that is the same for all items that one of these stands for."""
-    kinds, shapes = set(), []
+    kinds: set[Any] = set()
+    shapes = []
     for item in items:
         if isinstance(item, Run):
-            kinds.add((item.data.dtype, item.number))
+            kinds.add((item.data.dtype, item.number, item.inner))
             shapes.append(item.item_shape())
         elif isinstance(item, Tensor) and not item.is_complex():
-            kinds.add((item.dtype, None))
+            kinds.add((item.dtype, None, None))
             shapes.append(list(item.shape))
         elif number := number_type(item):
-            kinds.add((DTYPES[number], number))
+            kinds.add((DTYPES[number], number, None))
             shapes.append([])
+        elif type(item) in (list, tuple) and (own := layout_of(item, is_fixed)):
+            # A tuple of tensors is rather a record, whose users need to know its length.
+            if own.axis is not None or (type(item) is tuple and not own.number):
+                return None
+            kinds.add((own.dtype, own.number, type(item)))
+            shapes.append([None, *own.shape])
         else:
             return None
     if len(kinds) != 1 or len(set(map(len, shapes))) != 1:
@@ -57,7 +69,7 @@ def layout_of(items: Sequence[Value], is_fixed: Callable[[Number], bool]) -> Lay
     ]
     if len(differing) > 1:
         return None
-    return Layout(*kinds.pop(), shapes[0], differing[0] if differing else None)
+    return Layout._make((*kinds.pop(), shapes[0], differing[0] if differing else None))
 
 
 def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
@@ -66,9 +78,28 @@ def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
 
 def _copy_of(data: Tensor, items: Sequence[Value]) -> Tensor:
     """Note that the list's items are in the data a second time, where Python has them once."""
-    originals = (item.data if isinstance(item, Run) else item for item in items)
+    originals = (x.data if isinstance(x, Run) else x for x in items if isinstance(x, Run | Tensor))
     CURRENT.get().note_copy(data, originals, sources.here())
     return data
+
+
+def _watched(inner: Value) -> Value:
+    """Note that a change to this list would not show in the list of lists that has its items."""
+    contents = [list(inner)] if type(inner) is list else []
+    CURRENT.get().inner_lists.append(Twin(inner, contents, sources.here()))
+    return inner
+
+
+def _refuse_changed_lists() -> None:
+    recording = CURRENT.get()
+    for inner in recording.inner_lists:
+        copies = recording.twins.get(id(inner.value), ())
+        if any(each.has_changed() for each in (inner, *copies)):
+            reason = (
+                f"The model changes a list that is an item of another list, and {inner.site} makes "
+                "the length of that one depend on the input."
+            )
+            raise Refusal(reason, advice.LIST_IN_LOOP, inner.site)
 
 
 def packed_data(items: Sequence[Value], layout: Layout) -> Tensor:
@@ -77,6 +108,8 @@ def packed_data(items: Sequence[Value], layout: Layout) -> Tensor:
     def piece(item: Value) -> Tensor:
         if isinstance(item, Run):
             return item.data if item.axis == axis else _side_by_side(item.data, axis or 0)
+        if layout.inner:
+            return packed(_watched(item)).data
         if layout.number:
             return torch.scalar_tensor(item, dtype=layout.dtype)[None]
         return item[None] if axis is None else item
@@ -92,6 +125,8 @@ def packed_lengths(items: Sequence[Value], axis: int) -> Tensor:
     def piece(item: Value) -> Tensor:
         if isinstance(item, Run) and item.lengths is not None:
             return item.lengths
+        if type(item) in (list, tuple):
+            return torch.full([1], length_of(item), dtype=torch.int64)
         count, shape = (item.count, item.item_shape()) if isinstance(item, Run) else (1, item.shape)
         return torch.full([count], shape[axis], dtype=torch.int64)
 
@@ -110,7 +145,7 @@ def packed(items: Sequence[Value]) -> Run:
     if layout is None:
         raise TypeError("The items of a list whose length varies must agree in type and shape.")
     lengths = None if layout.axis is None else packed_lengths(items, layout.axis)
-    return Run(packed_data(items, layout), layout.number, layout.axis, lengths)
+    return Run(packed_data(items, layout), layout.number, layout.axis, lengths, layout.inner)
 
 
 def item_of(run: Run, index: Number) -> Any:
@@ -120,7 +155,11 @@ def item_of(run: Run, index: Number) -> Any:
     length = run.lengths.select(0, index)
     start, size = (run.lengths.cumsum(0).select(0, index) - length).item(), length.item()
     assume(size >= 0)
-    return _copy_of(run.data.index_select(run.axis or 0, torch.arange(size) + start), [run])
+    piece = _copy_of(run.data.index_select(run.axis or 0, torch.arange(size) + start), [run])
+    if not run.inner:
+        return piece
+    _refuse_changed_lists()
+    return _watched(run.inner([Run(piece, run.number)]))
 
 
 def length_of(items: Sequence[Value]) -> Any:
@@ -129,7 +168,7 @@ def length_of(items: Sequence[Value]) -> Any:
 
 def steps_of(value: Value) -> Steps | None:
     """The value as a sequence, if its length is only known when the model runs."""
-    if isinstance(value, Tensor) and value.dim() and isinstance(value.shape[0], torch.SymInt):
+    if isinstance(value, Tensor) and has_varying_length(value):
         value = [Run(value)]
     if has_run(value):
         run = packed(value)
@@ -155,7 +194,7 @@ def _sliced(run: Run, key: slice) -> Run:
     shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
     places = shifts + torch.arange(shifts.shape[0])
     data = _copy_of(run.data.index_select(run.axis or 0, places), [run])
-    return Run(data, None, run.axis, lengths)
+    return dataclasses.replace(run, data=data, lengths=lengths)
 
 
 def repeated(item: Tensor, count: Number) -> Run:
@@ -200,7 +239,8 @@ METHODS: dict[str, Callable[..., Any]] = {
 
 
 def stack(tensors: Sequence[Value], dim: int = 0) -> Tensor:
-    run = packed(tensors)
+    if (run := packed(tensors)).inner:
+        raise TypeError("The items of a list of lists whose length varies can only be read singly.")
     if run.axis is None:
         return run.data.movedim(0, dim)
     shape = list(run.data.shape)
@@ -282,7 +322,9 @@ def call_with_lists(
     if name in _JOINING:
         return _JOINING[name](*args, **named).clone()  # It may be a view of the list's data.
     if name in ("tensor", "as_tensor"):
-        data = as_tensors(args[0])
+        _refuse_changed_lists()
+        rows = [dataclasses.replace(packed(args[0]), inner=None)] if has_run(args[0]) else args[0]
+        data = as_tensors(rows)
         usual = torch.get_default_dtype() if data.is_floating_point() else data.dtype
         return data.to(kwargs.get("dtype") or usual, copy=True)
     if name in ("__getitem__", "__setitem__"):

@@ -11,8 +11,9 @@ import sympy
 
 from opferry.comparing.report import one_line
 from opferry.compat import shapes
+from opferry.compat.gradients import steps_so_far
 from opferry.exporter.capture.control_flow.plan import Refusal
-from opferry.exporter.capture.control_flow.tracing import blocks, branches
+from opferry.exporter.capture.control_flow.tracing import blocks, branches, derivatives
 from opferry.exporter.capture.control_flow.tracing.mergers import LoopMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
@@ -86,7 +87,7 @@ def _loop(
     recording: Recording, start: Condition, one_pass: Pass, site: Site, is_peeled: bool
 ) -> bool:
     """False if the first pass has to be traced apart."""
-    outer = recording.region
+    outer, first_step = recording.region, steps_so_far()
     recording.token()
     snapshot, variables = blocks.snapshot_of(recording, one_pass)
     exits: list[blocks.Exit] = []
@@ -112,6 +113,8 @@ def _loop(
             write = merger.state(variables)
         except Conflict as conflict:
             body.is_discarded = True
+            if recording.plan.has_gradients:
+                derivatives.forbid(site, first_step, (), snapshot)
             if is_peeled:
                 raise Refusal(merger.reason_of(conflict), advice.STATE_IN_BRANCH, site) from None
             return False
@@ -124,6 +127,8 @@ def _loop(
             for first, each in zip(carried, exits, strict=True):
                 ends = first.pair.value, each.tensors[1]
                 each.give(recording, site, markers.last(body.index, start, again, *ends, each.size))
+            if recording.plan.has_gradients:
+                derivatives.forbid(site, first_step, (x.pair.value for x in exits), snapshot)
             write()
             return True
         body.is_discarded, written = True, list(body.saved)

@@ -395,13 +395,14 @@ class Merger:
 
     def _runs(self, a: list[Value], b: list[Value]) -> Build:
         layout = lists.layout_of(a + b, self.recording.is_visible)
-        if layout is None:
+        has_changed = any((id(x), 0) in changes for x in a + b for changes in self.changes)
+        if layout is None or has_changed:
             raise Conflict(kind_of(a), kind_of(b))
-        self.outline += [layout.number, layout.axis]
+        self.outline += [layout.number, layout.inner, layout.axis]
         data = self._pair(*(functools.partial(lists.packed_data, x, layout) for x in (a, b)))
         if layout.axis is None:
             return lambda: [Run(data(), layout.number)]
         lengths = self._pair(
             *(functools.partial(lists.packed_lengths, x, layout.axis) for x in (a, b))
         )
-        return lambda: [Run(data(), None, layout.axis, lengths())]
+        return lambda: [Run(data(), layout.number, layout.axis, lengths(), layout.inner)]

@@ -70,6 +70,8 @@ class Recording:
         self.aliases: list[Alias] = []
         #: By the id of an object that merging made or copied: the objects that it may be.
         self.twins: dict[int, list[Twin]] = {}
+        #: The lists that a list of lists has copied, where Python has them once.
+        self.inner_lists: list[Twin] = []
         #: For each symbol of a merged size or number, its line, and whether it may be a size of 1.
         self.merged: dict[Formula, tuple[Site, bool]] = {}
         #: The merged integers that are made of sizes alone, and so cannot overflow.
