@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import sympy
 import torch
 from torch._export import utils as export_utils
+from torch._subclasses import fake_impls
 from torch.export import exported_program
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import wrap_node
@@ -29,6 +31,7 @@ __all__ = ["Mod", "ShapeEnv"]
 Formula: TypeAlias = sympy.Basic
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 DIVISIONS = (FloorDiv, Mod, PythonMod)
+_MOST_PARTS = 12
 
 
 class Answers(Protocol):
@@ -46,11 +49,15 @@ class Answers(Protocol):
     def may_have_example_sizes(self, env: ShapeEnv) -> bool:
         """Whether the example's sizes can reach the code that is being traced."""
 
+    def on_other_sizes(self, env: ShapeEnv, question: Formula) -> Any:
+        """The value of the expression at some sizes that can reach that code, or ``None``."""
+
 
 @contextlib.contextmanager
 def answered_by(answers: Answers) -> Iterator[None]:
     evaluate, defer = ShapeEnv.evaluate_sym_node, ShapeEnv.guard_or_defer_runtime_assert
     disproves, guard_or = symbolic_shapes._sym_node_hint_disproves, symbolic_shapes._guard_or
+    clamp = fake_impls._compute_slice_index
     asking: list[Any] = []
 
     def ask(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +89,15 @@ def answered_by(answers: Answers) -> Iterator[None]:
         return None if answer is None else bool(answer)
 
     def is_disproved(node: Any, target: bool) -> bool:
-        return disproves(node, target) and answers.may_have_example_sizes(node.shape_env)
+        if node._hint is not None and answers.may_have_example_sizes(node.shape_env):
+            return disproves(node, target)
+        return answers.on_other_sizes(node.shape_env, node.expr) is sympy.sympify(not target)
+
+    def clamped(size: Any, index: Any) -> Any:
+        """With ``None``, the slice's size gets a new symbol, and formulas stop growing."""
+        bound = clamp(size, index)
+        is_new = isinstance(bound, torch.SymInt) and bound is not size and bound is not index
+        return None if is_new and bound.node._hint is None and is_long(bound.node.expr) else bound
 
     def unless_proved(condition: bool | torch.SymBool, default: bool) -> bool:
         # The example is a counter-example to the other answer, which spares sympy its work.
@@ -97,6 +112,7 @@ def answered_by(answers: Answers) -> Iterator[None]:
         patched(ShapeEnv, "guard_or_defer_runtime_assert", expect),
         patched(symbolic_shapes, "_static_eval_sym_bool", known),
         patched(symbolic_shapes, "_sym_node_hint_disproves", is_disproved),
+        patched(fake_impls, "_compute_slice_index", clamped),
     ):
         yield
 
@@ -120,6 +136,11 @@ def symbols_kept_in_place() -> Iterator[None]:
         patched(interpreter, "run_node", promote),
     ):
         yield
+
+
+def is_long(formula: Formula) -> bool:
+    """Whether the formula has so many parts that sympy is slow on whatever is built from it."""
+    return any(True for _ in itertools.islice(sympy.preorder_traversal(formula), _MOST_PARTS, None))
 
 
 def expression(value: Any) -> Any:
@@ -174,6 +195,18 @@ def certain_value(env: ShapeEnv, question: Formula, facts: Sequence[Formula] = (
     ranges = tuple((symbol, range_of(env, symbol, facts)) for symbol in sorted(symbols, key=str))
     fixed = {symbol: each.lower for symbol, each in ranges if each.is_singleton()}
     return env._maybe_evaluate_static(question.xreplace(fixed), var_to_range=ranges)
+
+
+@functools.lru_cache(maxsize=20_000)
+def symbols_of(formula: Formula) -> tuple[Any, ...]:
+    """Its free symbols, in an order that is the same in every run."""
+    return tuple(sorted(formula.free_symbols, key=str))
+
+
+def axioms_about(env: ShapeEnv, question: Formula) -> list[tuple[Formula, Formula]]:
+    """The conditions on its symbols alone whose truth tracing knows, each with that truth."""
+    symbols = set(symbols_of(question))
+    return [pair for pair in env.axioms.items() if symbols.issuperset(symbols_of(pair[0]))]
 
 
 def range_of(env: ShapeEnv, symbol: Formula, facts: Sequence[Formula] = ()) -> Any:

@@ -8,7 +8,7 @@ import sympy
 
 from opferry.compat import shapes
 from opferry.exporter.diagnostics.origin import Site
-from opferry.exporter.program.solving import Sizes, holds, solutions
+from opferry.exporter.program.solving import Sizes, holds, solutions, value_at
 
 # A size that depends on data is taken to be large, and divisible by whatever divides it.
 _ORDINARY = 5040
@@ -31,6 +31,7 @@ class Region:
     is_loop: bool = False
     _answers: dict[Any, Any] = field(default_factory=dict)
     _witness: Sizes = field(default_factory=dict)
+    _searched: list[Any] = field(default_factory=list)
 
     def outwards(self) -> Iterator["Region"]:
         region: Region | None = self
@@ -70,19 +71,27 @@ class Region:
             return sympy.false if sympy.Not(question).to_nnf(simplify=False) in facts else None
         return shapes.certain_value(env, question, facts)
 
+    def sample(self, env: Any, question: Any) -> Any:
+        """One value that the expression has here, which is far quicker to find than a proof."""
+        sizes = self.witness(env, question)
+        truths = [(env.replace(fact), sympy.true) for fact in self.all_facts()]
+        truths += shapes.axioms_about(env, question)
+        is_possible = all(value_at(each, sizes) is truth for each, truth in truths)
+        return value_at(question, sizes) if is_possible else None
+
     def witness(self, env: Any, question: Any) -> Sizes:
         """Sizes with which this region may run: the example's, as far as the facts allow."""
         facts = [env.replace(fact) for fact in self.all_facts()]
         example, sizes = shapes.example_sizes(env), self._witness
-        for symbol in sorted(
-            question.free_symbols.union(*(f.free_symbols for f in facts)), key=str
-        ):
-            if symbol not in sizes:
+        for symbol in (s for each in (*facts, question) for s in shapes.symbols_of(each)):
+            allowed = env.var_to_range[symbol]
+            if symbol not in sizes or not allowed.lower <= sizes[symbol] <= allowed.upper:
                 allowed = shapes.range_of(env, symbol, facts)
                 usual = example.get(symbol, _ORDINARY * (len(sizes) + 2))
                 size = min(max(usual, allowed.lower), allowed.upper)
                 sizes[symbol] = int(size) if symbol.is_integer else float(size)
-        if not all(holds(fact, sizes) for fact in facts):
+        if facts != self._searched and not all(holds(fact, sizes) for fact in facts):
+            self._searched = facts
 
             def bounds(symbol: Any) -> tuple[Any, Any]:
                 allowed = shapes.range_of(env, symbol)

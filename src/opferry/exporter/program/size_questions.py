@@ -52,6 +52,9 @@ class OperatorAnswers:
         sizes = shapes.example_sizes(env).keys()
         return not any(fact.free_symbols & sizes for fact in self.assumptions.region.all_facts())
 
+    def on_other_sizes(self, env: ShapeEnv, question: Formula) -> Formula | None:
+        return self.assumptions.region.sample(env, question)
+
     def is_as_outside(self, env: ShapeEnv, arguments: object) -> bool:
         """Whether an operator gets the same answers about these here as outside every block."""
         if self.trusts_example():

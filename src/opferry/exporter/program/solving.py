@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 
-from opferry.compat.shapes import Formula
+from opferry.compat.shapes import Formula, symbols_of
 
 Sizes = dict[Any, Any]  # By symbol.
 Bounds = Callable[[Any], tuple[Any, Any]]
@@ -22,7 +22,7 @@ def _value(formula: Formula, values: tuple[tuple[Formula, float], ...]) -> Any:
 
 
 def value_at(formula: Formula, sizes: Sizes) -> Any:
-    return _value(formula, tuple((s, sizes[s]) for s in sorted(formula.free_symbols, key=str)))
+    return _value(formula, tuple((s, sizes[s]) for s in symbols_of(formula)))
 
 
 def holds(condition: Formula, sizes: Sizes) -> bool:

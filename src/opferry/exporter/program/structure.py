@@ -121,6 +121,7 @@ class _Cutter:
                 return self._size(shapes.expression(node.meta["val"]), region, user)
             if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
                 return copy
+            call: tuple[Any, ...]
             if node.target is markers.join and _is_like(node, *node.args[2:4]):
                 args = self._seen_from(node.args[1:4], region, user)
                 call = _aten.where.self, (self._flag(args[0], region, user), *args[1:]), {}
