@@ -1,4 +1,4 @@
-"""The list of models. Each module of ``architectures`` adds those of one package."""
+"""The list of models. Each module of ``architectures`` adds some."""
 
 import importlib
 import pkgutil
@@ -67,16 +67,16 @@ class Entry(NamedTuple):
 ENTRIES: dict[str, Entry] = {}
 
 
-def entry(task, quick=False):
+def entry(task, quick=False, package=None):
     """Lists a function that makes a ``Case``. CI runs those that are ``quick``.
 
     The function's docstring, "Name: What is run.", goes into the site's table of models.
     """
 
     def add(make):
-        package = make.__module__.rpartition(".from_")[2]
+        source = package or make.__module__.rpartition(".from_")[2]
         assert make.__name__ not in ENTRIES, make.__name__
-        ENTRIES[make.__name__] = Entry(package, task, quick, make)
+        ENTRIES[make.__name__] = Entry(source, task, quick, make)
         return make
 
     return add

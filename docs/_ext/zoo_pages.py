@@ -24,6 +24,7 @@ TUTORIALS = {
     "resnet": "plot_image_classifier",
     "whisper": "plot_speech_to_text",
 }
+TITLES = {"first_try": "Models of 25 more packages", "other_packages": "Models of other packages"}
 HARNESS = """\
 :orphan:
 
@@ -52,7 +53,7 @@ class Model(NamedTuple):
 
 
 def _files() -> dict[str, Path]:
-    paths = sorted(ZOO.glob("architectures/from_*.py"))
+    paths = sorted(ZOO.glob("architectures/[a-z]*.py"))
     return {path.stem.removeprefix("from_"): path for path in paths}
 
 
@@ -93,7 +94,7 @@ def _paragraphs(package: str, path: Path) -> Iterator[str]:
     verdicts = {row["Model"]: row for row in _rows(TABLES[0])}
     reasons = {(row["Model"], row["Exporter"]): row["Reason"] for row in _rows(TABLES[1])}
     yield ":orphan:"
-    yield _heading(f"Models from {package}", "=")
+    yield _heading(TITLES.get(package, f"Models from {package}"), "=")
     yield (
         "This is the code behind :doc:`/models`. Each function builds a small model and two calls "
         "of it, using `the shared code`_ below. Every axis on which the calls differ is "

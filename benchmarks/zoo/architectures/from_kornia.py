@@ -1,3 +1,5 @@
+import copy
+
 import kornia
 import torch
 from catalogue import Case, entry, images
@@ -70,3 +72,23 @@ def ssim():
         return torch.rand(shape), torch.rand(shape)
 
     return Case(kornia.metrics.SSIM(5), pair(2, 3, 16, 24), pair(4, 3, 31, 20))
+
+
+@entry("local features")
+def loftr():
+    """LoFTR: The matched points of two images, with their confidence."""
+    config = copy.deepcopy(kornia.feature.loftr.loftr.default_cfg)
+    config["resnetfpn"] = {"initial_dim": 16, "block_dims": [16, 24, 32]}
+    config["coarse"] |= {"d_model": 32, "nhead": 2, "layer_names": ["self", "cross"]}
+    config["fine"] |= {"d_model": 16, "nhead": 2}
+    config["match_coarse"] |= {"thr": 0.0, "border_rm": 1}
+
+    def pair(*shape):
+        image = torch.rand(shape)
+        return image, image + 0.05 * torch.rand(shape)
+
+    def match(net, first, second):
+        return net({"image0": first, "image1": second})
+
+    net = kornia.feature.LoFTR(None, config)
+    return Case(net, pair(2, 1, 48, 64), pair(3, 1, 72, 56), match)
