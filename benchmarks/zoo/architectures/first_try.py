@@ -64,7 +64,7 @@ def open_clip():
 
 
 @entry("image classification", package="efficientnet_pytorch")
-def efficientnet_same_padding():
+def efficientnet_b0():
     """EfficientNet-B0: With padding that is computed from each image's size."""
     from efficientnet_pytorch import EfficientNet
 
