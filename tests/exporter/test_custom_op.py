@@ -5,6 +5,7 @@ import scipy.special
 import torch
 from exporting import Function, assert_exports
 from findings import only
+from flowing import assert_right, diagnosed
 from onnxscript import opset18 as op
 
 import opferry
@@ -121,3 +122,34 @@ def test_bad_definitions_get_a_clear_error():
         opferry.custom_op("no_namespace")
     with pytest.raises(TypeError, match="annotate parameter 'x'"):
         opferry.custom_op("test_custom_op::bare")(lambda x: x)
+
+
+@torch.library.custom_op("test_custom_op::scale", mutates_args=("x",))
+def scale_in_place(x: torch.Tensor, by: float = 2.0) -> None:
+    x.mul_(by)
+
+
+@torch.library.custom_op("test_custom_op::tally", mutates_args=("total",))
+def tally(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    total.add_(x)
+    return x * 3
+
+
+tally.register_fake(lambda x, total: torch.empty_like(x))
+
+
+def writes_to_arguments(x):
+    total = x + 1
+    scale_in_place(total[1:])
+    return tally(x, total), total
+
+
+def test_an_operator_that_writes_to_an_argument_takes_a_translation():
+    table = {
+        torch.ops.test_custom_op.scale.default: lambda x, by: op.Mul(x, by),
+        torch.ops.test_custom_op.tally.default: lambda x, total: (op.Mul(x, 3.0), op.Add(total, x)),
+    }
+    assert_right(writes_to_arguments, custom_translation_table=table)
+    table[torch.ops.test_custom_op.tally.default] = lambda x, total: op.Mul(x, 3.0)
+    (finding,) = diagnosed(writes_to_arguments, custom_translation_table=table).findings
+    assert "has to return 2 values" in finding.message

@@ -185,3 +185,22 @@ def test_an_empty_axis_that_no_branch_can_serve_is_refused_by_the_file():
     torch.testing.assert_close(program(rows(2))[0], rows(2) + 1)
     with pytest.raises(Exception, match="no axis is empty"):
         program(rows(0))
+
+
+def test_a_constant_that_an_operator_needs_as_a_number_brings_no_warning():
+    assert_right(lambda x: x[None].permute(*torch.tensor([2, 0, 1]).argsort()))
+
+
+def windows_that_shrink(x):
+    for _ in range(4):
+        length = x.shape[0]
+        window = length if length <= 3 else 3
+        cells = torch.nn.functional.pad(x, (0, 0, 0, -length % window)).view(-1, window, 3)
+        x = cells.softmax(1).flatten(0, 1)[:length:2]
+    return x
+
+
+def test_the_formula_of_a_size_does_not_grow_with_the_stages():
+    program = assert_right(windows_that_shrink, sizes=(5, 1, 3, 8, 61), shifts=[0])
+    values = (node.meta.get("val") for node in program.exported_program.graph.nodes)
+    assert max(len(str(x.shape)) for x in values if isinstance(x, torch.Tensor)) < 150

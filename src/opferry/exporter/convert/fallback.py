@@ -28,6 +28,11 @@ def set_operator_aside(node: torch.fx.Node) -> None:
         node.meta[_WRAPPED], node.args = node.args[0], ()
 
 
+def operator_of(node: torch.fx.Node) -> Any:
+    """The operator that the node calls, even if it has been set aside."""
+    return node.meta.get(_WRAPPED, node.target)
+
+
 def fallback_node(
     node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ir.Value | list[ir.Value]:
@@ -36,7 +41,7 @@ def fallback_node(
     ``args`` and ``kwargs`` mirror the node's own, with an ``ir.Value`` for each FX node. Raises
     an error that names the cause if the operator cannot fall back. The caller sets the shapes.
     """
-    operator = node.meta.get(_WRAPPED, node.target)
+    operator = operator_of(node)
     if not isinstance(operator, OpOverload):
         raise TypeError("it is not a registered PyTorch operator")
     if reason := refusal(operator):

@@ -6,6 +6,7 @@ import torch
 
 from opferry.comparing.report import Finding, one_line, root_cause
 from opferry.compat.operators import OpOverload
+from opferry.exporter.convert.fallback import operator_of
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.registry import CUSTOM_OPS
 
@@ -33,7 +34,7 @@ class Gap:
     refusal: Exception | None = None  # Why it cannot fall back either.
 
     def finding(self) -> Finding:
-        target, error = self.node.target, self.error
+        target, error = operator_of(self.node), self.error
         if isinstance(error, RuleError):
             return error.finding()
         if error is None:

@@ -12,12 +12,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.compat.operators import OpOverload, pytree, qualified_name
+from opferry.compat.operators import OpOverload, pytree, qualified_name, schema
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
 from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
-from opferry.exporter.convert.fallback import fallback_node, set_operator_aside
+from opferry.exporter.convert.fallback import fallback_node, operator_of, set_operator_aside
 from opferry.exporter.convert.gaps import Gap, RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
@@ -140,6 +140,8 @@ class _Site:
         target, is_complex = self.target, self._is_complex()
         if theirs := self.request.translation_of(target):
             yield functools.partial(self._through_onnxscript, theirs)
+        elif theirs := self.request.translation_of(operator_of(self.node)):
+            yield functools.partial(self._with_writes, theirs)
         is_operator = isinstance(target, OpOverload)
         if onnx_function := is_operator and CUSTOM_OPS.get(qualified_name(target)):
             yield lambda args, kwargs: self._through_onnxscript(
@@ -178,6 +180,24 @@ class _Site:
         if isinstance(expected, torch.Tensor) and len(leaves) > 1:
             raise TypeError(f"it returned {len(leaves)} values for one result")
         return nodes, outputs
+
+    def _with_writes(
+        self, function: Callable[..., Any], _: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """It returns the operator's results, and then the new value of each argument written."""
+        writing, expected = operator_of(self.node), self.node.meta["val"]
+        named = {each.name: kwargs.get(each.name) for each in schema(writing).arguments}
+        given = [named[each.name] for each in schema(writing).arguments if not each.kwarg_only]
+        rest = dict(itertools.islice(named.items(), len(given), None))
+        nodes, outputs = call_onnxscript(self.node, lambda: function(*given, **rest))
+        outputs = pytree.tree_leaves(outputs)
+        if len(outputs) != (count := sum(each is not None for each in expected)):
+            raise TypeError(
+                f"it has to return {count} values: the operator's results, and then the new value "
+                "of each argument that the operator writes to"
+            )
+        values = iter(outputs)
+        return nodes, [builder.constant(False) if x is None else next(values) for x in expected]
 
     def _omitted_arguments(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]

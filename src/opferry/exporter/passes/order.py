@@ -3,6 +3,7 @@
 from onnx_ir import passes
 from onnx_ir.passes import common
 
+from opferry.exporter.passes.collecting_loops import CollectInScanOutputs
 from opferry.exporter.passes.conditions import CompareSizesByOrder, EnforceRequirements
 from opferry.exporter.passes.degenerate_shapes import DropScalarAxes, FoldEmptyResults
 from opferry.exporter.passes.fourier import MendFourierTransforms
@@ -43,6 +44,7 @@ def passes_for(request: Request) -> list[passes.PassBase]:
         FoldEmptyResults(),
         DropScalarAxes(),
         ScaleJoinedHeads(),
+        CollectInScanOutputs(request.opset),
         CountEveryLoop(),
         CompareSizesByOrder(),
         SeparateRandomStreams(),

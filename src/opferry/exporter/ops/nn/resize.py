@@ -15,9 +15,20 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.ops.nn.windows import along, column, scalar, windows
+from opferry.exporter.ops.nn.windows import along, column, scalar
 from opferry.exporter.registry import aten, capture_patch, primitive, translation
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, dims, guarded, op
+from opferry.graph.builder import (
+    DOUBLE,
+    FLOAT,
+    INT32,
+    INT64,
+    Traced,
+    constant,
+    dims,
+    guarded,
+    op,
+    widened,
+)
 
 UINT8 = ir.DataType.UINT8
 
@@ -137,10 +148,12 @@ class _Filter(NamedTuple):
     antialias: bool
 
 
-def _taps(x: Traced, axis: _Axis, kernel: _Filter, align_corners: bool) -> tuple[Traced, Traced]:
-    """The samples that each result reads, and their weights."""
-    length, results = scalar(axis.length), column(axis.size).to(x.dtype)
-    scale = axis.scale(x.dtype, align_corners)
+def _taps(
+    dtype: ir.DataType, axis: _Axis, kernel: _Filter, align_corners: bool
+) -> tuple[Traced, Traced]:
+    """The places of the samples that each result reads, and their weights. -1 is no place."""
+    length, results = scalar(axis.length), column(axis.size).to(dtype)
+    scale = axis.scale(dtype, align_corners)
     if kernel.antialias or kernel.radius == 1:  # These copy an axis that keeps its length.
         scale = op.Where(axis.is_times(1), 1, scale)
     if kernel.antialias:
@@ -148,27 +161,30 @@ def _taps(x: Traced, axis: _Axis, kernel: _Filter, align_corners: bool) -> tuple
         reach = stretch * kernel.radius
         start = op.Max((centre - reach + 0.5).to(INT64), 0)
         stop = op.Min((centre + reach + 0.5).to(INT64), length)
-        width = op.ReduceMax(stop - start, keepdims=0)
-        cells, positions = windows(x, axis.number, start, stop, width)
-        weights = kernel.weight(abs((positions.to(x.dtype) - centre + 0.5) / stretch))
+        positions = start + op.Range(0, op.ReduceMax(stop - start, keepdims=0), 1)
+        weights = kernel.weight(abs((positions.to(dtype) - centre + 0.5) / stretch))
         weights = op.Where(positions < stop, weights, 0)
-        return cells, weights / op.ReduceSum(weights, [1])
+        return op.Where(positions < stop, positions, -1), weights / op.ReduceSum(weights, [1])
     centre = scale * results if align_corners else scale * (results + 0.5) - 0.5
     if kernel.radius == 1:
         centre = op.Max(centre, 0)
     positions = op.Floor(centre) + list(range(1 - kernel.radius, 1 + kernel.radius))
     inside = op.Min(op.Max(positions.to(INT64), 0), length - 1)
-    return op.Gather(x, inside, axis=axis.number), kernel.weight(abs(positions - centre))
+    return inside, kernel.weight(abs(positions - centre))
 
 
-def _weighted_bytes(cells: Traced, weights: Traced, axis: int) -> Traced:
-    """PyTorch rounds the weights of a uint8 image to 16 bits, and each pass to bytes."""
+def _weighted_bytes(rows: Traced, places: Traced, weights: Traced) -> Traced:
+    """Mix the rows of a uint8 matrix. PyTorch rounds the weights to 16 bits, and sums to bytes."""
     units = constant(2.0 ** np.arange(23))
     fits = op.ReduceMax(weights, keepdims=0) * units + 0.5 < 2**15
     unit = op.ReduceMax(op.Where(fits, units, 1), keepdims=0)
-    weights = op.Sign(weights) * op.Floor(abs(weights) * unit + 0.5)
-    total = op.ReduceSum(cells * along(weights, axis), [axis], keepdims=0)
-    return op.Min(op.Max(op.Floor(total / unit + 0.5), 0), 255)
+    weights = op.Unsqueeze(op.Sign(weights) * op.Floor(abs(weights) * unit + 0.5), [1])
+    # The fast product is that of bytes, so each weight becomes two digits from -64 to 191.
+    high = op.Floor((weights + 64) / 256)
+    digits = (op.Concat(high, weights - high * 256, axis=1) + 64).to(UINT8)
+    sums = op.MatMulInteger(digits, op.Gather(rows, places), constant(64, UINT8))
+    total = op.Gather(sums, 0, axis=1) * 256 + op.Gather(sums, 1, axis=1)
+    return op.Clip((total + (unit / 2).to(INT32)) / unit.to(INT32), 0, 255).to(UINT8)
 
 
 def _resize(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) -> Traced:
@@ -203,14 +219,26 @@ def _filtered(
 
 
 def _by_taps(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) -> Traced:
-    result = x.to(DOUBLE if x.dtype in (DOUBLE, UINT8) else FLOAT)
+    if x.dtype == UINT8:
+        return _bytes_by_taps(x, axes, kernel, align_corners)
+    result = widened(x)
     for axis in reversed(axes):
-        cells, weights = _taps(result, axis, kernel, align_corners)
-        if x.dtype == UINT8:
-            result = _weighted_bytes(cells, weights, axis.number)
-        else:
-            result = op.ReduceSum(cells * along(weights, axis.number), [axis.number], keepdims=0)
+        places, weights = _taps(result.dtype, axis, kernel, align_corners)
+        cells = op.Gather(result, places, axis=axis.number)
+        if kernel.antialias:  # A weight of zero would not hide an infinity.
+            cells = op.Where(along(places >= 0, axis.number), cells, 0)
+        result = op.ReduceSum(cells * along(weights, axis.number), [axis.number], keepdims=0)
     return result.to(x.dtype)
+
+
+def _bytes_by_taps(x: Traced, axes: list[_Axis], kernel: _Filter, align_corners: bool) -> Traced:
+    """Each axis in turn is moved to the front, where its samples are whole rows."""
+    result, sizes = x, constant([axis.size for axis in axes])
+    for axis in reversed(axes):
+        rows = op.Transpose(op.Reshape(result, [-1, axis.length]), perm=[1, 0])
+        result = _weighted_bytes(rows, *_taps(DOUBLE, axis, kernel, align_corners))
+    planes = op.Transpose(op.Reshape(result, [op.ReduceProd(sizes), -1]), perm=[1, 0])
+    return op.Reshape(planes, op.Concat(op.Shape(x, end=2), sizes, axis=0), allowzero=1)
 
 
 _FILTERS = {

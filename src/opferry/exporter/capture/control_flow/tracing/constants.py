@@ -68,10 +68,12 @@ def constant_value(recording: Recording, tensor: Tensor) -> Tensor | None:
     return _computed(recording, node, with_sizes=False)
 
 
-def values_on_example(recording: Recording, formula: shapes.Formula) -> dict[Any, Any] | None:
+def values_on_example(
+    recording: Recording, formula: shapes.Formula, with_sizes: bool = True
+) -> dict[Any, Any] | None:
     """Of each symbol that a model computes from sizes by way of tensors, as a detector's scale."""
     values = {}
     for symbol in formula.free_symbols - shapes.example_sizes(recording.env).keys():
         node = proxies.node_of_symbol(recording.tracer, symbol)
-        values[symbol] = node and _computed(recording, node, with_sizes=True)
+        values[symbol] = node and _computed(recording, node, with_sizes)
     return None if None in values.values() else values

@@ -104,6 +104,8 @@ class ModelAnswers(OperatorAnswers):
         if not values:
             return None
         answer = value_at(question, {**shapes.example_sizes(env), **values})
+        if values.keys() == question.free_symbols and values_on_example(recording, question, False):
+            return answer  # It is the same at all sizes.
         if is_condition(question):
             assumptions.unenforced.append((symbolic(), bool(answer)))
             what = f"the condition at {site} is {str(answer).lower()}"
