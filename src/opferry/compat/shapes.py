@@ -31,7 +31,7 @@ __all__ = ["Mod", "ShapeEnv"]
 Formula: TypeAlias = sympy.Basic
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 DIVISIONS = (FloorDiv, Mod, PythonMod)
-_MOST_PARTS = 12
+_MOST_PARTS, _MOST_VALUES = 12, 4
 
 
 class Answers(Protocol):
@@ -225,6 +225,14 @@ def range_of(env: ShapeEnv, symbol: Formula, facts: Sequence[Formula] = ()) -> A
         if relation == "!=" and bound.is_singleton():
             lower, upper = lower + int(lower == bound.lower), upper - int(upper == bound.upper)
     return ValueRanges(lower, upper) if lower <= upper else allowed
+
+
+def few_values(env: ShapeEnv, number: Formula) -> range:
+    """All values of an integer such as ``n % 2``, or none if it may have many."""
+    bounds = env.bound_sympy(number)
+    is_narrow = bounds.is_int and all(each.is_Integer for each in (bounds.lower, bounds.upper))
+    values = range(bounds.lower, bounds.upper + 1) if is_narrow else range(0)
+    return range(0) if values[_MOST_VALUES:] else values
 
 
 def interpret(question: Formula, values: dict[Any, Any]) -> Any:

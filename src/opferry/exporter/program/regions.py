@@ -73,15 +73,22 @@ class Region:
 
     def sample(self, env: Any, question: Any) -> Any:
         """One value that the expression has here, which is far quicker to find than a proof."""
-        sizes = self.witness(env, question)
-        truths = [(env.replace(fact), sympy.true) for fact in self.all_facts()]
-        truths += shapes.axioms_about(env, question)
-        is_possible = all(value_at(each, sizes) is truth for each, truth in truths)
-        return value_at(question, sizes) if is_possible else None
+        symbols, facts = shapes.symbols_of(question), self.all_facts()
+        key = symbols, len(facts), len(env.axioms)
+        if key not in self._answers:
+            # A proof uses no other facts than these either.
+            facts = [x for x in map(env.replace, facts) if {*symbols} & {*shapes.symbols_of(x)}]
+            sizes = self._sizes_for(env, question, facts)
+            truths = [*((x, sympy.true) for x in facts), *shapes.axioms_about(env, question)]
+            is_possible = all(value_at(each, sizes) is truth for each, truth in truths)
+            self._answers[key] = {each: sizes[each] for each in symbols} if is_possible else None
+        return None if self._answers[key] is None else value_at(question, self._answers[key])
 
     def witness(self, env: Any, question: Any) -> Sizes:
         """Sizes with which this region may run: the example's, as far as the facts allow."""
-        facts = [env.replace(fact) for fact in self.all_facts()]
+        return self._sizes_for(env, question, [env.replace(fact) for fact in self.all_facts()])
+
+    def _sizes_for(self, env: Any, question: Any, facts: list[Any]) -> Sizes:
         example, sizes = shapes.example_sizes(env), self._witness
         for symbol in (s for each in (*facts, question) for s in shapes.symbols_of(each)):
             allowed = env.var_to_range[symbol]

@@ -25,7 +25,8 @@ def run_loop(going: Any, body: GraphModule, carried: Any, operands: Any) -> Any:
 
 
 def structure(module: GraphModule) -> None:
-    if module.graph.find_nodes(op="call_function", target=markers.enter):
+    targets = markers.enter, _aten.sym_stride.int
+    if any(module.graph.find_nodes(op="call_function", target=each) for each in targets):
         _Cutter(module).cut()
         module.delete_all_unused_submodules()
         module.recompile()
@@ -115,9 +116,11 @@ class _Cutter:
         def seen(node: Any) -> Any:
             # As an argument of a subgraph, a Python float would be rounded to float32.
             is_float = isinstance(node.meta.get("val"), torch.SymFloat) and node.op != "placeholder"
-            if self.region[node] in ([region] if is_float else self._outwards(region)):
+            is_stride = node.target is _aten.sym_stride.int  # ONNX has none.
+            around = [region] if is_float else [*self._outwards(region)]
+            if self.region[node] in around and not is_stride:
                 return node
-            if is_size(node) and self.region[node.args[0]] not in self._outwards(region):
+            if is_stride or (is_size(node) and self.region[node.args[0]] not in around):
                 return self._size(shapes.expression(node.meta["val"]), region, user)
             if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
                 return copy

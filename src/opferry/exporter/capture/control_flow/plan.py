@@ -21,9 +21,10 @@ class Refusal(BaseException):
 #: - ``assume``: take the example's side of a branch on sizes, and enforce that.
 #: - ``keep apart``: merge no tensors of different sizes, and no different numbers.
 #: - ``keep aliases``: merge no tensor that another variable may hold too.
+#: - ``enumerate``: trace a call once for each value of a number that has few.
 #: - ``peel``: trace the first pass of a loop apart.
 #: - ``unroll``: trace each pass of a loop.
-Treatment = Literal["assume", "keep apart", "keep aliases", "peel", "unroll"]
+Treatment = Literal["assume", "keep apart", "keep aliases", "enumerate", "peel", "unroll"]
 
 
 @dataclass

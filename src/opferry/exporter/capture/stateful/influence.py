@@ -105,7 +105,7 @@ class Influence(Dependence):
             )
             self.renewed |= dict.fromkeys(names | _names(sides), is_any)
             return labels - names
-        self.deciding |= names
+        self.deciding |= set() if DATA in labels else names
         return labels
 
     def _is_overwritten(self, view: Node, reader: Node) -> bool:
@@ -190,9 +190,8 @@ class Influence(Dependence):
                     key = _constant(proxies.real_tensor(self.recording.tracer, node))
             else:
                 key = str(node.target), repr(torch.fx.map_arg(arguments, outline))
-            own[node] = (
-                outline(node.args[0]) if name in _COPYING else numbers.setdefault(key, len(numbers))
-            )
+            is_copy = name in _COPYING or _hands_on(node)
+            own[node] = outline(node.args[0]) if is_copy else numbers.setdefault(key, len(numbers))
             for owner in map(owner_of, written_by(node.target, node.args, node.kwargs)):
                 if self.last.memories.get(owner) in settled:
                     contents[owner] = "settled"
@@ -201,6 +200,14 @@ class Influence(Dependence):
             if node in ends:
                 found.append(tuple(map(outline, self.calls[ends.index(node)].results)))
         return found
+
+
+def _hands_on(node: Node) -> bool:
+    """Whether it returns its argument, as ``to`` may. Later calls then find that at this node."""
+    first = node.args[0] if node.args else None
+    if not isinstance(first, Node) or any(written_by(node.target, node.args, node.kwargs)):
+        return False
+    return is_same_view(node.meta.get("val"), first.meta.get("val"))
 
 
 def _constant(value: object) -> Hashable:

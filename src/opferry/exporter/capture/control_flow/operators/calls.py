@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from opferry.compat import shapes
 from opferry.compat.operators import pytree
 from opferry.compat.state import has_torch_function_hook, runs_hooks
 from opferry.compat.tracing import untraced
@@ -101,7 +102,19 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         # Code that is not converted may ask ``flag is True``, so it gets each answer in turn.
         plain = lambda x: decided(x) if type(x) is torch.SymBool else x  # noqa: E731
         args, kwargs = tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
+    if recording.plan.treated and recording.plan.has(sources.here(), "enumerate"):
+        args, kwargs = tuple(map(_enumerated, args)), {k: _enumerated(x) for k, x in kwargs.items()}
     return once(lambda: _call_unconverted(recording, function, args, kwargs))
+
+
+def _enumerated(value: Value) -> Value:
+    """The argument with plain numbers in place of those that have few values."""
+    if type(value) in (list, tuple) and any(type(each) is torch.SymInt for each in value):
+        return type(value)(map(_enumerated, value))
+    if type(value) is not torch.SymInt:
+        return value
+    *first, last = shapes.few_values(CURRENT.get().env, shapes.expression(value)) or [value]
+    return next((each for each in first if decided(value == each)), last)
 
 
 def _needs_cursor(recording: Recording, items: Value) -> bool:

@@ -77,6 +77,8 @@ def _unknown(
         raise Refusal(reason, advice.PYTHON_DRAW, site)
     drawn = function(*examples, **kwargs)
     before.restore()
+    if not kwargs and _has_one_outcome(function, args):
+        return drawn
     if type(drawn) not in (int, float) or function.__name__ == "choice":
         return Lost(site, reason, advice.PYTHON_DRAW)
     unknown = torch.empty((), dtype=DTYPES[type(drawn)])
@@ -85,6 +87,15 @@ def _unknown(
     if function.__name__ in _BELOW_ONE and list(args) in ([], [0, 1]) and not kwargs:
         shapes.narrow_range(number, 0.0, np.nextafter(1.0, 0.0))  # type: ignore[arg-type]
     return number
+
+
+def _has_one_outcome(function: Callable[..., Any], args: Sequence[Value]) -> bool:
+    """As for a random shift whose range is set to nothing."""
+    is_plain = 0 < len(args) < 3 and all(type(each) is int for each in args)
+    if not is_plain or function.__name__ not in ("randrange", "randint", "integers"):
+        return False
+    has_end = function.__name__ == "randint" and isinstance(function.__self__, random.Random)  # type: ignore[attr-defined]
+    return len(range(*args)) + has_end == 1
 
 
 def _forbid_later_draws(recording: Recording, site: Site) -> None:

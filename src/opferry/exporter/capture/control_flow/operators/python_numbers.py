@@ -194,9 +194,11 @@ def _by_range(relation: Operation, a: Number, b: Number) -> bool | None:
     return CURRENT.get().known(relation(a, b)) if is_bounded and symbols else None
 
 
-def as_integer(condition: torch.SymBool) -> torch.SymInt:
+def as_integer(condition: torch.SymBool) -> Number:
     """0 or 1."""
-    return torch.scalar_tensor(condition, dtype=torch.bool).long().item()  # type: ignore[arg-type, return-value]
+    if (known := CURRENT.get().known(condition)) is not None:
+        return int(known)
+    return torch.scalar_tensor(condition, dtype=torch.bool).long().item()  # type: ignore[arg-type]
 
 
 def _spelled(number: Number, style: str = "") -> str:

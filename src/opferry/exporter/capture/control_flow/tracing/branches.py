@@ -73,6 +73,8 @@ def demand(condition: Condition, site: Site, informs_tracing: bool = False) -> N
         kind: Kind = "need" if is_pytorchs else "check"
         recording.assumptions.assume(recording.env, formula, kind, str(site))
         assume(condition)
+        if not recording.known(condition):  # PyTorch keeps no "or" in mind.
+            recording.region.learn(formula)
     elif is_pytorchs and not informs_tracing and not recording.is_of_sizes(condition):
         recording.region.learn(shapes.expression(condition))
     else:

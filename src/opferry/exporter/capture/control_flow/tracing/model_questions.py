@@ -69,6 +69,9 @@ class ModelAnswers(OperatorAnswers):
         recording, site = self.recording, sources.here()
         is_models = bool(site.path) and recording.operator.rpartition(".")[2] in _CONVERSIONS
         is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
+        is_for_call = not is_models and not is_condition(question)
+        if is_for_call and recording.plan.may_branch_at(site) and shapes.few_values(env, question):
+            recording.plan.try_with(site, "enumerate")
         if not is_models and (is_of_sizes or is_condition(question)):
             return super().value(env, question, ask, symbolic)
         if (known := self.known(env, question)) is not None:
