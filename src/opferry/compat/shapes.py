@@ -121,6 +121,15 @@ def answered_by(answers: Answers) -> Iterator[None]:
 def symbols_kept_in_place() -> Iterator[None]:
     """Let no pass move a size out of its branch, or give it a new symbol."""
     interpreter: Any = type_promotion._TypePromotionInterpreter
+    rename = ShapeEnv._rename_unbacked_to
+
+    def rename_or_equate(env: ShapeEnv, new: Any, old: Any) -> None:
+        """A second tracing may find one symbol for two readings of a tensor's value."""
+        earlier = env.unbacked_renamings.get(new)
+        if earlier is None:
+            rename(env, new, old)
+        elif env.replace(old) != env.replace(earlier):
+            env._set_replacement(old, earlier, "the same value")
 
     def promote(self: Any, node: torch.fx.Node) -> Any:
         """The original goes on to trace each node again, which only a promoted one needs."""
@@ -134,6 +143,7 @@ def symbols_kept_in_place() -> Iterator[None]:
         patched(export_utils, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
         patched(exported_program, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
         patched(interpreter, "run_node", promote),
+        patched(ShapeEnv, "_rename_unbacked_to", rename_or_equate),
     ):
         yield
 

@@ -76,6 +76,8 @@ class Influence(Dependence):
                 self.writes[owner_of(target)].append(node)
         #: For each cache that a branch on sizes renews: whether any other size does that.
         self.renewed: dict[str, bool] = {}
+        #: The caches that have the present sizes' values by now, whatever earlier calls left.
+        self.fresh: Labels = set()
         self.deciding: Labels = set()
         super().__init__(recording, sources)
 
@@ -104,8 +106,9 @@ class Influence(Dependence):
                 _sizes(question.free_symbols & labels)
             )
             self.renewed |= dict.fromkeys(names | _names(sides), is_any)
+            self.fresh |= _names(sides) - names if is_any and join > self.last.start else set()
             return labels - names
-        self.deciding |= set() if DATA in labels else names
+        self.deciding |= set() if DATA in labels else names - self.fresh
         return labels
 
     def _is_overwritten(self, view: Node, reader: Node) -> bool:

@@ -7,6 +7,7 @@ import builtins
 import functools
 import math
 import operator
+import time
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -265,6 +266,14 @@ def _numpy(function: Callable[..., Any], value: Value, *more: Value, **options: 
     return scalars.as_float(function(value)) if is_number else NotImplemented
 
 
+def _time(clock: Callable[[], float]) -> float:
+    """Tracing is slow, and must not run into a time limit that the model sets itself."""
+    times = CURRENT.get().times
+    times[clock] = times[clock] + _TICK if clock in times else clock()
+    return times[clock]
+
+
+_CLOCKS, _TICK = (time.time, time.monotonic, time.perf_counter, time.process_time), 1e-3
 _TENSOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tolist": _tolist,
     "unbind": _unbind,
@@ -318,6 +327,8 @@ def replacement_of(function: Value, args: Sequence[Value]) -> Callable[..., Any]
     # torch.export puts its own min and max among the builtins.
     if function is builtins.max or function is builtins.min:
         return functools.partial(_extreme, function is builtins.max)
+    if any(function is each for each in _CLOCKS):
+        return functools.partial(_time, function)
     if reduction := next((f for each, f in _REDUCTIONS.items() if each is function), None):
         return reduction
     owner = getattr(function, "__self__", None) if type(function) in METHODS else None

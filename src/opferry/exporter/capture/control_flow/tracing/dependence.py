@@ -22,6 +22,11 @@ def reads_shape_only(node: Node) -> bool:
     return name.endswith("_like") or name.startswith(("new_", "sym_"))
 
 
+def _reads_type_only(node: Node) -> bool:
+    """Whether its later arguments give nothing but a type."""
+    return short_name(node.target) in ("type_as", "to")
+
+
 class Dependence:
     """Labels each node with the labels of all the sources that it depends on."""
 
@@ -56,7 +61,7 @@ class Dependence:
             return
         for argument in arguments:
             if argument is not first:
-                labels |= self.read(argument, node)
+                labels |= set() if _reads_type_only(node) else self.read(argument, node)
             elif reads_shape_only(node) and self._has_known_sizes(argument):
                 labels |= self.of_sizes(argument) if "new_" not in node.name else set()
             elif short_name(node.target) in OVERWRITING or (not targets and owner_of(node) != node):

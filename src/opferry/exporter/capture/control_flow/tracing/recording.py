@@ -95,6 +95,8 @@ class Recording:
         self.seeded: dict[int, object] = {}
         #: What to call in the place of a Python function.
         self.patches: dict[object, Callable[..., Any]] = {}
+        #: The time in seconds that each clock has last shown.
+        self.times: dict[object, float] = {}
         self.unrollable: set[Site] = set()
         self._homes: dict[Formula, Region] = {}
 
