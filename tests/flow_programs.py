@@ -21,7 +21,7 @@ import torch
 
 import opferry
 
-HEAD = """import itertools, math, torch
+HEAD = """import functools, itertools, math, torch
 SETTINGS = {"gain": 1.0}
 def helper(t, n):
     if n > 5 and isinstance(n, int):
@@ -34,7 +34,7 @@ class Net(torch.nn.Module):
         self.register_buffer("peak", torch.tensor(2.0))
     def forward(self, x, y):
         a, b, k, f = x + 1, x * 2, 1, 0.5
-        items, box = [x.sum()], {"t": a, "n": 2}
+        items, box, numbers = [x.sum()], {"t": a, "n": 2}, iter([3, 1, 4])
 """
 RESULT = "return a + 2 * b + box['t'] + k + f + box['n'] + torch.stack(items).sum()"
 
@@ -61,7 +61,11 @@ STATEMENTS = """a = VALUE; a = VALUE; b = VALUE; b = VALUE; a, b = b, a; b = a; 
     a += 1; b *= 0.5; a[:1] = 0; box['t'].clamp_(-2, 2); items.append(TENSOR.sum())
     items.append(y.sum()); items = items + [b.sum()]; items = [t * 2 for t in items]
     assert TEST; torch._check(SIZE < 12); k = {3: 5, 7: 1}.get(SIZE, 2); self.last = VALUE
-    k = [4, 2, 9][INTEGER % 3]; print(end='')"""
+    k = [4, 2, 9][INTEGER % 3]; print(end='')
+    k = sum(itertools.accumulate((y > 0).sum(1).tolist()))
+    a = functools.reduce(torch.maximum, itertools.chain(items, itertools.islice(y.sum(1), 2)), a)
+    k += next(numbers, 7); k = sum(len(r) for r in [row[row > 0].tolist() for row in y])
+    b = torch.nn.functional.avg_pool1d(x.T, 2, padding=[SIZE % 2]).sum() + b"""
 STATE = """self.calls += 1; k += self.calls % 3; self.peak.add_(y.sum()); a = a + self.peak
     SETTINGS['gain'] = FLOAT; self.calls = max(self.calls, SIZE)
     f = f if self.last is None else self.last.sum().item()"""

@@ -148,9 +148,9 @@ def symbols_kept_in_place() -> Iterator[None]:
         yield
 
 
-def is_long(formula: Formula) -> bool:
+def is_long(formula: Formula, most_parts: int = _MOST_PARTS) -> bool:
     """Whether the formula has so many parts that sympy is slow on whatever is built from it."""
-    return any(True for _ in itertools.islice(sympy.preorder_traversal(formula), _MOST_PARTS, None))
+    return any(True for _ in itertools.islice(sympy.preorder_traversal(formula), most_parts, None))
 
 
 def expression(value: Any) -> Any:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import random
+import time
 
 import pytest
 import torch
@@ -162,9 +164,43 @@ def rows_mapped_filtered_and_reduced(x):
     return functools.reduce(torch.maximum, itertools.chain(kept, itertools.islice(x, 2)), -x[0])
 
 
+def a_count_of_sizes_that_are_minus_one(x):
+    sizes = [x.shape[0], 3]
+    return x * sizes.index(-1) if sum(int(size == -1) for size in sizes) else x
+
+
+def a_draw_with_one_outcome(x):
+    return x + random.randrange(1) + random.randint(2, 2)
+
+
+def padding_by_parity(x):
+    return functional.avg_pool1d(x.T, 2, padding=[x.shape[0] % 2])
+
+
+def a_stride_as_a_number(x):
+    return x * x.T.contiguous().stride(0)
+
+
+def a_view_by_a_size_from_a_tensor(x):
+    half = torch.div(2 * x.shape[0], 2, rounding_mode="trunc")
+    return x.repeat(2, 1).T.view(3, half, 2).narrow(1, half - half, half)
+
+
+def a_time_limit_that_tracing_would_pass(x):
+    start = time.time()
+    time.sleep(0 if type(x) is torch.Tensor else 1.1)
+    return x if time.time() - start > 1 else -x
+
+
 @pytest.mark.parametrize(
     "model",
     [
+        a_count_of_sizes_that_are_minus_one,
+        a_draw_with_one_outcome,
+        padding_by_parity,
+        a_stride_as_a_number,
+        a_view_by_a_size_from_a_tensor,
+        a_time_limit_that_tracing_would_pass,
         a_size_as_a_flag,
         a_plan_memoised_by_sizes,
         padding_of_lengths_from_the_data,
@@ -286,3 +322,51 @@ class TwoKinds(nn.Module):
 
 def test_a_gru_after_an_lstm():
     assert outcome(TwoKinds(), ramp(5, 2, 3), ramp(1, 4, 3), ramp(11, 1, 3)) == RIGHT
+
+
+def test_squeezing_two_inputs_into_a_rank_that_the_model_refuses():
+    def similarity(x, y):
+        if x.shape != y.shape:
+            raise ValueError("The shapes differ.")
+        for axis in (1, 0):
+            x, y = x.squeeze(axis), y.squeeze(axis)
+        if x.dim() != 2:
+            raise ValueError("The inputs must be matrices.")
+        return x * y
+
+    calls = ((ramp(*shape), -ramp(*shape)) for shape in ((4, 5), (3, 2), (1, 2), (1, 1)))
+    assert outcome(similarity, *calls) == RIGHT
+
+
+def test_a_hook_that_sets_a_weight_is_no_state():
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            with pytest.warns(FutureWarning):
+                self.linear = nn.utils.weight_norm(nn.Linear(3, 3))
+            self.lstm = nn.LSTM(3, 2)
+
+        def forward(self, x):
+            return self.lstm(self.linear(x) + self.linear.bias.float())[0]
+
+    assert outcome(Normed(), rows(5), rows(9)) == RIGHT
+
+
+class Anchored(nn.Module):
+    """Keeps a grid until the size changes, and a table until it is too short."""
+
+    def __init__(self):
+        super().__init__()
+        self.shape, self.table = None, torch.arange(6.0)
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.grid, self.shape = torch.arange(x.shape[0]).type_as(x), x.shape
+        if x.shape[0] > self.table.shape[0]:
+            self.table = torch.arange(x.shape[0]).float()
+        y = x.sum(1) * self.grid + self.table[: x.shape[0]]
+        return y.sin() if y.sum() > 0 else y.cos()
+
+
+def test_a_branch_may_follow_from_a_cache():
+    assert outcome(Anchored(), rows(5), rows(9), rows(2, -3), rows(7, 3)) == RIGHT

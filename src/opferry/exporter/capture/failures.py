@@ -1,11 +1,16 @@
 """Turn a failure of capture into a finding."""
 
+import re
+
 from opferry.comparing.report import Finding, one_line, root_cause
 from opferry.compat import messages
 from opferry.compat.tracing import VALUE_NEEDED, UnsupportedOperatorException
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.registry import Unsupported
+
+#: Tracing's name for a size, which means nothing to the reader.
+_SYMBOL = re.compile(r"\b[su]\d+\b")
 
 
 def explain_capture(error: BaseException) -> Finding:
@@ -49,4 +54,10 @@ def _cause(error: BaseException, operator: str) -> tuple[str, str]:
     if origin.is_from_a_rule(error):
         message = f"opferry's own capture patch raised {type(error).__name__}: {one_line(error)}"
         return message, advice.OUR_BUG
+    if origin.is_from_the_algebra(error) or _SYMBOL.search(one_line(error)):
+        message = (
+            "This line runs in PyTorch, but tracing cannot work out the sizes of its result from "
+            "sizes that are only known when the model runs."
+        )
+        return message, advice.NOT_CAPTURED
     return f"{type(error).__name__}: {one_line(error)}", advice.NOT_CAPTURED

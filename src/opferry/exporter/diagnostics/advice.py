@@ -68,9 +68,9 @@ NOT_CAPTURED = _see(
     "examples_export/plot_numpy_function",
 )
 IN_A_PACKAGE = _see(
-    "Make that call from a function decorated with @opferry.custom_op, and give that onnx= or "
-    "export with fallback=True.",
-    "examples_export/plot_numpy_function",
+    "Look for an option of that package that avoids the line, try fewer axes in dynamic_shapes, or "
+    "export the parts before and after it apart. Please also report the model to opferry.",
+    "examples_export/plot_control_flow",
 )
 #: Advice to edit the line, which is no use for a line in someone else's package.
 EDITS = (VALUE_IN_PYTHON, STATE_IN_BRANCH, WRITE_IN_BRANCH, LIST_IN_LOOP, NOT_CAPTURED, OPAQUE_CALL)

@@ -135,6 +135,11 @@ def is_from_a_rule(error: BaseException) -> bool:
     return any(path.startswith(_RULES) for path in inner)
 
 
+def is_from_the_algebra(error: BaseException) -> bool:
+    """Whether sympy raised it, as tracing worked on a size."""
+    return any(path.startswith(_SYMPY) for path, _ in frames_of_error(error)[:1])
+
+
 def source_of_trace(stack_trace: str | None) -> str:
     found = _TRACE_LINE.findall(stack_trace or "")
     return source_among((path, int(line)) for path, line in reversed(found))

@@ -12,6 +12,8 @@ from opferry.exporter.program.solving import Sizes, holds, solutions, value_at
 
 # A size that depends on data is taken to be large, and divisible by whatever divides it.
 _ORDINARY = 5040
+# In parts of a formula. What is not proved becomes a branch, or is left to the operator to test.
+_SLOW_TO_PROVE, _TOO_LONG_TO_PROVE = 25, 60
 # These are answered part by part. PyTorch would multiply them out, which can take very long.
 _LOGIC = sympy.And | sympy.Or | sympy.Not
 
@@ -69,10 +71,18 @@ class Region:
             if not rest.free_symbols:
                 return rest
             return sympy.false if sympy.Not(question).to_nnf(simplify=False) in facts else None
+        is_of_data = {*shapes.symbols_of(question)} - shapes.example_sizes(env).keys()
+        if is_of_data and question.is_Relational and shapes.is_long(question, _TOO_LONG_TO_PROVE):
+            stated = {env.replace(fact) for fact in facts}
+            is_stated = question in stated or ~question in stated
+            return sympy.sympify(question in stated) if is_stated else None
         return shapes.certain_value(env, question, facts)
 
     def sample(self, env: Any, question: Any) -> Any:
-        """One value that the expression has here, which is far quicker to find than a proof."""
+        """One value that the expression has here, which is far quicker to find than a proof.
+
+        For a long one, sizes that break the facts will do: only an identity is worth its proof.
+        """
         symbols, facts = shapes.symbols_of(question), self.all_facts()
         key = symbols, len(facts), len(env.axioms)
         if key not in self._answers:
@@ -81,8 +91,10 @@ class Region:
             sizes = self._sizes_for(env, question, facts)
             truths = [*((x, sympy.true) for x in facts), *shapes.axioms_about(env, question)]
             is_possible = all(value_at(each, sizes) is truth for each, truth in truths)
-            self._answers[key] = {each: sizes[each] for each in symbols} if is_possible else None
-        return None if self._answers[key] is None else value_at(question, self._answers[key])
+            self._answers[key] = {each: sizes[each] for each in symbols}, is_possible
+        sizes, is_possible = self._answers[key]
+        is_enough = is_possible or shapes.is_long(question, _SLOW_TO_PROVE)
+        return value_at(question, sizes) if is_enough else None
 
     def witness(self, env: Any, question: Any) -> Sizes:
         """Sizes with which this region may run: the example's, as far as the facts allow."""

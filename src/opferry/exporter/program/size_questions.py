@@ -68,7 +68,12 @@ class OperatorAnswers:
         return self.assumptions.region.known(env, question)
 
     def expect(self, env: ShapeEnv, condition: Formula, ask: Callable[[], bool]) -> bool:
-        if (known := self.known(env, condition)) is not None:
+        is_doubtful = (
+            shapes.is_long(condition)
+            and self.on_other_sizes(env, condition) is sympy.false
+            and condition.free_symbols - shapes.example_sizes(env).keys()
+        )
+        if not is_doubtful and (known := self.known(env, condition)) is not None:
             return bool(known)
         if condition.free_symbols <= shapes.example_sizes(env).keys():
             kind = self.kind_of_need(condition)

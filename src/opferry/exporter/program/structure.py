@@ -180,6 +180,8 @@ class _Cutter:
             return found
 
         class Tracer(torch.fx.proxy.TracerBase):
+            graph = self.graph
+
             def create_node(
                 self, kind: str, target: Any, args: Any, *more: Any, **named: Any
             ) -> Node:  # type: ignore[override]

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from opferry.compat import proxies, shapes
+from opferry.compat import messages, proxies, shapes
 from opferry.compat.state import calling_modules_with
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import checks, entries, indexing
 from opferry.exporter.capture.control_flow.operators.python_numbers import acting_as_pythons
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
+from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists
 from opferry.exporter.capture.control_flow.tracing.constants import constant_value
 from opferry.exporter.capture.control_flow.tracing.finishing import finish
@@ -139,7 +140,8 @@ def traced_call(
         result = lists.call_with_lists(function, args, kwargs)
         if result is NotImplemented and method in _INDEXING:
             result = indexing.call_with_index(function, *args)
-        result = run() if result is NotImplemented else result
+        if result is NotImplemented:
+            result = _view(recording, run, args) if method == "view" else run()
         recording.enforce_answers()
         if method in _MEASURING:
             recording.assumptions.read_sizes |= shapes.symbols_in(args[:1])
@@ -155,6 +157,18 @@ def traced_call(
         raise
     finally:
         recording.operator = outer
+
+
+def _view(recording: Recording, run: Callable[[], Value], args: Sequence[Value]) -> Value:
+    """Tracing may be unable to tell that the strides allow a view. In the file, all do."""
+    try:
+        return run()
+    except (ValueError, RuntimeError) as error:
+        if not messages.says(error, messages.NO_VIEW) or not shapes.symbols_in(args[:1]):
+            raise
+    copy = args[0].clone(memory_format=torch.contiguous_format).view(*args[1:])
+    recording.note_copy(copy, args[:1], sources.here())
+    return copy
 
 
 def sides_taken(run: Callable[[], object]) -> set[tuple[Site, bool]]:

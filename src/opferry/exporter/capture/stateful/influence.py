@@ -180,7 +180,8 @@ class Influence(Dependence):
         def outline(value: Value) -> Value:
             if not isinstance(value, Node):
                 return repr(value)
-            return own[value], contents.get(owner_of(value))
+            written = contents.get(owner_of(value))
+            return own[value] if written is None else (own[value], written)
 
         found: list[Hashable] = []
         for node in self.recording.tracer.graph.nodes:

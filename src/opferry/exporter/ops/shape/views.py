@@ -56,10 +56,11 @@ def as_strided_scatter(
 
 
 @capture_patch(torch.narrow, Tensor.narrow)
-def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     if not isinstance(start, Tensor) or start.dim() or start.is_floating_point():
         return NotImplemented
     first: Any = torch.where(start < 0, start + input.shape[dim], start).item()
+    length = length.item() if isinstance(length, Tensor) else length
     assume(first >= 0)
     assume(first + length <= input.shape[dim])
     return input.narrow(dim, first, length)
