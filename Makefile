@@ -91,6 +91,7 @@ benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the 
 	$(python) benchmarks/python_kernels.py
 	$(python) benchmarks/export_cost.py
 	benchmarks/zoo/python benchmarks/run_cost.py
+	$(python) benchmarks/loops_and_resizing.py
 	$(python) benchmarks/export_memory.py
 	$(python) benchmarks/branching_cost.py
 

@@ -12,8 +12,7 @@ from opferry.exporter.program.solving import Sizes, holds, solutions, value_at
 
 # A size that depends on data is taken to be large, and divisible by whatever divides it.
 _ORDINARY = 5040
-# In parts of a formula. What is not proved becomes a branch, or is left to the operator to test.
-_SLOW_TO_PROVE, _TOO_LONG_TO_PROVE = 25, 60
+_SLOW_TO_PROVE = 25  # In parts of a formula.
 # These are answered part by part. PyTorch would multiply them out, which can take very long.
 _LOGIC = sympy.And | sympy.Or | sympy.Not
 
@@ -71,11 +70,6 @@ class Region:
             if not rest.free_symbols:
                 return rest
             return sympy.false if sympy.Not(question).to_nnf(simplify=False) in facts else None
-        is_of_data = {*shapes.symbols_of(question)} - shapes.example_sizes(env).keys()
-        if is_of_data and question.is_Relational and shapes.is_long(question, _TOO_LONG_TO_PROVE):
-            stated = {env.replace(fact) for fact in facts}
-            is_stated = question in stated or ~question in stated
-            return sympy.sympify(question in stated) if is_stated else None
         return shapes.certain_value(env, question, facts)
 
     def sample(self, env: Any, question: Any) -> Any:

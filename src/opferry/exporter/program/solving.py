@@ -1,6 +1,7 @@
 """Find sizes at which conditions hold, close to some given sizes."""
 
 import functools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,14 @@ def value_at(formula: Formula, sizes: Sizes) -> Any:
 
 def holds(condition: Formula, sizes: Sizes) -> bool:
     return value_at(condition, sizes) is sympy.true
+
+
+def usual_value(formula: Formula) -> int | None:
+    """The integer that the formula gives at all of some small and large sizes, if there is one."""
+    draw, symbols = random.Random(0), symbols_of(formula)
+    tries = ({s: draw.randint(1, most) for s in symbols} for most in (1, 3, 9, 999) * 4)
+    first, *others = {value_at(formula, sizes) for sizes in tries}
+    return int(first) if not others and isinstance(first, sympy.Integer) else None
 
 
 def grows(formula: Formula) -> bool:

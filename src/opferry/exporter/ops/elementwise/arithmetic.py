@@ -35,6 +35,8 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Any:
 
 @decomposition(aten.floor_divide.default, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def rounded_divide(a: Tensor, b: Tensor | float, *, rounding_mode: str | None = "floor") -> Any:
+    if isinstance(a, SymInt):
+        a = aten.scalar_tensor(a, dtype=torch.result_type(1, b))
     if rounding_mode == "trunc" and not torch.result_type(a, b).is_floating_point:
         return (a - a.fmod(b)) // b  # Stock rounds the integers to float32.
     return _divide(a, b, quotient=True) if rounding_mode == "floor" else NotImplemented
