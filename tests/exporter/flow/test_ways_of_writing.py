@@ -370,3 +370,13 @@ class Anchored(nn.Module):
 
 def test_a_branch_may_follow_from_a_cache():
     assert outcome(Anchored(), rows(5), rows(9), rows(2, -3), rows(7, 3)) == RIGHT
+
+
+def test_a_table_that_the_first_call_fills_is_no_state():
+    backends = {}
+
+    def looked_up(x):
+        pick = backends.setdefault(type(x).__mro__[-1], torch.masked_select)
+        return pick(x, x > 0).repeat(2).reshape(2, -1).T.reshape(-1, 1)
+
+    assert outcome(looked_up, ramp(6), ramp(9)) == RIGHT

@@ -10,7 +10,6 @@ from torch.fx import traceback as fx_traceback
 
 from opferry.compat import decomposing
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
-from opferry.compat.shapes import expression
 from opferry.compat.tracing import symbolic_sizes
 from opferry.compat.translation import stock_registry
 from opferry.exporter import registry
@@ -19,7 +18,7 @@ from opferry.exporter.convert.complex_values import has_complex, is_complex_call
 from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
-from opferry.exporter.program.assumptions import EXPORTED_FOR, Assumptions, assumptions_of
+from opferry.exporter.program.assumptions import USUAL_PATH, Assumptions, assumptions_of
 from opferry.exporter.program.size_questions import retracing
 from opferry.exporter.program.structure import structure
 from opferry.exporter.registry import Rule, Unsupported, rules_for
@@ -70,7 +69,7 @@ class _Decomposer:
             question, is_true = self.assumptions.unenforced.pop()
             condition = question if is_true else torch.sym_not(question)
             called = origin.tagged(fx_traceback.get_current_meta()) or origin.Origin()
-            message = f"opferry: {called.source} {EXPORTED_FOR} {expression(condition)}"
+            message = f"opferry: {called.source} {USUAL_PATH}"
             wait = functools.partial(markers.checked, condition=condition, message=message)
             result = pytree.tree_map_only(torch.Tensor, wait, result)
         return result

@@ -16,6 +16,8 @@ from opferry.exporter.program.regions import Region
 
 #: In the message of a node that fails for sizes which a warning has ruled out.
 EXPORTED_FOR = "was exported for sizes where"
+#: The same for an operator's question, whose formula would mean nothing to the reader.
+USUAL_PATH = f"{EXPORTED_FOR} its operator takes the usual path, as for an axis that is not empty"
 #: In the order in which one replaces another:
 #:
 #: - ``need``: an operator of PyTorch's rejects other sizes, so they have no right answer.

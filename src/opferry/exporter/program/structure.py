@@ -107,7 +107,7 @@ class _Cutter:
                 node.args = tuple(self._seen_from(each, user, node) for each, user in pairs)
             needed = {*node.all_input_nodes, self.last_of.get(node, node)} - live
             live |= needed
-            pending += needed
+            pending += sorted(needed)  # So that each export gives the same file.
         return live
 
     def _seen_from(self, argument: Any, region: Any, user: Node) -> Any:

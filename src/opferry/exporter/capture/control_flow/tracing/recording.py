@@ -20,7 +20,7 @@ from opferry.exporter.capture.control_flow.values import Condition, Number, nega
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
-from opferry.exporter.program.assumptions import EXPORTED_FOR, Assumptions
+from opferry.exporter.program.assumptions import USUAL_PATH, Assumptions
 from opferry.exporter.program.regions import Region
 from opferry.exporter.program.solving import holds
 from opferry.exporter.state.holders import Content, holders_of, is_same, read
@@ -216,7 +216,7 @@ class Recording:
             if proxies.is_traceable(self.tracer, condition):
                 condition = proxies.traced_again(self.tracer, condition)
                 wanted = condition if is_true else negation(condition)
-                self.require(wanted, f"{sources.here()} {EXPORTED_FOR} {shapes.expression(wanted)}")
+                self.require(wanted, f"{sources.here()} {USUAL_PATH}")
 
     def give_up(self, site: Site, reason: str, fix: str) -> NoReturn:
         """A branch on sizes can still take the example's side, and the file enforce that."""
