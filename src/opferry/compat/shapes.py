@@ -95,7 +95,7 @@ def answered_by(answers: Answers) -> Iterator[None]:
 
     def clamped(size: Any, index: Any) -> Any:
         """With ``None``, the slice's size gets a new symbol, and formulas stop growing."""
-        bound = clamp(size, index)
+        bound: Any = clamp(size, index)
         is_new = isinstance(bound, torch.SymInt) and bound is not size and bound is not index
         return None if is_new and bound.node._hint is None and is_long(bound.node.expr) else bound
 

@@ -24,7 +24,7 @@ class CollectInScanOutputs(NodePass):
 
     def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
         body: ir.Graph = attribute(node, "body")
-        lasting = {size for each in model.graph.inputs for size in each.shape or ()}
+        lasting: set[object] = {size for each in model.graph.inputs for size in each.shape or ()}
         for place in reversed(range(len(node.inputs) - 2)):
             carried, left = body.inputs[2 + place], body.outputs[1 + place]
             step = made_by(left, *self.steps)

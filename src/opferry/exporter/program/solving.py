@@ -42,10 +42,14 @@ def grows(formula: Formula) -> bool:
     """Whether the size never gets smaller when an input's size gets larger."""
     kind, parts = type(formula).__name__, formula.args
     if kind == "Mul":
-        return all(grows(each) and (each.is_Symbol or each.is_nonnegative) for each in parts)
+        return all(grows(each) and (each.is_nonnegative or _least(each) >= 0) for each in parts)
     if kind == "FloorDiv":
         return grows(parts[0]) and bool(parts[1].is_Integer and parts[1] > 0)
     return formula.is_Atom or (kind in ("Add", "Min", "Max") and all(map(grows, parts)))
+
+
+def _least(growing: Formula) -> Any:
+    return value_at(growing, dict.fromkeys(symbols_of(growing), 0))
 
 
 def _candidates(condition: Formula, symbol: Formula, sizes: Sizes) -> Iterator[Any]:

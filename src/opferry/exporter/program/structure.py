@@ -124,14 +124,15 @@ class _Cutter:
                 return self._size(shapes.expression(node.meta["val"]), region, user)
             if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
                 return copy
-            call: tuple[Any, ...]
+            call: tuple[Any, Any, Any]
             if node.target is markers.join and _is_like(node, *node.args[2:4]):
                 args = self._seen_from(node.args[1:4], region, user)
                 call = _aten.where.self, (self._flag(args[0], region, user), *args[1:]), {}
             elif node.target in (markers.join, markers.last, markers.carry):
                 raise RuntimeError(f"The value {node.name} is used outside of its branch or loop.")
             else:
-                call = node.target, *self._seen_from((node.args, node.kwargs), region, user)
+                args, kwargs = self._seen_from((node.args, node.kwargs), region, user)
+                call = node.target, args, kwargs
             copy = self.copies[node, region] = self._add(*call, region, user)
             copy.meta = dict(node.meta)
             return copy

@@ -69,7 +69,8 @@ def layout_of(items: Sequence[Value], is_fixed: Callable[[Number], bool]) -> Lay
     ]
     if len(differing) > 1:
         return None
-    return Layout._make((*kinds.pop(), shapes[0], differing[0] if differing else None))
+    dtype, number, inner = kinds.pop()
+    return Layout(dtype, number, inner, shapes[0], differing[0] if differing else None)
 
 
 def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
