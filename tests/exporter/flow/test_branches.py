@@ -296,7 +296,7 @@ def appends_a_name(x):
 
 
 def advances_an_iterator(x):
-    numbers = iter([1.0, 2.0])
+    numbers = iter({1.0, 2.0})
     if x.sum() > 0:
         next(numbers)
     return x * next(numbers)
@@ -320,7 +320,7 @@ def writes_to_one_of_two(x):
     ("model", "words"),
     [
         (appends_a_name, "`names`"),
-        (advances_an_iterator, "list_iterator"),
+        (advances_an_iterator, "set_iterator"),
         (returns_two_ranks, "one type and one rank"),
     ],
 )

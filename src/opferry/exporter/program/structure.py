@@ -124,16 +124,16 @@ class _Cutter:
                 return self._size(shapes.expression(node.meta["val"]), region, user)
             if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
                 return copy
-            call: tuple[Any, Any, Any]
             if node.target is markers.join and _is_like(node, *node.args[2:4]):
-                args = self._seen_from(node.args[1:4], region, user)
-                call = _aten.where.self, (self._flag(args[0], region, user), *args[1:]), {}
+                condition, *sides = self._seen_from(node.args[1:4], region, user)
+                picking = self._flag(condition, region, user), *sides
+                copy = self._add(_aten.where.self, picking, {}, region, user)
             elif node.target in (markers.join, markers.last, markers.carry):
                 raise RuntimeError(f"The value {node.name} is used outside of its branch or loop.")
             else:
                 args, kwargs = self._seen_from((node.args, node.kwargs), region, user)
-                call = node.target, args, kwargs
-            copy = self.copies[node, region] = self._add(*call, region, user)
+                copy = self._add(node.target, args, kwargs, region, user)
+            self.copies[node, region] = copy
             copy.meta = dict(node.meta)
             return copy
 
