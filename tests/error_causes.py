@@ -35,6 +35,21 @@ def scatter_max(x):
     return package.scatter_max(x, INDEX, dim=0)
 
 
+def attend_if_long(x):
+    return F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=x.shape[0] > 1)
+
+
+def function_with_a_closure(x):
+    doubled = x * 2
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * doubled
+
+    return Scaled.apply(x)
+
+
 def captured(function, **options):
     return lambda: torch.export.export(Function(function), (X,), **options)
 
@@ -210,6 +225,19 @@ FAILURES = [
     ),
     (scripted(), "Sequential.forward"),
     (scripted(dynamo=False), "Tried to trace"),
+    (new(attend_if_long, dynamic_shapes=(({0: "n"},),)), "is_causal"),
+    (new(lambda x: x.chunk(2), dynamic_shapes=(({0: "n"},),)), "no attribute 'ndim'"),
+    (old(lambda x: F.avg_pool1d(x[None], 2, padding=[x.shape[0] % 2])), "export a node"),
+    (old(lambda x: x * ((x.shape[0] > 1) & True)), "special case"),
+    (old(function_with_a_closure), "unordered_map"),
+    (
+        runs("(float[n] x) => (float y) <int64[1] a = {0}> {y = Squeeze(x, a)}", x=ROW),
+        "SqueezeBase",
+    ),
+    (
+        runs("(float[n] x) => (float[2] y) <int64[1] s = {2}> {y = Split(x, s)}", x=ROW),
+        "Cannot split",
+    ),
     (new(ctc_loss), "aten._ctc_loss"),
     (old(ctc_loss), "aten::ctc_loss"),
     (new(lambda x: x.sort(stable=True)), "aten.sort"),

@@ -12,8 +12,9 @@ ENTRY_OF = {
     for message in re.findall(r"^- (?:Warning: )?``(.+)``$", text, re.M)
 }
 # The first needs a release of PyTorch that is too old to install beside opferry. The others come
-# from the operators of other packages, so only the zoo's recorded failures show them.
+# from the code of other packages, so only the zoo's recorded failures show them.
 _ELSEWHERE = ("KeyError: 'var'", "torchvision_roi_pool", "grouped_mm_fallback")
+_ELSEWHERE += ("Pending unbacked", "passed to at()")
 CURRENT = [message for message in ENTRY_OF if not any(each in message for each in _ELSEWHERE)]
 WRAPPER = ENTRY_OF["Failed to export the model with torch.export"]
 GENERAL = ENTRY_OF["No ONNX function found for"]

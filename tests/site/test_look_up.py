@@ -99,6 +99,7 @@ def test_every_error_of_a_stock_exporter_in_the_zoo_finds_a_specific_entry(page)
     with open(DOCS / "models_failures.csv", encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["Exporter"] != "opferry"]
     errors = {row["Reason"].strip("`") for row in rows if not row["Verdict"].startswith("wrong")}
+    errors.discard("")  # An export that never ends has no message.
     missed = [error for error in errors if set(entries_for(page, error)[:1]) <= VAGUE]
     assert errors and not missed, "\n".join(missed)
 
