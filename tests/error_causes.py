@@ -201,7 +201,7 @@ FAILURES = [
     (captured(through_numpy), ".numpy()"),
     (captured(opaque), "no fake impl"),
     (captured(scatter_max), "not allocated"),
-    (new(branch), "Could not guard", "Failed to export"),
+    (new(branch), "Could not guard", "Failed to export the"),
     (captured(lambda x: [x for _ in range(x.sum().long().item())]), "Could not extract"),
     (
         captured(lambda x: x.reshape(16), dynamic_shapes=(({0: torch.export.Dim("n")},),)),

@@ -28,6 +28,12 @@ class Model(nn.Module):
         return self.function(*inputs)
 
 
+def pyramid(x):
+    half, quarter = F.avg_pool2d(x, 2), F.avg_pool2d(x, 4)
+    half = half + F.interpolate(quarter, size=half.shape[2:])
+    return x + F.interpolate(half, size=x.shape[2:])
+
+
 def normal(*shapes):
     return lambda n: tuple(torch.randn([n if s == "n" else s for s in shape]) for shape in shapes)
 
@@ -103,6 +109,7 @@ CASES = {
     "any": Case(lambda x: (x > 2).any(0).float(), distinct),
     "adaptive_avg_pool2d": Case(lambda x: F.adaptive_avg_pool2d(x, 3), IMAGE, (20,)),
     "interpolate": Case(lambda x: F.interpolate(x, scale_factor=2.0).flatten(2), IMAGE),
+    "A feature pyramid": Case(pyramid, IMAGE),
     "A scale from a size": Case(lambda x: x * x.shape[1] ** -0.5, ROWS),
     "erfc": Case(torch.erfc, ROWS),
     "index_add": Case(lambda x, i: x.new_zeros(4, 6).index_add(0, i, x), grouped),

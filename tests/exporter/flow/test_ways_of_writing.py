@@ -169,6 +169,10 @@ def a_count_of_sizes_that_are_minus_one(x):
     return x * sizes.index(-1) if sum(int(size == -1) for size in sizes) else x
 
 
+def a_test_of_a_size_and_a_flag(x):
+    return x * 2 if (x.shape[0] > 1) & True else x
+
+
 def a_draw_with_one_outcome(x):
     return x + random.randrange(1) + random.randint(2, 2)
 
@@ -196,6 +200,7 @@ def a_time_limit_that_tracing_would_pass(x):
     "model",
     [
         a_count_of_sizes_that_are_minus_one,
+        a_test_of_a_size_and_a_flag,
         a_draw_with_one_outcome,
         padding_by_parity,
         a_stride_as_a_number,

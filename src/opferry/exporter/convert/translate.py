@@ -114,6 +114,8 @@ class _Site:
             return python_numbers.arithmetic(self.node, args)
         if python_numbers.is_signed_division(self.node):
             return python_numbers.signed_division(args)
+        if self.target in (operator.and_, operator.or_):  # The stock ones take no plain bool.
+            args = [x if isinstance(x, ir.Value) else builder.constant(x) for x in args]
         args = tuple(python_numbers.exact_arguments(self.node, args))
         gap = Gap(self.node, self._is_complex(), self.failure)
         try:

@@ -4,7 +4,14 @@ import onnx_ir as ir
 
 from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
 from opferry.graph.builder import GUARD_KEY
-from opferry.graph.editing import ModelPass, NodePass, nodes_within, subgraphs, typical_size
+from opferry.graph.editing import (
+    ModelPass,
+    NodePass,
+    fixed_array,
+    nodes_within,
+    subgraphs,
+    typical_size,
+)
 
 # ONNX Runtime's converter to float16 breaks a subgraph in which one of these works on floats.
 _KEPT_IN_FLOAT32 = ("CumSum", "TopK", "Min", "Max", "Range")
@@ -61,6 +68,7 @@ def _is_beyond_tract(model: ir.Model) -> bool:
     return any(
         node.domain
         or node.op_type == "Loop"
+        or (node.op_type == "Resize" and any(fixed_array(x) is None for x in node.inputs[3:]))
         or (
             node.op_type == "ScatterElements"
             and node.attributes.get_string("reduction") in ("max", "min")
