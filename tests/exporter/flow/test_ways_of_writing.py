@@ -385,3 +385,41 @@ def test_a_table_that_the_first_call_fills_is_no_state():
         return pick(x, x > 0).repeat(2).reshape(2, -1).T.reshape(-1, 1)
 
     assert outcome(looked_up, ramp(6), ramp(9)) == RIGHT
+
+
+class Resized(nn.Module):
+    """Looks like a cache, but what it read before the renewal reaches its result."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.length, self.renewals, self.grid = use, 1, 0, torch.arange(1)
+
+    def forward(self, x):
+        before = self.length
+        if self.length != x.shape[0]:
+            self.length, self.grid = x.shape[0], torch.arange(x.shape[0])
+            self.renewals += 1
+        return self.use(x.sum(1) + self.grid, before, self.renewals)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, before, renewals: y * (before > 6),
+        lambda y, before, renewals: -y if y.sum() > 100 - before else y,
+        lambda y, before, renewals: y * renewals,
+        lambda y, before, renewals: y * (before != len(y) or before != 2 * len(y) - 5),
+    ],
+)
+def test_what_a_renewal_replaces_or_counts_is_state(use):
+    assert outcome(Resized(use), rows(5), rows(9), rows(12), check=False) == REFUSED
+
+
+def test_a_size_that_is_constant_only_for_small_inputs_is_enforced():
+    def spread(x):
+        n = x.shape[0]
+        count = (n + 1) // 2 + (n + 2) // 3 + (n + 3) // 4
+        return torch.ones(min(count, 5000), 4).view(count, -1)
+
+    assert outcome(spread, ramp(6), ramp(9)) == RIGHT
+    assert outcome(spread, ramp(6), ramp(9230)) == RAISES

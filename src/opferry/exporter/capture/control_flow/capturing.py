@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from opferry.compat import messages, proxies, shapes
+from opferry.compat import proxies, shapes
 from opferry.compat.state import calling_modules_with
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import checks, entries, indexing
 from opferry.exporter.capture.control_flow.operators.python_numbers import acting_as_pythons
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
-from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists
+from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists, reshaping
 from opferry.exporter.capture.control_flow.tracing.constants import constant_value
 from opferry.exporter.capture.control_flow.tracing.finishing import finish
 from opferry.exporter.capture.control_flow.tracing.model_questions import ModelAnswers
@@ -34,6 +33,7 @@ Forward = Callable[..., Sequence[Value]]
 Around = Callable[[Recording, Forward, tuple[Value, ...], dict[str, Value]], Sequence[Value]]
 _READING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "numpy", "__array__"}
 _INDEXING = {"__getitem__", "__setitem__"}
+_RESHAPING = {"torch.Tensor.view", "torch.Tensor.reshape", "torch.reshape"}
 _MEASURING = {"shape", "size", "numel", "nelement", "__len__", "stride"}
 
 
@@ -140,8 +140,9 @@ def traced_call(
         result = lists.call_with_lists(function, args, kwargs)
         if result is NotImplemented and method in _INDEXING:
             result = indexing.call_with_index(function, *args)
-        if result is NotImplemented:
-            result = _view(recording, run, args) if method == "view" else run()
+        if result is NotImplemented and name in _RESHAPING and args and not kwargs:
+            result = reshaping.call(recording, function, *args)
+        result = run() if result is NotImplemented else result
         recording.enforce_answers()
         if method in _MEASURING:
             recording.assumptions.read_sizes |= shapes.symbols_in(args[:1])
@@ -157,18 +158,6 @@ def traced_call(
         raise
     finally:
         recording.operator = outer
-
-
-def _view(recording: Recording, run: Callable[[], Value], args: Sequence[Value]) -> Value:
-    """Tracing may be unable to tell that the strides allow a view. In the file, all do."""
-    try:
-        return run()
-    except (ValueError, RuntimeError) as error:
-        if not messages.says(error, messages.NO_VIEW) or not shapes.symbols_in(args[:1]):
-            raise
-    copy = args[0].clone(memory_format=torch.contiguous_format).view(*args[1:])
-    recording.note_copy(copy, args[:1], sources.here())
-    return copy
 
 
 def sides_taken(run: Callable[[], object]) -> set[tuple[Site, bool]]:

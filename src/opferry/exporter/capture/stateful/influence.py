@@ -28,6 +28,12 @@ _TAKING_LENGTHS = {"arange", "slice", "narrow", "eye"}
 _COPYING = {"clone", "detach", "alias", "contiguous"}
 
 
+class _Stale(NamedTuple):
+    """Labels what an earlier call left under the name, until a branch has renewed it."""
+
+    name: str
+
+
 class Call(NamedTuple):
     """One traced call of the model."""
 
@@ -70,14 +76,14 @@ class Influence(Dependence):
             node: {CHANCE} for node in nodes if draws_at_random(node) and node < self.last.start
         }
         sources |= {node: {name} for call in calls for node, name in call.unknowns.items()}
+        sources |= {node: {name, _Stale(name)} for node, name in self.last.unknowns.items()}
         self.writes: dict[Node, list[Node]] = defaultdict(list)
         for node in (each for each in nodes if each > self.last.start):
             for target in written_by(node.target, node.args, node.kwargs):
                 self.writes[owner_of(target)].append(node)
         #: For each cache that a branch on sizes renews: whether any other size does that.
         self.renewed: dict[str, bool] = {}
-        #: The caches that have the present sizes' values by now, whatever earlier calls left.
-        self.fresh: Labels = set()
+        #: What a branch on sizes reads, without renewing anything.
         self.deciding: Labels = set()
         super().__init__(recording, sources)
 
@@ -88,6 +94,8 @@ class Influence(Dependence):
         labels, owner = self.labels_of(argument), owner_of(argument)
         if reader.target is markers.join and argument is reader.args[1]:
             return self._decided_by(labels, reader)
+        if reader.target is markers.join and self._is_made_fresh(reader):
+            labels = labels - _stale(labels)
         is_number = getattr(argument.meta.get("val"), "ndim", 0) == 0
         is_length = short_name(reader.target) in _TAKING_LENGTHS or argument not in reader.args
         if is_number and not is_length and getattr(reader.meta.get("val"), "ndim", 0):
@@ -97,19 +105,36 @@ class Influence(Dependence):
             return labels | ({self.last.memories[owner]} if is_old else set())
         return labels
 
+    def _parts(self, join: Node) -> list[Labels]:
+        """The labels of its condition and of its two sides."""
+        return [self.labels_of(x) if isinstance(x, Node) else set() for x in join.args[1:4]]
+
+    def _renews(self, join: Node) -> bool:
+        """Whether the branch only picks between a cache and a new one, by the sizes."""
+        asked, then, otherwise = self._parts(join)
+        sides = then | otherwise
+        return bool(_names(asked) and _sizes(asked) and _names(sides)) and DATA not in asked | sides
+
+    def _renews_for_any_size(self, join: Node) -> bool:
+        question = shapes.expression(join.args[1].meta["val"])  # type: ignore[union-attr]
+        is_order = question.atoms(sympy.Gt, sympy.Ge, sympy.Lt, sympy.Le)
+        return not is_order and bool(_sizes(question.free_symbols & self._parts(join)[0]))
+
+    def _is_made_fresh(self, join: Node) -> bool:
+        """Only a table may be made from the old one. A flag tells whether there was a renewal."""
+        is_flag = join.meta["val"].dtype == torch.bool and not join.meta["val"].dim()
+        if is_flag or not self._renews(join):
+            return False
+        return not all(map(_stale, self._parts(join)[1:])) or not self._renews_for_any_size(join)
+
     def _decided_by(self, labels: Labels, join: Node) -> Labels:
-        """A branch that only picks between a cache and a new one does not hand on its condition."""
-        names, sides = _names(labels), set().union(*map(self.labels_of, join.args[2:4]))  # type: ignore[arg-type]
-        if names and _sizes(labels) and DATA not in labels | sides and _names(sides):
-            question = shapes.expression(join.args[1].meta["val"])  # type: ignore[union-attr]
-            is_any = not question.atoms(sympy.Gt, sympy.Ge, sympy.Lt, sympy.Le) and bool(
-                _sizes(question.free_symbols & labels)
-            )
-            self.renewed |= dict.fromkeys(names | _names(sides), is_any)
-            self.fresh |= _names(sides) - names if is_any and join > self.last.start else set()
-            return labels - names
-        self.deciding |= set() if DATA in labels else names - self.fresh
-        return labels
+        """A branch that renews a cache does not hand on its condition."""
+        if not self._renews(join):
+            self.deciding |= set() if DATA in labels else _names(labels)
+            return labels
+        names = _names(set().union(*self._parts(join)))
+        self.renewed |= dict.fromkeys(names, self._renews_for_any_size(join))
+        return labels - _names(labels) - (_stale(labels) if self._is_made_fresh(join) else set())
 
     def _is_overwritten(self, view: Node, reader: Node) -> bool:
         """Whether this call has replaced all of the view that an earlier call may have changed."""
@@ -144,10 +169,10 @@ class Influence(Dependence):
     def _is_size_cache(self, name: str) -> bool:
         """It is renewed for any other size, or else it is a table that only gets longer."""
         labels, node = self._left(name), self.calls[0].left.get(name)
-        if name not in self.renewed or name in self.deciding or DATA in labels:
+        if name not in self.renewed or DATA in labels:
             return False
         is_table = bool(node and node.meta["val"].dim()) and SIZE_AS_VALUE not in labels
-        return self.renewed[name] or is_table
+        return self.renewed[name] or (is_table and name not in self.deciding)
 
     def verdict(self, changed: list[str]) -> Verdict:
         """``changed`` names all that some call has given another value."""
@@ -158,9 +183,10 @@ class Influence(Dependence):
             names |= more
         in_place = list(self.last.memories.values())
         settled = {n for n in in_place if n not in self.moving and not self.varies_with_inputs(n)}
-        caches = set(filter(self._is_size_cache, names - settled))
+        stale = {each.name for each in labels if isinstance(each, _Stale)}
+        caches = set(filter(self._is_size_cache, names - settled - stale))
         ordered = list(dict.fromkeys((*changed, *in_place)))
-        state = [name for name in ordered if name in names - settled - caches]
+        state = [name for name in ordered if name in (names | stale) - settled - caches]
         set_once = [
             name for name in ordered if name not in self.last.left and name not in names - settled
         ]
@@ -226,3 +252,7 @@ def _names(labels: Labels) -> set[str]:
 
 def _sizes(labels: Labels) -> Labels:
     return {each for each in labels if isinstance(each, sympy.Symbol)}
+
+
+def _stale(labels: Labels) -> Labels:
+    return {each for each in labels if isinstance(each, _Stale)}

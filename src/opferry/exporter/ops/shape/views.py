@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opferry.compat.operators import assume
-from opferry.compat.shapes import expression, is_long
 from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.ops.flow import only_if
-from opferry.exporter.program.solving import usual_value
 from opferry.exporter.registry import aten, capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, dims, op
 
@@ -56,29 +53,6 @@ def as_strided_scatter(
         return NotImplemented  # The strides refer to a storage that ONNX does not have.
     cells = _cells(size, stride, offset or 0)
     return x.flatten().scatter(0, cells.flatten(), src.flatten().to(x.dtype)).view(x.shape)
-
-
-@capture_patch(Tensor.view)
-def _view(x: Tensor, *shape: Any, **named: Any) -> Any:
-    return _with_plain_size(aten.view.default, x, shape)
-
-
-@capture_patch(torch.reshape, Tensor.reshape)
-def _reshape(input: Tensor, *shape: Any, **named: Any) -> Any:
-    return _with_plain_size(aten.reshape.default, input, shape)
-
-
-def _with_plain_size(operator: Any, x: Tensor, shape: Sequence[Any]) -> Any:
-    """A long formula for ``-1`` is often a constant. If that guess is wrong, ``Reshape`` fails."""
-    sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
-    given = [n for n in sizes if isinstance(n, torch.SymInt) or (type(n) is int and n > 0)]
-    is_open = [n for n in sizes if type(n) is int and n < 0] == [-1]
-    if not is_open or len(given) != len(sizes) - 1:
-        return NotImplemented
-    formula = sympy.Mul(*map(expression, x.shape)) / sympy.Mul(*map(expression, given))
-    if not is_long(formula) or not (size := usual_value(formula)):
-        return NotImplemented
-    return operator(x, [size if type(n) is int and n < 0 else n for n in sizes])
 
 
 @capture_patch(torch.narrow, Tensor.narrow)
