@@ -137,7 +137,10 @@ class ZooTable(SphinxDirective):
             if model.name in TUTORIALS:
                 what += f" See also {_tutorial(model, 'the tutorial')}."
             link = f":ref:`{model.title} <{model.label}>`"
-            table.append([link, row["Package"], row["Task"], what, *map(row.get, EXPORTERS)])
+            package = row["Package"]
+            if len(package) > len("torch_geometric"):  # A browser breaks a line only at a hyphen.
+                package = package.replace("_", "-")
+            table.append([link, package, row["Task"], what, *map(row.get, EXPORTERS)])
         lines = "".join("   * - " + "\n     - ".join(cells) + "\n" for cells in table)
         options = "   :class: look-up\n   :header-rows: 1\n"
         return self.parse_text_to_nodes(f".. list-table::\n{options}\n{lines}")
