@@ -1,15 +1,13 @@
 """What branches cost an export: layers that each branch on a value, beside the same without."""
 
-import csv
 import warnings
-from pathlib import Path
 
 import torch
+from timing import write_table
 
 import opferry
 from opferry.gallery import time_calls
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_branching.csv"
 WIDTH = 16
 
 
@@ -31,7 +29,7 @@ class Branching(Plain):
         return x - y
 
 
-def ratio(depth):
+def speed(depth):
     example, other = torch.randn(4, WIDTH), torch.randn(7, WIDTH)
     exports = {}
     for layer in (Plain, Branching):
@@ -41,17 +39,14 @@ def ratio(depth):
         )
         torch.testing.assert_close(exports[layer]()(other)[0], model(other), rtol=1e-4, atol=1e-4)
     seconds = time_calls(exports, seconds=0)
-    return seconds[Branching] / seconds[Plain]
+    return seconds[Plain] / seconds[Branching]
 
 
 def main():
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    rows = [["Layers", "Export time with branches, divided by the time without"]]
-    rows += [[depth, f"{ratio(depth):.2f}"] for depth in (6, 24)]
-    with TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-    print(TABLE.read_text())
+    rows = [[depth, f"{speed(depth):.2f}", target] for depth, target in ((6, ""), (24, 0.33))]
+    write_table("branching", [["Layers", "Speed", "Target"], *rows])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What opferry's export and its check cost beside torch.onnx.export, on pretrained models."""
 
 import argparse
-import csv
 import logging
 import resource
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
+from timing import write_table
 
 import opferry
 from opferry.gallery import time_calls
@@ -19,12 +19,11 @@ from opferry.gallery import time_calls
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from pretrained import LOADERS, PLANTED, load
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_export.csv"
 TARGETS = {
-    "Export time with check=False, to stock": 1.2,
-    "Run time of the result, to stock": 1.05,
-    "Export time with the check, to without": 1.5,
-    "Peak memory while locating, to stock": 3,
+    "Speed of the export with check=False, beside stock": 1 / 1.2,
+    "Speed of the file, beside the stock file": 1 / 1.05,
+    "Speed of the export with the check, beside that without": 1 / 1.5,
+    "Peak memory of a stock export, beside that of locating a fault": 1 / 3,
 }
 
 
@@ -74,22 +73,20 @@ def main():
     if peak:
         return print_own_peak(*peak)
     # First, since a child process starts from the peak of its parent.
-    memory = {name: peak_memory(name, "locate") / peak_memory(name, "plain") for name in LOADERS}
-    rows = [["Ratio", "Target, at most"], *map(list, TARGETS.items())]
+    memory = {name: peak_memory(name, "plain") / peak_memory(name, "locate") for name in LOADERS}
+    rows = [["Ratio", "Target"], *([name, f"{target:.2f}"] for name, target in TARGETS.items())]
     for name in LOADERS:
         export, run = measure_times(name)
         ratios = [
-            export["unchecked"] / export["stock"],
-            run["unchecked"] / run["stock"],
-            export["checked"] / export["unchecked"],
+            export["stock"] / export["unchecked"],
+            run["stock"] / run["unchecked"],
+            export["unchecked"] / export["checked"],
             memory[name],
         ]
         cells = [name.rpartition("/")[2], *(f"{ratio:.2f}" for ratio in ratios)]
         for row, cell in zip(rows, cells, strict=True):
             row.append(cell)
-    with TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-    print(TABLE.read_text())
+    write_table("export", rows)
 
 
 if __name__ == "__main__":

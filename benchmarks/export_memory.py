@@ -1,6 +1,5 @@
 """How far one export raises a process's peak memory, in copies of the model's weights."""
 
-import csv
 import resource
 import subprocess
 import sys
@@ -8,11 +7,11 @@ import tempfile
 from pathlib import Path
 
 import torch
+from timing import write_table
 from torch import nn
 
 import opferry
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_export_memory.csv"
 # Each has 403 MB of weights. The exporters transpose those of the second, and fuse the third's.
 MODELS = {
     "Linear layers on rows": (lambda: [nn.Linear(2048, 2048), nn.ReLU()], (2, 2048)),
@@ -54,6 +53,4 @@ if __name__ == "__main__":
         print(f"{copies(*sys.argv[1:]):.2f}")
     else:
         rows = [[name, *(in_own_process(name, each) for each in EXPORTS)] for name in MODELS]
-        with TABLE.open("w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([["Model", *EXPORTS], *rows])
-        print(TABLE.read_text())
+        write_table("export_memory", [["Model", *EXPORTS], *rows])

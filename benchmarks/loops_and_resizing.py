@@ -1,19 +1,17 @@
 """How much faster standard files run than a peer, for loops that collect rows and for resizing."""
 
-import csv
 import logging
 import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
-from run_cost import Model, runner, time_ratios
+from run_cost import Model, runner
+from timing import speeds, write_table
 from torch import nn
 from torch.nn import functional
 
 import opferry
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_loops_and_resizing.csv"
 EAGER, STOCK = "eager PyTorch", "the stock export"
 
 
@@ -62,9 +60,10 @@ def speed(model, x, axes, peer):
     sizes = {"dynamic_shapes": (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),), "verbose": False}
     ours = runner(opferry.export(model, (x,), check=False, **sizes), x)
     np.testing.assert_allclose(ours(), model(x), rtol=1e-4, atol=1e-4)
-    if peer == EAGER:
-        return time_ratios(ours, lambda: model(x), seconds=2)[1]
-    return time_ratios(ours, runner(torch.onnx.export(model, (x,), **sizes), x), seconds=2)[1]
+    theirs = (
+        (lambda: model(x)) if peer == EAGER else runner(torch.onnx.export(model, (x,), **sizes), x)
+    )
+    return speeds(theirs, ours, seconds=2)[1]
 
 
 def main():
@@ -76,9 +75,7 @@ def main():
     with torch.no_grad():
         for name, model, x, axes, peer, target in cases():
             rows.append((name, peer, f"{speed(model.eval(), x, axes, peer):.2f}", target))
-    with TABLE.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-    print(TABLE.read_text("utf-8"))
+    write_table("loops_and_resizing", rows)
 
 
 if __name__ == "__main__":

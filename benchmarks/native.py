@@ -262,7 +262,7 @@ def main():
     for name in chosen or sections:
         sections[name]()
     if not sys.argv[1:]:
-        write_tables(Path(__file__).parents[1] / "docs")
+        write_tables()
 
 
 if __name__ == "__main__":

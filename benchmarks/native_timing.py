@@ -1,6 +1,5 @@
 """For native.py: time sessions against their peers, and keep the rows of its tables."""
 
-import csv
 import math
 import subprocess
 import sys
@@ -13,12 +12,13 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
+from timing import write_table
 
 import opferry
 
 TABLES = {
-    "speed": [("Work", "Peer", "Ours, ms", "Peer, ms", "Ratio", "Target", "Met")],
-    "scaling": [("Work", "Time grows", "A copy's time grows", "Memory, MiB", "At ten times, MiB")],
+    "speed": [("Work", "Peer", "Ours, ms", "Peer, ms", "Speed", "Target", "Met")],
+    "scaling": [("Work", "Speed", "A copy's speed", "Memory, MiB", "At ten times, MiB")],
     "rewrites": [("Nodes", "Small input", "Large input")],
     "machine": [],
 }
@@ -29,10 +29,9 @@ def record(table, *row):
     print(f"{row[0]:38} {row[1]:24}", *(f"{cell:>9}" for cell in row[2:]), flush=True)
 
 
-def write_tables(folder):
+def write_tables():
     for name, rows in TABLES.items():
-        with open(folder / f"benchmark_native_{name}.csv", "w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(rows)
+        write_table(f"native_{name}", rows)
 
 
 def best_times(*calls, rounds=9, clock=time.thread_time):
@@ -111,4 +110,5 @@ def scaling(work, model, small, large):
     copies = [partial(np.copyto, array.copy(), array) for array in biggest]
     times = best_times(runner(model, small), runner(model, large), *copies)
     memory = [f"{working_memory(model, arrays) / 2**20:.1f}" for arrays in (small, large)]
-    record("scaling", work, f"{times[1] / times[0]:.1f}", f"{times[3] / times[2]:.1f}", *memory)
+    kept = (f"{10 * small / large:.2f}" for small, large in (times[:2], times[2:]))
+    record("scaling", work, *kept, *memory)

@@ -1,24 +1,19 @@
 """What a Python kernel costs inside ONNX Runtime, beside onnxruntime-extensions' PyOp.
 
-``python benchmarks/python_kernels.py`` rewrites the table in the docs. The PyOp rows appear where
-that package is installed.
+``python benchmarks/python_kernels.py`` rewrites the table in the docs.
 """
-
-import csv
-import importlib.util
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import onnxruntime_extensions as extensions
+from timing import write_table
 
 import opferry
 from opferry.gallery import time_calls
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_python_kernels.csv"
 CHAIN = 100
 DOMAIN = "ai.onnx.contrib"  # PyOp accepts no other.
-HAS_PYOP = importlib.util.find_spec("onnxruntime_extensions") is not None
 
 
 def chain(length):
@@ -56,52 +51,40 @@ def checked_call(session, x):
     return lambda: session.run(None, {"v0": x})
 
 
+def row(work, peer, ours, theirs, target=""):
+    return work, peer, f"{1e6 * ours:.4g}", f"{1e6 * theirs:.4g}", f"{theirs / ours:.2f}", target
+
+
 def small_rows():
-    runtimes = {"opferry": ours} | ({"PyOp": pyop} if HAS_PYOP else {})
     small = np.arange(4, dtype=np.float32)
     calls = {
-        (name, length): checked_call(make(length), small)
-        for name, make in runtimes.items()
+        (make, length): checked_call(make(length), small)
+        for make in (ours, pyop)
         for length in (1, 1 + CHAIN)
     }
     times = time_calls(calls, seconds=2)
-    node = {name: (times[name, 1 + CHAIN] - times[name, 1]) / CHAIN for name in runtimes}
-    run = {name: times[name, 1] for name in runtimes}
-    for case, seconds, target in (
-        ("Each node", node, "at most 0.5"),
-        ("A run of one node", run, ""),
-    ):
-        for name in runtimes:
-            ratio = f"{seconds[name] / seconds['PyOp']:.2f} x PyOp" if HAS_PYOP else ""
-            time = f"{1e6 * seconds[name]:.2f} µs"
-            yield f"{case}, 4 floats", name, time, ratio, target if name == "opferry" else ""
+    each_node = ((times[make, 1 + CHAIN] - times[make, 1]) / CHAIN for make in (ours, pyop))
+    yield row("Each node, 4 floats", "PyOp", *each_node, 2)
+    yield row("A run of one node, 4 floats", "PyOp", times[ours, 1], times[pyop, 1])
 
 
 def large_rows():
     large = np.random.default_rng(0).random(4 << 20, np.float32)
-    calls = {"one copy": large.copy, "opferry": checked_call(ours(1), large)}
-    calls["opferry, two nodes"] = checked_call(ours(2), large)
+    calls = {"copy": large.copy} | {length: checked_call(ours(length), large) for length in (1, 2)}
     times = time_calls(calls, seconds=2)
-    if HAS_PYOP:  # Apart, or it would leave the others three rounds.
-        times |= time_calls({"PyOp": checked_call(pyop(1), large)})
-    for name, seconds in times.items():
-        ratio = f"{seconds / times['one copy']:.2f} x one copy"
-        target = "at most 2" if name == "opferry" else ""
-        yield "A run, 16 MB", name, f"{1e3 * seconds:.2f} ms", ratio, target
+    # Apart, or it would leave the others three rounds.
+    times |= time_calls({"PyOp": checked_call(pyop(1), large)})
+    yield row("A run of one node, 16 MB", "PyOp", times[1], times["PyOp"])
+    yield row("A run of one node, 16 MB", "one copy", times[1], times["copy"], 0.5)
+    yield row("A run of two nodes, 16 MB", "one copy", times[2], times["copy"])
 
 
 def main():
-    rows = [("Case", "Kernel", "Time", "Ratio", "Target"), *small_rows(), *large_rows()]
-    for row in rows:
-        print("{:30}{:20}{:>10}{:>20}  {}".format(*row))
-    with TABLE.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    floats = [extensions.PyCustomOpDef.dt_float]
+    extensions.onnx_op(op_type="Same", inputs=floats, outputs=floats)(lambda x: x)
+    heading = "Work", "Peer", "Ours, µs", "Peer, µs", "Speed", "Target"
+    write_table("python_kernels", [heading, *small_rows(), *large_rows()])
 
 
 if __name__ == "__main__":
-    if HAS_PYOP:
-        import onnxruntime_extensions as extensions
-
-        floats = [extensions.PyCustomOpDef.dt_float]
-        extensions.onnx_op(op_type="Same", inputs=floats, outputs=floats)(lambda x: x)
     main()

@@ -1,25 +1,21 @@
-"""How long our file takes in ONNX Runtime, divided by the time of the stock exporter's file.
+"""How fast our file runs in ONNX Runtime: the time of the stock exporter's file, divided by ours.
 
 It needs torchvision: ``benchmarks/zoo/python benchmarks/run_cost.py``.
 """
 
 import argparse
-import csv
 import logging
-import statistics
-import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
+from timing import speeds, write_table
 from torch import nn
 
 import opferry
 
-TABLE = Path(__file__).parents[1] / "docs" / "benchmark_run_cost.csv"
-WHOLE, SMALL, SINGLE = 1.05, 1.15, 2
+WHOLE, SMALL, SINGLE = 1 / 1.05, 1 / 1.15, 1 / 2
 
 
 class Model(nn.Module):
@@ -112,20 +108,6 @@ def runner(program, x):
     return lambda: session.run(None, feeds)[0]
 
 
-def time_ratios(peer, *rivals, seconds):
-    """The calls take turns. The median over the rounds leaves out those that were disturbed."""
-    rounds, end = [], time.thread_time() + seconds
-    while time.thread_time() < end or len(rounds) < 7:
-        rounds.append([])
-        for call in (peer, *rivals):
-            call()  # It finds the caches as a second call of its own would.
-            start = time.thread_time()
-            call()
-            rounds[-1].append(time.thread_time() - start)
-    ratios = (statistics.median(r[i] / r[0] for r in rounds) for i in range(1, len(rivals) + 1))
-    return statistics.median(r[0] for r in rounds), *ratios
-
-
 def measure(name, seconds):
     build, shape, axes, target = CASES[name]
     torch.manual_seed(0)
@@ -140,10 +122,10 @@ def measure(name, seconds):
         close = np.isclose(call(), expected, rtol=1e-3, atol=1e-3 * np.abs(expected).mean())
         # Rounding may turn an argmax over nearly equal scores.
         assert close.mean() > (0.999 if expected.dtype == np.int64 else 0.99999), name
-    stock, ours, inexact = time_ratios(*calls, seconds=seconds)
+    stock, ours, inexact = speeds(*calls, seconds=seconds)
     described = " × ".join(f"{n}*" if axis in axes else str(n) for axis, n in enumerate(shape))
     figures = f"{1e3 * stock:.3g}", f"{ours:.2f}", f"{inexact:.2f}"
-    return name, described, *figures, target, "yes" if ours <= target else "NO"
+    return name, described, *figures, f"{target:.2f}", "yes" if ours >= target else "NO"
 
 
 def main():
@@ -153,13 +135,12 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()
-    rows = [("Model", "Input", "Stock, ms", "Ours", "With exact=False", "Target", "Met")]
+    rows = [("Model", "Input", "Stock, ms", "Speed", "With exact=False", "Target", "Met")]
     for name in arguments.only or CASES:
         rows.append(measure(name, arguments.seconds))
         print(f"{name:40}", *(f"{cell:>7}" for cell in rows[-1][2:]), flush=True)
     if not arguments.only:
-        with open(TABLE, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerows(rows)
+        write_table("run_cost", rows)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import onnxruntime
 import onnxscript
 import pytest
 import torch
-from onnx_ir import passes
 
 from opferry.compat import messages
 
@@ -186,7 +185,10 @@ def test_every_private_name_is_still_there(module):
     ("module", "name"),
     [
         ("compat.tracing", "torch.export.dynamic_shapes._combine_args"),  # It is imported,
-        ("compat.programs", "torch.onnx._internal.exporter._onnx_program._to_ort_value"),  # read,
+        (
+            "compat.translation",
+            "torch.onnx._internal.exporter._onnx_program._to_ort_value",
+        ),  # read,
         ("compat.optimizer", "onnxscript.rewriter._DEFAULT_REWRITE_RULES"),  # or only patched.
     ],
 )
@@ -219,9 +221,9 @@ def test_a_second_rule_for_an_overload_is_an_error(kind, target):
         getattr(registry, kind)(target)(lambda *args: None)
 
 
-def test_every_pass_is_an_onnx_ir_pass_that_states_its_rule():
+def test_every_pass_states_its_rule():
     from opferry.exporter.passes.order import passes_for
     from opferry.exporter.request.options import read_request
 
     request = read_request(torch.nn.ReLU(), (torch.ones(1),), native=True)
-    assert all(isinstance(each, passes.PassBase) and each.__doc__ for each in passes_for(request))
+    assert all(getattr(each, "func", each).__doc__ for each in passes_for(request))

@@ -69,11 +69,15 @@ def judge(entry, mode, verbose=False):
     return Verdict("right")
 
 
-def runner(path, module):
-    """Runs the file with no plugin. What a call gives as ``next_state`` goes into the next one."""
+def session_of(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(path, options)
+    return onnxruntime.InferenceSession(path, options)
+
+
+def runner(path, module):
+    """Runs the file with no plugin. What a call gives as ``next_state`` goes into the next one."""
+    session = session_of(path)
     wanted = [
         each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())
     ]

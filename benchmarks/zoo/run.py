@@ -35,19 +35,19 @@ PACKAGES = """opferry torch onnxscript onnxruntime transformers diffusers timm t
     torchaudio torch_geometric kornia nflows"""
 
 
-def sweep(jobs, options):
-    """Yields each job with its verdict. No process runs two, so that no export affects another."""
+def sweep(function, jobs, options):
+    """Yields each job with its result. No process runs two, so that no export affects another."""
 
-    def verdict_of(name, mode):
+    def quietly(*job):
         if not options.verbose:  # PyTorch prints whole graphs when it fails, some from C++.
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        return judge(catalogue.ENTRIES[name], mode, options.verbose)
+        return function(*job)
 
     waiting, running = collections.deque(jobs), {}
     while waiting or running:
         while waiting and len(running) < options.jobs:
-            worker = Worker(verdict_of, options.timeout)
+            worker = Worker(quietly, options.timeout)
             running[worker] = waiting.popleft()
             worker.start(*running[worker])
         multiprocessing.connection.wait([worker.pipe for worker in running], timeout=1)
@@ -154,7 +154,11 @@ def main():
     gc.freeze()
     published, verdicts = read_verdicts(options.output), {}
     jobs = [(name, mode) for name in options.names for mode in options.modes]
-    for job, verdict in sweep(jobs, options):
+
+    def verdict_of(name, mode):
+        return judge(catalogue.ENTRIES[name], mode, options.verbose)
+
+    for job, verdict in sweep(verdict_of, jobs, options):
         verdicts[job] = verdict
         print(f"{job[0]:<27}{job[1]:<13}{verdict} {verdict.detail}", flush=True)
         if options.update:

@@ -9,7 +9,7 @@ with open("../benchmark_native_speed.csv", encoding="utf-8") as file:
 
 strongest = {}
 for row in rows:
-    rival = (float(row["Ratio"]), row["Peer"])
+    rival = (float(row["Speed"]), row["Peer"])
     strongest[row["Work"]] = min(rival, strongest.get(row["Work"], rival))
 ratios = [ratio for ratio, _ in strongest.values()]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opferry.exporter.registry import capture_patch, decomposition, translation
 from opferry.graph.builder import Traced, constant, loop, op, trace
-from opferry.graph.editing import NodePass, replace
+from opferry.graph.editing import node_pass, replace
 
 aten = torch.ops.aten
 
@@ -41,13 +41,10 @@ def hermite_polynomial_he(x: Traced, n: Any) -> Any:
     return loop(n, step, zeros, zeros + 1)[1]
 
 
-class MultiplySquares(NodePass):
+@node_pass("Pow")
+def multiply_squares(node: ir.Node) -> None:
     """A ``Pow`` with the constant exponent 2 is a product."""
-
-    op_types = ("Pow",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        base, exponent = node.inputs
-        known = ir.convenience.get_const_tensor(exponent)
-        if known is not None and known.numpy().tolist() == 2:
-            replace(node, lambda: trace(base) * trace(base))
+    base, exponent = node.inputs
+    known = ir.convenience.get_const_tensor(exponent)
+    if known is not None and known.numpy().tolist() == 2:
+        replace(node, lambda: trace(base) * trace(base))

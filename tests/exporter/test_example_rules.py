@@ -51,6 +51,6 @@ def test_the_pass_replaces_squares_alone(add_examples):
 
     (x,) = vector(5, torch.Generator().manual_seed(0))
     program = export(function, [x])
-    add_examples()["MultiplySquares"]()(program.model)
+    add_examples()["multiply_squares"](program.model)
     assert sorted(node.op_type for node in program.model.graph) == ["Mul", "Pow"]
     assert_matches(plain_runner(program)(x), function(x))

@@ -57,7 +57,7 @@ def test_an_exception_in_a_capture_patch_is_reported_as_our_bug(monkeypatch):
 
 
 def test_an_exception_in_a_graph_pass_is_reported_as_our_bug(monkeypatch):
-    monkeypatch.setattr(degenerate_shapes, "constant", None)
+    monkeypatch.setattr(degenerate_shapes, "insert", None)
     finding = only(opferry.diagnose(Function(lambda x: x[:0].sin()), (X,)))
     assert "graph pass raised TypeError" in finding.message and "bug in opferry" in finding.advice
 

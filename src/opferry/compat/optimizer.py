@@ -41,6 +41,7 @@ _EXACT = [
 
 
 def optimize_soundly(model: ir.Model) -> None:
+    """The stock exporter's optimiser, without the rules that change results."""
     sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
     # It warns about each node that it does not fold, and each constant that an If returns.
     with patched(rewriter, "_DEFAULT_REWRITE_RULES", (*_EXACT, *sound)), without_logs():
@@ -48,7 +49,7 @@ def optimize_soundly(model: ir.Model) -> None:
     onnx_fusions.fuse(model)
 
 
-def convert_opset(model: ir.Model, opset: int) -> None:
+def convert_version(model: ir.Model, opset: int) -> None:
     """The opsets beyond the converter's last only add types, and attributes with a default."""
     version_converter.convert_version(model, min(opset, SUPPORTED_MAX_ONNX_OPSET))
     model.opset_imports[""] = opset

@@ -101,10 +101,9 @@ def answered_by(answers: Answers) -> Iterator[None]:
 
     def unless_proved(condition: bool | torch.SymBool, default: bool) -> bool:
         # The example is a counter-example to the other answer, which spares sympy its work.
-        is_default = isinstance(condition, torch.SymBool) and is_disproved(
-            condition.node, not default
-        )
-        return default if is_default else guard_or(condition, default)
+        if isinstance(condition, torch.SymBool) and is_disproved(condition.node, not default):
+            return default
+        return guard_or(condition, default)
 
     with (
         patched(symbolic_shapes, "_guard_or", unless_proved),
@@ -158,6 +157,10 @@ def expression(value: Any) -> Any:
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
 
 
+def has_division(number: Any) -> bool:
+    return expression(number).has(*DIVISIONS)
+
+
 def symbols_in(values: Sequence[Any]) -> set[Any]:
     """Of numbers, and of the sizes of tensors."""
     numbers = (n for x in values for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
@@ -175,7 +178,9 @@ def example_sizes(env: ShapeEnv) -> dict[Any, Any]:
 
 
 def example_value(number: Any) -> Any:
-    """Of a symbolic number. A symbol that depends on data counts as 3."""
+    """Of a symbolic number, and anything else as it is. A symbol from the data counts as 3."""
+    if not isinstance(number, SYMBOLIC):
+        return number
     value = number.node.expr.xreplace(example_sizes(number.node.shape_env))
     return number.node.pytype(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(3))))
 

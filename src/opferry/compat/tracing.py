@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import _numpy
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import (
@@ -139,11 +140,24 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts that hold a module's own buffers and parameters."""
-    return module._buffers, module._parameters
-
-
 def placeholder_values(program: torch.export.ExportedProgram, inputs: Any) -> Any:
     """What a call gives to each placeholder of the graph, the weights too."""
     return program._graph_module_flat_inputs(*inputs)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """ONNX holds a complex value as a last axis of two reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+TracedArray = _numpy.ndarray
+
+
+def on_tensors(function: object) -> Callable[..., Any] | None:
+    """The twin of a function of NumPy that takes a ``TracedArray``, if PyTorch has one."""
+    path = f"{getattr(function, '__module__', 'numpy')}.{getattr(function, '__name__', '')}"
+    package, *names = path.split(".")
+    twin: object = _numpy
+    for name in names:
+        twin = getattr(twin, name, None)
+    return twin if package == "numpy" and callable(twin) else None

@@ -32,11 +32,10 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
 from opferry.exporter.diagnostics.progress import progress
 from opferry.exporter.integrations.transformers_caches import caches_as_tensors, names_with_caches
-from opferry.exporter.passes.naming import give_names
-from opferry.exporter.passes.optimize import OpsetError
+from opferry.exporter.passes.naming import add_defaults, give_names, name_state
+from opferry.exporter.passes.opsets import OpsetError
 from opferry.exporter.passes.order import passes_for
 from opferry.exporter.passes.size_conditions import enforce_assumptions
-from opferry.exporter.passes.state_names import add_defaults, name_state
 from opferry.exporter.program.assumptions import assumptions_of
 from opferry.exporter.program.onnx_program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
@@ -67,11 +66,10 @@ class Outcome:
 
 
 def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
-    """Export, and check too unless there is no ``tolerance``."""
+    """Export, and check too unless there is no ``tolerance``. The caller holds the ``LOCK``."""
     outcomes: list[Outcome] = []
-    with LOCK:
-        load_rules()
-    with LOCK, caches_as_tensors(request) as request, progress(request.options["verbose"]) as begin:
+    load_rules()
+    with caches_as_tensors(request) as request, progress(request.options["verbose"]) as begin:
         token = CALLED.set(set())
         try:
             if isinstance(request.model, torch.nn.Module):

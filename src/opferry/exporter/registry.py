@@ -29,7 +29,8 @@ from typing import Any, TypeVar
 import torch
 
 from opferry.compat.decomposing import pytorchs_decomposition
-from opferry.compat.operators import OpOverload, OpOverloadPacket, schema
+from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree, schema
+from opferry.compat.shapes import symbols_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload | OpOverloadPacket
@@ -96,6 +97,8 @@ def _register(
 
 decomposition = functools.partial(_register, DECOMPOSITIONS)
 translation = functools.partial(_register, TRANSLATIONS)
+#: A translation into nodes of the plugin's domain, for ``native=True``.
+natively = functools.partial(translation, native=True)
 #: A decomposition for just the calls that take or return complex values. It is tried first.
 complex_rule = functools.partial(_register, COMPLEX_RULES, takes_complex=True)
 
@@ -137,12 +140,27 @@ def capture_patch(*targets: str | Callable[..., Any]) -> Callable[[Function], Fu
 
     A target is a PyTorch function or an operator's name (``"package::name"``), whose patch gets
     the caller's arguments; or a Python function's name (``"package.name"``), whose patch gets
-    every argument by name. A package that is named need not be installed.
+    every argument by name. A package that is named need not be installed. A call with ``out=`` is
+    left to PyTorch.
     """
 
     def decorate(function: Function) -> Function:
         for target in targets:
             _add(CAPTURE_PATCHES, target, function)
+        return function
+
+    return decorate
+
+
+def dynamic_patch(*targets: Callable[..., Any]) -> Callable[[Function], Function]:
+    """A ``capture_patch`` for just the calls with a dynamic size, which PyTorch would freeze."""
+
+    def decorate(function: Function) -> Function:
+        @capture_patch(*targets)
+        def patch(*args: object, **kwargs: object) -> Any:
+            is_dynamic = symbols_in(pytree.tree_leaves((args, kwargs)))
+            return function(*args, **kwargs) if is_dynamic else NotImplemented
+
         return function
 
     return decorate
@@ -179,3 +197,21 @@ def with_defaults(
         else:
             positional.append(value)
     return positional, named
+
+
+def for_float64(operator: Operator) -> Callable[[Function], Function]:
+    """A decomposition, where stock gives float32 constants or a node with no float64 kernel."""
+
+    def decorate(function: Function) -> Function:
+        @decomposition(operator)
+        def rule(x: torch.Tensor, *args: object, **kwargs: object) -> Any:
+            return function(x, *args, **kwargs) if x.dtype == torch.float64 else NotImplemented
+
+        return function
+
+    return decorate
+
+
+pytorchs_for_float64 = functools.partial(
+    prefer_pytorchs, when=lambda x, *_, **__: x.dtype == torch.float64
+)

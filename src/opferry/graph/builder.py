@@ -15,6 +15,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+Inputs = Sequence[ir.Value | None]
+Types = Sequence[ir.DataType | None]
+#: Records the nodes of one pass of a loop, from the values that it carries.
+Step = Callable[..., Any]
 OPSET = 18
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -80,6 +84,11 @@ def constant(value: Any, dtype: ir.DataType | None = None) -> Traced:
     if dtype is None and isinstance(value, list | tuple) and not value:
         dtype = INT64
     return op.Constant(value=ir.tensor(np.asarray(value, dtype.numpy() if dtype else None)))
+
+
+def as_traced(value: Any, dtype: ir.DataType | None = None) -> Traced:
+    """A value of the graph or a Python number, in the type if one is given."""
+    return value.to(dtype or value.dtype) if isinstance(value, Traced) else constant(value, dtype)
 
 
 def widened(x: Traced) -> Traced:
@@ -151,11 +160,7 @@ def recording() -> Iterator[list[ir.Node]]:
 
 
 def emit(
-    op_type: str,
-    inputs: Sequence[ir.Value | None],
-    attributes: dict[str, Any],
-    dtypes: Sequence[ir.DataType | None],
-    domain: str = "",
+    op_type: str, inputs: Inputs, attributes: dict[str, Any], dtypes: Types, domain: str = ""
 ) -> list[Traced]:
     """Append any node, with one output for each of ``dtypes``."""
     inputs, outputs = list(inputs), [_traced(dtype) for dtype in dtypes]
@@ -196,9 +201,7 @@ def _subgraph(name: str, build: Callable[..., Any], inputs: Sequence[Traced]) ->
     return ir.Graph(inputs, outputs, nodes=nodes, name=name)
 
 
-def _loop(
-    count: Traced | None, start: Traced, body: Callable[..., Any], state: Sequence[Traced]
-) -> list[Traced]:
+def _loop(count: Traced | None, start: Traced, body: Step, state: Sequence[Traced]) -> list[Traced]:
     """``body(index, going, *state)`` returns whether to go on, the state, and what to stack."""
     inputs = [_traced(dtype) for dtype in (INT64, ir.DataType.BOOL, *(v.dtype for v in state))]
     inputs[0].shape, inputs[1].shape = ir.Shape([]), ir.Shape([])
@@ -207,12 +210,7 @@ def _loop(
     return emit("Loop", [count, start, *state], {"body": graph}, dtypes)
 
 
-def loop(
-    count: Any,
-    step: Callable[..., Any],
-    *state: Traced,
-    proceed: Callable[..., Traced] | None = None,
-) -> Any:
+def loop(count: Any, step: Step, *state: Traced, proceed: Step | None = None) -> Any:
     """``for i in range(count): state = step(i, *state)``, as one ``Loop`` node.
 
     ``step`` may use outer values. It ends early once ``proceed(*state)``, asked after each
@@ -224,8 +222,7 @@ def loop(
         result = listed(step(index, *carried))
         return [proceed(*result) if proceed else going, *result]
 
-    trips: Any = count if isinstance(count, ir.Value) else constant(count)
-    outputs = _loop(trips, constant(True), body, state)
+    outputs = _loop(as_traced(count), constant(True), body, state)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -277,3 +274,9 @@ def guarded(
     node = _RECORDED.get()[-1]
     node.metadata_props[GUARD_KEY], node.attributes["then_branch"].value.name = kind, CAREFUL_WAY
     return outputs
+
+
+def native(op_type: str, inputs: Inputs, results: Types, **attributes: object) -> list[Traced]:
+    """Append a node of the plugin's domain. docs/format.rst specifies the operators."""
+    flags = {name: int(value) for name, value in attributes.items() if isinstance(value, bool)}
+    return emit(op_type, inputs, attributes | flags, results, "opferry")

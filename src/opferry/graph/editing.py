@@ -1,55 +1,45 @@
-"""Replace a node with several, and the base classes of passes that do so."""
+"""Look at a graph, and replace a node with several."""
 
-import abc
+import functools
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.builder import listed, recording, trace
+from opferry.graph.builder import constant, emit, listed, recording, trace
 
 _TYPICAL_LENGTH = 100
 # A node's input, which its schema may let be absent.
 Input = Any
+#: Changes a model in place. Its docstring states its rule.
+Pass = Callable[[ir.Model], object]
 
 
-class ModelPass(ir.passes.InPlacePass):
-    """A pass whose class docstring states its rule, and whose ``rewrite`` applies it."""
+def node_pass(*op_types: str) -> Callable[[Callable[[ir.Node], object]], Pass]:
+    """Make a pass that gives the function each standard node of these types, in subgraphs too."""
 
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        self.rewrite(model)
-        return ir.passes.PassResult(model, modified=True)
+    def decorate(rewrite: Callable[[ir.Node], object]) -> Pass:
+        @functools.wraps(rewrite)
+        def run(model: ir.Model) -> None:
+            for node in standard_nodes(model, *op_types):
+                rewrite(node)
 
-    @abc.abstractmethod
-    def rewrite(self, model: ir.Model) -> None: ...
+        return run
 
-
-class NodePass(ModelPass):
-    """A pass that looks at each standard node of some types, in every subgraph."""
-
-    op_types: Collection[str]
-
-    def rewrite(self, model: ir.Model) -> None:
-        for node in standard_nodes(model, *self.op_types):
-            self.rewrite_node(node, model)
-
-    @abc.abstractmethod
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None: ...
+    return decorate
 
 
-class NameSubgraphsApart(ModelPass):
+def name_subgraphs_apart(model: ir.Model) -> None:
     """ONNX lets a subgraph use the name of a later outer value; ORT, which reorders, does not."""
-
-    def rewrite(self, model: ir.Model) -> None:
-        values = [value for graph in model.graphs() for value in values_of(graph) if value.name]
-        taken, seen = {value.name for value in values}, set()
-        for value in values:
-            if value.name in seen:
-                give_free_name(value, taken)
-            seen.add(value.name)
+    values = [value for graph in model.graphs() for value in values_of(graph) if value.name]
+    taken, seen = {value.name for value in values}, set()
+    for value in values:
+        if value.name in seen:
+            give_free_name(value, taken)
+        seen.add(value.name)
 
 
 def is_standard(node: ir.Node, *op_types: str) -> bool:
@@ -78,13 +68,13 @@ def rank(value: Input) -> int | None:
 
 
 def standard_nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
-    return [n for n in model.graph.all_nodes() if n.op_type in op_types and n.domain == ""]
+    return [node for node in model.graph.all_nodes() if is_standard(node, *op_types)]
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The standard node of one of these types that computes a value."""
     node = value.producer() if value is not None else None
-    return node if node is not None and node.domain == "" and node.op_type in op_types else None
+    return node if node is not None and is_standard(node, *op_types) else None
 
 
 def copied_from(value: ir.Value | None, *op_types: str) -> Any:
@@ -166,3 +156,17 @@ def replace(
 def respell(node: ir.Node, spell: Callable[..., Any], **settings: object) -> list[ir.Node]:
     """Replace a node with what ``spell(node, *inputs, **settings)`` records."""
     return replace(node, lambda: spell(node, *trace(node.inputs), **settings))
+
+
+def insert(
+    before: ir.Node, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
+) -> ir.Value:
+    """Add a node and return its output. An input that is not a value becomes a constant."""
+    with recording() as nodes:
+        values = [x if x is None or isinstance(x, ir.Value) else constant(x) for x in inputs]
+        (result,) = emit(op_type, values, attributes, [None], domain)
+    for node in nodes:
+        node.outputs[0].name = f"{before.outputs[0].name}_{node.op_type}"
+        node.name = f"node_{node.outputs[0].name}"
+    before.prepend(nodes)
+    return result

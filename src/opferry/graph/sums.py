@@ -106,13 +106,22 @@ class Reduction:
 
         length = count(x, self.axes)
         if not (self.branches or isinstance(length, int)):
-            return careful()
+            return careful() if self.axes[1:] else self._without_branch(x, length)
         is_rare = length > self.limit(x)
         if self.op_type == "ReduceMean":
             is_rare = is_rare | (length < 1)
         if isinstance(is_rare, bool):
             return careful() if is_rare else self.plain(x)
         return guarded(is_rare, careful, lambda: self.plain(x))
+
+    def _without_branch(self, x: Traced, length: Length) -> Traced:
+        """Take both ways. The careful one copies its terms, so of a short axis it gets only one."""
+        limit, axis = self.limit(x), self.axes[0]
+        part = op.Slice(x, [0], op.Min(length, length / (limit + 1) * (2 * limit + 1) + 1), [axis])
+        part.shape = ir.Shape([None if each == axis else n for each, n in enumerate(dims(x))])
+        careful = self.with_blocks(part, lambda reduce: reduce(part))
+        terms = op.Squeeze(length).to(FLOAT)
+        return op.Where((terms < limit + 1) & (terms > 0), self.plain(x), careful)
 
     def _is_over_pixels(self, x: Traced) -> bool:
         sides = dims(x)[2:]

@@ -1,7 +1,6 @@
 """Tell capture what the reader declared about the sizes, and report those that it froze."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ import onnx_ir as ir
 import sympy
 import torch
 from torch.export import Dim
-from torch.fx import traceback as fx_traceback
 
 from opferry.comparing.report import Finding
 from opferry.compat import shapes
@@ -61,9 +59,8 @@ def watch_freezing() -> Iterator[dict[int, origin.Origin]]:
 
     def note(allowed: Any) -> None:
         if allowed.lower.is_Integer and allowed.is_singleton() and int(allowed.lower) not in places:
-            called = origin.tagged(fx_traceback.get_current_meta())
-            here = origin.Origin("", origin.source_of_frame(sys._getframe()))
-            places[int(allowed.lower)] = called or here
+            here = origin.Origin("", origin.present_source())
+            places[int(allowed.lower)] = origin.being_traced() or here
 
     with watching_ranges(note):
         yield places
@@ -86,12 +83,9 @@ def frozen_sizes(
     for name, tensor, axis, _ in wanted:
         if is_frozen(traced[id(tensor)].shape[axis]):
             frozen.setdefault(tensor.shape[axis], []).append(f"axis {axis} of {name}")
-    return [
-        Finding(
-            "capture",
-            *places.get(size, origin.Origin()),
-            f"A size declared dynamic is frozen to the constant {size}: {', '.join(axes)}.",
-            advice.FROZEN_SIZE,
-        )
-        for size, axes in frozen.items()
-    ]
+    findings = []
+    for size, axes in frozen.items():
+        message = f"A size declared dynamic is frozen to the constant {size}: {', '.join(axes)}."
+        called = places.get(size, origin.Origin())
+        findings.append(Finding("capture", *called, message, advice.FROZEN_SIZE))
+    return findings

@@ -32,6 +32,7 @@ def explain_capture(error: BaseException) -> Finding:
 
 def _cause(error: BaseException, operator: str) -> tuple[str, str]:
     is_extension = "::" in operator and not operator.startswith("aten::")
+    needs_value = isinstance(error, VALUE_NEEDED)
     if isinstance(error, Refusal):
         return str(error), error.advice
     if isinstance(error, Unsupported) and len(error.args) == 2:
@@ -39,16 +40,11 @@ def _cause(error: BaseException, operator: str) -> tuple[str, str]:
     if operator.endswith((".numpy", ".__array__")):
         message = "The model hands a tensor to NumPy or SciPy, but capture runs it without data."
         return message, advice.OPAQUE_CALL
-    if (
-        isinstance(error, UnsupportedOperatorException)
-        or messages.says(error, messages.NO_DATA)
-        or (is_extension and isinstance(error, VALUE_NEEDED))
-    ):
-        message = (
-            "This extension has no fake kernel, so capture cannot tell the shape of its result."
-        )
-        return message, advice.NO_FAKE_KERNEL
-    if isinstance(error, VALUE_NEEDED):
+    needs_data = messages.says(error, messages.NO_DATA) or (is_extension and needs_value)
+    if needs_data or isinstance(error, UnsupportedOperatorException):
+        consequence = "so capture cannot tell the shape of its result"
+        return f"This extension has no fake kernel, {consequence}.", advice.NO_FAKE_KERNEL
+    if needs_value:
         message = "This call needs a tensor's value as a plain Python number, and capture has none."
         return message, advice.VALUE_IN_PYTHON
     if origin.is_from_a_rule(error):

@@ -35,9 +35,8 @@ def patches_applied(
             package, _, name = target.rpartition(".") if isinstance(target, str) else ("", "", "")
             if inspect.isfunction(found := getattr(sys.modules.get(package), name, None)):
                 original = inspect.unwrap(found)
-                ours = recording.patches[found] = recording.patches[original] = _by_name(
-                    original, patch
-                )
+                ours = _by_name(original, patch)
+                recording.patches |= dict.fromkeys((found, original), ours)
                 stack.enter_context(patched(sys.modules[original.__module__], name, ours))
         yield
 
@@ -67,16 +66,17 @@ class _Watcher(TorchFunctionMode):
         nodes = proxy_mode.tracer.graph.nodes if proxy_mode else ()
         before = len(nodes)
         patch = CAPTURE_PATCHES.get(name) or CAPTURE_PATCHES.get(func)
+        is_patched = name not in self.translated and kwargs.get("out") is None
 
         def run() -> Any:
-            is_patched = patch and name not in self.translated
-            result = patch(*args, **kwargs) if patch and is_patched else NotImplemented
+            named = {key: value for key, value in kwargs.items() if key != "out"}
+            result = patch(*args, **named) if patch and is_patched else NotImplemented
             return func(*args, **kwargs) if result is NotImplemented else result
 
         result = traced_call(name, func, args, kwargs, run)
         if len(nodes) > before:
             keep_tracked(proxy_mode.tracer, result, next(iter(reversed(nodes))))
-            called = origin.Origin(name, origin.source_of_frame(sys._getframe()))
+            called = origin.Origin(name, origin.present_source())
             for node in itertools.islice(reversed(nodes), len(nodes) - before):
                 origin.tag(node, called)
         return result

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.compat.logs import quiet_on_failure, without_warnings
-from opferry.compat.state import assignments_unchecked
+from opferry.compat.modules import assignments_unchecked
 from opferry.compat.tracing import as_onnx_export, symbolic_sizes, without_constraints
 from opferry.exporter.capture import gradients
 from opferry.exporter.capture.control_flow.capturing import Around, Forward, learn_from, recorded

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-import sys
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +19,6 @@ from opferry.compat import messages
 from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
 from opferry.compat.tracing import FakeTensorMode
 from opferry.exporter.checking.inputs.deadline import deadline
-from opferry.exporter.checking.weights import BeforeWrites
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.request.options import Inputs, Model
 from opferry.exporter.request.structures import register_dataclasses
@@ -58,7 +59,7 @@ class _ShapeFunctionCheck(TorchFunctionMode):
         name = origin.name_of(func)
         if name.startswith("aten::") or not has_fake_kernel(name):
             return result
-        source = origin.source_of_frame(sys._getframe())
+        source = origin.present_source()
         if any((found.operator, found.source) == (name, source) for found in self.findings):
             return result
         try:
@@ -151,3 +152,37 @@ def _run(
         except Exception as error:
             run.error = error
     return run
+
+
+_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|array|dlpack|i(?!n[dtv])[a-z]+)__|numpy|data_ptr")
+
+
+class BeforeWrites(TorchFunctionMode):
+    """Call ``save(weight)`` before any call that may write to the weight or to a view of it."""
+
+    def __init__(self, weights: Iterable[Tensor], save: Callable[[Tensor], None]) -> None:
+        self.save, self.weights = save, defaultdict(list)
+        for weight in weights:
+            self.weights[_address(weight)].append(weight)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            isinstance(func, OpOverload | OpOverloadPacket)
+            or _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+            or any(kwargs.get(name) not in (None, False) for name in ("inplace", "max_norm"))
+            or kwargs.get("out") is not None
+        ):
+            for tensor in filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))):
+                for weight in self.weights.pop(_address(tensor), ()):
+                    self.save(weight)
+        return func(*args, **kwargs)
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # It is sparse, or stands for a batch or a gradient.
+        return -1

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument
 
 from opferry.comparing.report import Finding, Stage, one_line
-from opferry.compat.programs import from_ort_value, to_ort_value
+from opferry.compat.tracing import as_real
+from opferry.compat.translation import from_ort_value, to_ort_value
 from opferry.exporter.checking.inputs.deadline import after
-from opferry.exporter.checking.tolerance import as_real
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, origin_of_onnx
 from opferry.exporter.program.assumptions import EXPORTED_FOR

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opferry.compat.tracing import as_real
+
 _DEFAULT_RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3}
 _COARSE_RTOL = 4e-2  # bfloat16 and below
 
 
 def default_rtol(dtype: torch.dtype) -> float:
     return _DEFAULT_RTOL.get(dtype.to_real(), _COARSE_RTOL)
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """ONNX holds a complex value as a last axis of two reals."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 
 from opferry.compat.decomposing import decompositions_down_to
 from opferry.compat.operators import OpOverload, pytree
+from opferry.exporter.program.onnx_program import call_nodes
 from opferry.exporter.registry import COMPLEX_RULES, aten
 
 _FROM_REALS = {aten.complex, aten.polar, aten.view_as_complex, aten.view_as_complex_copy}
@@ -34,10 +35,8 @@ def is_complex_call(operator: OpOverload, args: Sequence[Any], kwargs: dict[str,
 
 
 def _computes_with_complex(program: torch.export.ExportedProgram) -> bool:
-    graphs = (
-        x.graph for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule)
-    )
-    return any(has_complex(pytree.tree_leaves(n.meta.get("val"))) for g in graphs for n in g.nodes)
+    nodes = (*program.graph.find_nodes(op="placeholder"), *call_nodes(program))
+    return any(has_complex(pytree.tree_leaves(node.meta.get("val"))) for node in nodes)
 
 
 @functools.cache

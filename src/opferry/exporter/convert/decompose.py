@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import traceback as fx_traceback
 
 from opferry.compat import decomposing
 from opferry.compat.operators import OpOverload, OpOverloadPacket, pytree
@@ -68,7 +67,7 @@ class _Decomposer:
         while self.assumptions.unenforced and result is not NotImplemented:
             question, is_true = self.assumptions.unenforced.pop()
             condition = question if is_true else torch.sym_not(question)
-            called = origin.tagged(fx_traceback.get_current_meta()) or origin.Origin()
+            called = origin.being_traced() or origin.Origin()
             message = f"opferry: {called.source} {USUAL_PATH}"
             wait = functools.partial(markers.checked, condition=condition, message=message)
             result = pytree.tree_map_only(torch.Tensor, wait, result)
@@ -99,8 +98,7 @@ def _apply(rule: Rule, operator: OpOverload, args: Sequence[Any], kwargs: dict[s
     except (_DeadEnd, Unsupported):
         raise
     except Exception as error:
-        called = origin.tagged(fx_traceback.get_current_meta()) or origin.Origin()
-        raise RuleError(operator, error, called) from error
+        raise RuleError(operator, error, origin.being_traced() or origin.Origin()) from error
 
 
 @functools.cache

@@ -15,9 +15,8 @@ class RuleError(Exception):
     """One of our own rules raised. The exception that it raised is the cause."""
 
     def __init__(self, operator: object, error: Exception, called: origin.Origin) -> None:
-        super().__init__(
-            f"opferry's own rule for {operator} raised {type(error).__name__}: {one_line(error)}"
-        )
+        raised = f"{type(error).__name__}: {one_line(error)}"
+        super().__init__(f"opferry's own rule for {operator} raised {raised}")
         self.__cause__, self.called = error, called
 
     def finding(self) -> Finding:
@@ -47,6 +46,5 @@ class Gap:
         fix = advice.no_translation(name, can_fall_back=self.refusal is None)
         if origin.name_of(target) in CUSTOM_OPS and self.refusal is None:
             fix = advice.CUSTOM_OP_WITHOUT_ONNX
-        return Finding(
-            "translate", *origin.origin_of(self.node), message, fix, error or self.refusal
-        )
+        called = origin.origin_of(self.node)
+        return Finding("translate", *called, message, fix, error or self.refusal)

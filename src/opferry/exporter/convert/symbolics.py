@@ -10,7 +10,7 @@ import torch
 from onnx import version_converter
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
-from opferry.compat.symbolics import Built, registered_symbolic, run_symbolic
+from opferry.compat.torchscript import Built, registered_symbolic, run_symbolic
 from opferry.exporter.program.onnx_program import FOREIGN_KEY
 from opferry.exporter.registry import Unsupported, with_defaults
 from opferry.graph.builder import OPSET, Traced, emit

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.compat.operators import OpOverload, pytree, qualified_name, schema
+from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
 from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
@@ -33,6 +32,9 @@ from opferry.exporter.registry import (
 from opferry.exporter.request.options import Request
 from opferry.graph import builder
 from opferry.graph.builder import Traced
+
+#: Records the nodes for one call of an operator.
+Translation = Callable[..., Any]
 
 
 def _call(function: ir.Function, inputs: Sequence[ir.Value]) -> list[Traced]:
@@ -65,10 +67,8 @@ SUBGRAPH_CALLS: dict[Any, Callable[..., Any]] = {run_branch: _branch, run_loop: 
 
 def keep_token(model: ir.Model) -> None:
     """As an output, the token outlasts the optimiser. A late pass takes it away again."""
-    kept = (
-        n for n in reversed(model.graph) if getattr(n.meta.get("node"), "target", 0) is markers.keep
-    )
-    if node := next(kept, None):
+    targets = {getattr(node.meta.get("node"), "target", None): node for node in model.graph}
+    if node := targets.get(markers.keep):
         node.outputs[0].name = TOKEN
         model.graph.outputs.append(node.outputs[0])
 
@@ -141,25 +141,23 @@ class _Site:
     def _attempts(self) -> Iterator[Callable[..., Any]]:
         target, is_complex = self.target, self._is_complex()
         if theirs := self.request.translation_of(target):
-            yield functools.partial(self._through_onnxscript, theirs)
+            yield functools.partial(self._through_script, theirs)
         elif theirs := self.request.translation_of(operator_of(self.node)):
             yield functools.partial(self._with_writes, theirs)
         is_operator = isinstance(target, OpOverload)
         if onnx_function := is_operator and CUSTOM_OPS.get(qualified_name(target)):
-            yield lambda args, kwargs: self._through_onnxscript(
-                onnx_function, *with_defaults(target, args, kwargs)
-            )
+            yield lambda *call: self._through_script(onnx_function, *with_defaults(target, *call))
         for rule in rules_for(TRANSLATIONS, target, self.request.native):
             if rule.takes_complex or not is_complex:
                 yield functools.partial(self._through_rule, rule.function)
         for meta in stock_registry(self.request.opset).get_decomps(target):
             if meta.is_complex == is_complex:
-                yield functools.partial(self._through_onnxscript, meta.onnx_function)
+                yield functools.partial(self._through_script, meta.onnx_function)
         if symbolic := is_operator and symbolics.registered(target):
             yield functools.partial(self._through_rule, symbolics.as_rule(symbolic, self.node))
 
     def _through_rule(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self, function: Translation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         args, kwargs = with_defaults(self.target, args, kwargs)
         with builder.recording() as nodes:
@@ -171,10 +169,10 @@ class _Site:
             except Exception as error:
                 raise RuleError(self.target, error, origin.origin_of(self.node)) from error
 
-    def _through_onnxscript(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    def _through_script(
+        self, function: Translation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        args = (*args, *self._omitted_arguments(function, args, kwargs))
+        args = (*args, *self._omitted(function, args, kwargs))
         nodes, outputs = call_onnxscript(self.node, lambda: function(*args, **kwargs))
         leaves, expected = pytree.tree_leaves(outputs), self.node.meta.get("val")
         if not leaves or not all(isinstance(leaf, ir.Value) for leaf in leaves):
@@ -183,14 +181,10 @@ class _Site:
             raise TypeError(f"it returned {len(leaves)} values for one result")
         return nodes, outputs
 
-    def _with_writes(
-        self, function: Callable[..., Any], _: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    def _with_writes(self, function: Translation, _: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """It returns the operator's results, and then the new value of each argument written."""
         writing, expected = operator_of(self.node), self.node.meta["val"]
-        named = {each.name: kwargs.get(each.name) for each in schema(writing).arguments}
-        given = [named[each.name] for each in schema(writing).arguments if not each.kwarg_only]
-        rest = dict(itertools.islice(named.items(), len(given), None))
+        given, rest = with_defaults(writing, (), kwargs)
         nodes, outputs = call_onnxscript(self.node, lambda: function(*given, **rest))
         outputs = pytree.tree_leaves(outputs)
         if len(outputs) != (count := sum(each is not None for each in expected)):
@@ -201,29 +195,25 @@ class _Site:
         values = iter(outputs)
         return nodes, [builder.constant(False) if x is None else next(values) for x in expected]
 
-    def _omitted_arguments(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    def _omitted(
+        self, function: Translation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[Any]:
         """A captured call leaves out its defaults, even those that a translation requires."""
         if not isinstance(self.target, OpOverload):
             return []
         defaults = with_defaults(self.target, args, kwargs)[0][len(args) :]
         parameters = list(inspect.signature(function).parameters.values())[len(args) :]
-        required = itertools.takewhile(
-            lambda p: (
-                p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name not in kwargs
-            ),
-            parameters,
-        )
-        return defaults[: len(list(required))]
+        positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        required = [p for p in positional if p.default is p.empty and p.name not in kwargs]
+        return defaults[: len(required)]
 
     def _placeholder(self) -> Any:
         """Lets translation go on, to find the next gap. Such a model is never handed out."""
-        expected = self.node.meta.get("val")
-        several = isinstance(expected, list | tuple)
-        count = len(expected) if isinstance(expected, list | tuple) else 1
-        outputs = builder.emit("Missing", [], {}, [None] * count, "opferry.missing")
-        return outputs if several else outputs[0]
+        expected: Any = self.node.meta.get("val")
+        is_several = isinstance(expected, list | tuple)
+        types = [None] * len(expected if is_several else [expected])
+        outputs = builder.emit("Missing", [], {}, types, "opferry.missing")
+        return outputs if is_several else outputs[0]
 
 
 class _SiteRegistry:

@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy
 import onnx_ir as ir
 import sympy
 import torch
+from torch.fx import traceback as fx_traceback
 
 from opferry.compat.operators import OpOverload, OpOverloadPacket, qualified_name
 
@@ -38,7 +39,7 @@ _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TRACE_LINE = re.compile(r'File "(.+)", line (\d+)')
-OPERATOR_KEY, SOURCE_KEY = "opferry.operator", "opferry.source"
+OPERATOR_KEY, SOURCE_KEY, _TAG = "opferry.operator", "opferry.source", "opferry.origin"
 
 
 class Origin(NamedTuple):
@@ -98,12 +99,16 @@ def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
-def source_of_frame(frame: FrameType | None) -> str:
-    frames = []
+def lines_from(frame: FrameType | None) -> Iterator[Site]:
+    """The line that each frame is on, from this one out to the call of the model."""
     while frame is not None and frame.f_code is not call_model.__code__:
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        yield Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
-    return source_among(frames)
+
+
+def present_source() -> str:
+    """The reader's line that is running."""
+    return source_among(lines_from(sys._getframe()))
 
 
 def frames_of_error(error: BaseException) -> list[tuple[str, int | None]]:
@@ -155,18 +160,16 @@ def name_of(function: Any) -> str:
 
 def tag(node: torch.fx.Node, origin: Origin) -> None:
     # PyTorch hands "custom" on to every node that this one is decomposed into.
-    node.meta["custom"] = {
-        **node.meta.get("custom", {}),
-        OPERATOR_KEY: origin.operator,
-        SOURCE_KEY: origin.source,
-    }
+    node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: tuple(origin)}
 
 
 def tagged(meta: dict[str, Any]) -> Origin | None:
-    custom = meta.get("custom", {})
-    return (
-        Origin(custom[OPERATOR_KEY], custom.get(SOURCE_KEY, "")) if OPERATOR_KEY in custom else None
-    )
+    return Origin(*found) if (found := meta.get("custom", {}).get(_TAG)) else None
+
+
+def being_traced() -> Origin | None:
+    """That of the node which a pass is tracing again."""
+    return tagged(fx_traceback.get_current_meta())
 
 
 def origin_of(node: torch.fx.Node) -> Origin:

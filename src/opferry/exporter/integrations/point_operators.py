@@ -20,6 +20,9 @@ from opferry.exporter.ops.points.clouds import (
 )
 from opferry.exporter.registry import REAL_NAMES, Unsupported, capture_patch, decomposition
 
+#: The pointers of a batch of clouds, or none for a single cloud.
+Bounds = Tensor | None
+
 
 def _call(operator: OpOverload, *args: Any, **kwargs: object) -> Tensor:
     """The C++ trusts that a batch vector is as long as its cloud, so the two sizes are one."""
@@ -91,24 +94,14 @@ def _fps(src: Tensor, ptr: Tensor, ratio: Tensor | float, random_start: bool) ->
     return farthest_points(_points(src), ptr.long(), counts, starts)
 
 
-def _knn(
-    x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool, _: int
-) -> Tensor:
+def _knn(x: Tensor, y: Tensor, ptr_x: Bounds, ptr_y: Bounds, k: int, cosine: bool, _: int) -> Any:
     if cosine:
         raise Unsupported("the cosine distance has no kernel on a CPU to be checked against")
     return nearest_neighbors(*_clouds(x, y, ptr_x, ptr_y), k)
 
 
-def _radius(
-    x: Tensor,
-    y: Tensor,
-    ptr_x: Tensor | None,
-    ptr_y: Tensor | None,
-    r: float,
-    count: int,
-    _: int,
-    skip: bool = False,
-) -> Tensor:
+def _radius(x: Tensor, y: Tensor, ptr_x: Bounds, ptr_y: Bounds, *options: Any) -> Tensor:
+    r, count, _, skip = (*options, False)[:4]
     return radius_neighbors(*_clouds(x, y, ptr_x, ptr_y), count, r, skip)
 
 
@@ -117,21 +110,12 @@ def _nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -
     return queries.new_zeros(x.shape[0]).scatter(0, queries, neighbours)
 
 
-def _samples(x: Tensor) -> list[Any]:
-    return [some_count()]
-
-
-def _pairs(x: Tensor) -> list[Any]:
-    return [2, some_count()]
-
-
-def _one_each(x: Tensor) -> list[Any]:
-    return [x.shape[0]]
-
-
 _CLOUDS = "Tensor x, Tensor y, Tensor? ptr_x, Tensor? ptr_y"
 _KNN = f"{_CLOUDS}, SymInt k, bool cosine, int num_workers"
 _RADIUS = f"{_CLOUDS}, float r, SymInt max_num_neighbors, int num_workers"
+# The shapes of the results.
+_samples, _pairs = (lambda x: [some_count()]), (lambda x: [2, some_count()])
+_one_each = lambda x: x.shape[:1]  # noqa: E731
 _GRID = "Tensor pos, Tensor size, Tensor? start, Tensor? end"
 for _package, _ratio in (("torch_cluster", "Tensor"), ("pyg", "float")):
     _FPS = f"Tensor src, Tensor ptr, {_ratio} ratio, bool random_start"

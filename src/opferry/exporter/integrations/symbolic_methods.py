@@ -14,24 +14,19 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from opferry.comparing.report import one_line
 from opferry.compat.operators import pytree
 from opferry.compat.patching import patched
-from opferry.compat.symbolics import Built, example_size, forgetting_new_sizes
+from opferry.compat.shapes import example_value
+from opferry.compat.torchscript import Built, forgetting_new_sizes
 from opferry.compat.tracing import untraced
-from opferry.compat.translation import onnx_dtype
 from opferry.exporter.convert import symbolics
 from opferry.exporter.ops.nn.windows import scalar
 from opferry.exporter.registry import during_capture, primitive
 from opferry.graph.builder import Traced
-
-_DTYPES = {
-    onnx_dtype(dtype): dtype
-    for dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-    + (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-}
 
 
 @dataclass
@@ -71,8 +66,8 @@ def _inferred(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[Any]
             value.shape = None
     inferred = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
     return [
-        (_DTYPES[x.dtype], [n if isinstance(n, int) else named.get(n.value) for n in x.shape])
-        if x.dtype in _DTYPES and x.shape is not None
+        (to_torch_dtype(x.dtype), [n if type(n) is int else named.get(str(n)) for n in x.shape])
+        if x.dtype and x.shape is not None
         else None
         for x in ir.from_proto(inferred).graph.outputs
     ]
@@ -85,10 +80,10 @@ def _without_data(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[
 
 
 def _on_made_up_data(call: _Call, tensors: list[Tensor], sizes: list[Any]) -> list[Any]:
-    kinds = [(x.dtype, [example_size(n) for n in x.shape]) for x in tensors]
+    kinds = [(x.dtype, [example_value(n) for n in x.shape]) for x in tensors]
     with untraced():
         made_up = [torch.rand(shape).to(dtype) for dtype, shape in kinds]
-        results = call.run(made_up, [example_size(n) for n in sizes])
+        results = call.run(made_up, [example_value(n) for n in sizes])
         return [(x.dtype, [None] * x.dim()) for x in results]
 
 

@@ -21,58 +21,29 @@ def _clouds(
 
 
 @capture_patch("torch_cluster.fps")
-def _fps(
-    src: Tensor,
-    batch: Tensor | None,
-    ratio: Tensor | float | None,
-    random_start: bool,
-    batch_size: int | None,
-    ptr: Any,
-) -> Tensor:
+def _fps(src: Tensor, batch: Tensor | None, ratio: Any, ptr: Any, **options: Any) -> Tensor:
     if not isinstance(ratio, Tensor):
         ratio = src.new_tensor(0.5 if ratio is None else ratio)
-    if ptr is None and batch is not None:
-        (ptr,) = pointers(batch_size, batch)
-    elif ptr is None:
-        ptr = whole(src)
+    if ptr is None:
+        ptr = whole(src) if batch is None else pointers(options["batch_size"], batch)[0]
     elif isinstance(ptr, list):
         ptr = torch.tensor(ptr, device=src.device)
-    return torch.ops.torch_cluster.fps(src, ptr, ratio, random_start)
+    return torch.ops.torch_cluster.fps(src, ptr, ratio, options["random_start"])
 
 
 @capture_patch("torch_cluster.knn")
-def _knn(
-    x: Tensor,
-    y: Tensor,
-    k: int,
-    batch_x: Tensor | None,
-    batch_y: Tensor | None,
-    cosine: bool,
-    num_workers: int,
-    batch_size: int | None,
-) -> Tensor:
-    clouds = _clouds(x, y, batch_x, batch_y, batch_size)
-    return torch.ops.torch_cluster.knn(*clouds, k, cosine, num_workers)
+def _knn(k: int, cosine: bool, num_workers: int, **clouds: Any) -> Tensor:
+    return torch.ops.torch_cluster.knn(*_clouds(**clouds), k, cosine, num_workers)
 
 
 @capture_patch("torch_cluster.radius")
-def _radius(
-    x: Tensor,
-    y: Tensor,
-    r: float,
-    batch_x: Tensor | None,
-    batch_y: Tensor | None,
-    max_num_neighbors: int,
-    num_workers: int,
-    batch_size: int | None,
-) -> Tensor:
-    clouds = _clouds(x, y, batch_x, batch_y, batch_size)
-    return torch.ops.torch_cluster.radius(*clouds, r, max_num_neighbors, num_workers)
+def _radius(r: float, max_num_neighbors: int, num_workers: int, **clouds: Any) -> Tensor:
+    return torch.ops.torch_cluster.radius(*_clouds(**clouds), r, max_num_neighbors, num_workers)
 
 
 @capture_patch("torch_cluster.nearest")
 def _nearest(x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None) -> Tensor:
     # On the CPU the original calls SciPy, for what is a search for one neighbour.
-    neighbours = _knn(y, x, 1, batch_y, batch_x, False, 1, None)[1]
+    neighbours = torch.ops.torch_cluster.knn(*_clouds(y, x, batch_y, batch_x, None), 1, False, 1)[1]
     assume(neighbours.shape[0] == x.shape[0])
     return neighbours

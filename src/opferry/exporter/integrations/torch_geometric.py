@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +22,7 @@ def _one_product_for_each_relation(model: torch.nn.Module, stack: ExitStack) -> 
 
 @capture_patch("torch_geometric.utils.to_dense_batch")
 def _to_dense_batch(
-    x: Tensor,
-    batch: Tensor | None,
-    fill_value: Tensor | float,
-    max_num_nodes: int | None,
-    batch_size: int | None,
+    x: Tensor, batch: Tensor | None, fill_value: Any, max_num_nodes: Any, batch_size: int | None
 ) -> tuple[Tensor, Tensor]:
     """Each cell reads its node: the original writes to slices whose bounds capture cannot prove."""
     if batch is None:

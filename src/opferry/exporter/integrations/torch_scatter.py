@@ -28,15 +28,8 @@ def _mean(total: Tensor, counts: Tensor, rounding: str) -> Tensor:
     return total.div(counts, rounding_mode=None if total.is_floating_point() else rounding)
 
 
-def _scatter(
-    reduce: str,
-    src: Tensor,
-    index: Tensor,
-    dim: int,
-    out: Tensor | None,
-    dim_size: int | None,
-    rounding: str = "floor",
-) -> Any:
+def _scatter(reduce: str, src: Tensor, index: Tensor, *rest: Any, rounding: str = "floor") -> Any:
+    dim, out, dim_size = rest
     if reduce in ("max", "min"):
         return scatter_extreme(src, index, dim, out, dim_size, largest=reduce == "max")
     dim %= src.dim()
@@ -57,10 +50,8 @@ def _scatter(
     return _written(result, out)
 
 
-def _segment_coo(
-    reduce: str, src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None
-) -> Any:
-    return _scatter(reduce, src, index, index.dim() - 1, out, dim_size, rounding="trunc")
+def _segment_coo(reduce: str, src: Tensor, index: Tensor, *rest: object) -> Any:
+    return _scatter(reduce, src, index, index.dim() - 1, *rest, rounding="trunc")
 
 
 def _segment_csr(reduce: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> Any:

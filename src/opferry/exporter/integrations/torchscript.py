@@ -6,14 +6,9 @@ from typing import Any
 
 import torch
 
+from opferry.compat.modules import own_tables
 from opferry.compat.patching import patched
-from opferry.compat.torchscript import (
-    ScriptFunction,
-    ScriptMethod,
-    own_tables,
-    owner_of,
-    python_original,
-)
+from opferry.compat.torchscript import ScriptFunction, ScriptMethod, owner_of, python_original
 from opferry.exporter.integrations.torchscript_source import as_python
 from opferry.exporter.registry import ENTER, during_capture
 
@@ -41,9 +36,8 @@ class _StandIn(torch.nn.Module):
 
     def _attribute(self, name: str) -> Any:
         found = self.look_up(name)
-        return (
-            functools.partial(as_python(found), self) if isinstance(found, ScriptMethod) else found
-        )
+        is_method = isinstance(found, ScriptMethod)
+        return functools.partial(as_python(found), self) if is_method else found
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         return self._attribute("forward")(*args, **kwargs)
@@ -69,9 +63,5 @@ def _without_torchscript(model: torch.nn.Module, stack: ExitStack) -> None:
         children = {} if isinstance(parent, torch.jit.ScriptModule) else own_tables(parent)[2]
         for name, child in children.items():
             if isinstance(child, torch.jit.ScriptModule):
-                stack.callback(_put_back, parent, name, child)
+                stack.callback(children.__setitem__, name, child)
                 children[name] = _StandIn(child)
-
-
-def _put_back(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-    own_tables(parent)[2][name] = child

@@ -21,30 +21,16 @@ def _weight_gradient(
     """A convolution in which the batch and the channels have changed places."""
     stride, padding, dilation = settings
     signal = wide.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
-    zeros = [0] * len(kernel)
-    sums = aten.convolution(
-        signal, narrow.transpose(0, 1), None, dilation, padding, stride, False, zeros, groups
-    )
-    cropped = [
-        n for axis in range(-1, -len(kernel) - 1, -1) for n in (0, kernel[axis] - sums.shape[axis])
-    ]
+    options = dilation, padding, stride, False, [0] * len(kernel), groups
+    sums = aten.convolution(signal, narrow.transpose(0, 1), None, *options)
+    axes = range(-1, -len(kernel) - 1, -1)
+    cropped = [n for axis in axes for n in (0, kernel[axis] - sums.shape[axis])]
     return aten.constant_pad_nd(sums, cropped).transpose(0, 1)
 
 
 @decomposition(aten.convolution_backward.default)
-def convolution_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias_sizes: object,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Any:
+    _, stride, padding, dilation, transposed, _, groups, wanted = arguments
     count = weight.dim() - 2
     settings = steps, margins, gaps = [each_axis(v, count) for v in (stride, padding, dilation)]
     zeros = [0] * count
@@ -52,10 +38,8 @@ def convolution_backward(
     if wanted[0]:
         # ONNX takes no output padding that depends on a size, so pad the full result instead.
         cuts = margins if transposed else zeros
-        full = aten.convolution(
-            grad, weight, None, steps, cuts, gaps, not transposed, zeros, groups
-        )
-        sides = []
+        options = steps, cuts, gaps, not transposed, zeros, groups
+        full, sides = aten.convolution(grad, weight, None, *options), []
         for axis in range(-1, -count - 1, -1):
             left = cuts[axis] - margins[axis]
             sides += [left, x.shape[axis] - full.shape[axis] - left]

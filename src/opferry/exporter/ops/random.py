@@ -45,18 +45,11 @@ def normal_like(x: Tensor, mean: float, std: float, *, generator: torch.Generato
 
 
 @decomposition(aten.randint.low, aten.randint.low_generator)
-def integers(
-    low: int,
-    high: int,
-    size: Sequence[int],
-    *,
-    dtype: torch.dtype | None,
-    device: torch.device | None,
-    **_: object,
-) -> Tensor:
+def integers(low: int, high: int, size: Sequence[int], *, dtype: object, **rest: Any) -> Tensor:
     """The stock translations round in float32, so that they skip integers and reach ``high``."""
     is_long = isinstance(high - low, int) and high - low > _MOST_INTEGERS_IN_FLOAT32
-    draws = torch.rand(size, dtype=torch.float64 if is_long else torch.float32, device=device)
+    wide = torch.float64 if is_long else torch.float32
+    draws = torch.rand(size, dtype=wide, device=rest["device"])
     numbers = (draws * (high - low)).long() + low
     return numbers.to(dtype if isinstance(dtype, torch.dtype) else torch.int64)
 
@@ -73,21 +66,17 @@ def integers_like(x: Tensor, *bounds: int, dtype: torch.dtype | None, **_: objec
 
 
 @decomposition(aten.randperm.default, aten.randperm.generator)
-def permutation(
-    count: int, *, dtype: torch.dtype | None, device: torch.device | None, **_: object
-) -> Tensor:
-    order = torch.rand(count, device=device).argsort()
+def permutation(count: int, *, dtype: torch.dtype | None, **rest: Any) -> Tensor:
+    order = torch.rand(count, device=rest["device"]).argsort()
     return order.to(dtype) if isinstance(dtype, torch.dtype) else order
 
 
 @decomposition(aten.multinomial.default)
-def multinomial(
-    weights: Tensor, count: int, replacement: bool, *, generator: torch.Generator | None
-) -> Any:
+def multinomial(weights: Tensor, count: int, replacement: bool, **_: object) -> Any:
     """Without replacement: the first arrivals of a race in which each weight is a speed."""
-    if replacement and not (isinstance(count, int) and count == 1):
-        return NotImplemented
     is_one = isinstance(count, int) and count == 1
+    if replacement and not is_one:
+        return NotImplemented
     draws = _uniform_like(weights) if is_one else torch.rand_like(weights, dtype=torch.float64)
     speeds = weights / -draws.clamp(min=1e-30).log()
     return torch.where(weights > 0, speeds, -1).topk(count).indices

@@ -36,7 +36,7 @@ def _arange_of_dynamic_floats(*bounds: float, **options: Any) -> Any:
     bounds += tuple(options.pop(name) for name in ("start", "end", "step") if name in options)
     dtype = options.get("dtype") or torch.get_default_dtype()
     is_dynamic = any(isinstance(each, torch.SymFloat) for each in bounds)
-    if not is_dynamic or not dtype.is_floating_point or "out" in options:
+    if not is_dynamic or not dtype.is_floating_point:
         return NotImplemented
     start, end, step = (*(0, *bounds)[len(bounds) > 1 :], 1)[:3]
     count = torch.scalar_tensor(end - start, dtype=torch.float64) / step
@@ -51,7 +51,7 @@ def counter(length: Any, device: torch.device | None) -> Tensor:
 def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: Any) -> Any:
     """PyTorch takes ``steps`` as a plain integer, which freezes a dynamic size."""
     dtype = options.get("dtype") or torch.get_default_dtype()
-    if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point or "out" in options:
+    if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point:
         return NotImplemented
     place = counter(steps, options.get("device"))
     gaps = place[-1:].clamp_min(1)
@@ -62,9 +62,7 @@ def _linspace(start: float, end: float, steps: int | torch.SymInt, **options: An
 
 
 @capture_patch(torch.logspace)
-def _logspace(
-    start: float, end: float, steps: int | torch.SymInt, base: float = 10.0, **options: Any
-) -> Any:
+def _logspace(start: float, end: float, steps: int, base: float = 10.0, **options: Any) -> Any:
     dtype = options.pop("dtype", None) or torch.get_default_dtype()
     exponents = _linspace(start, end, steps, dtype=torch.float64, **options)
     if exponents is NotImplemented or not dtype.is_floating_point:
@@ -77,20 +75,13 @@ def _window(target: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
 
     def decorate(shape: Callable[..., Tensor]) -> Any:
         @capture_patch(target)
-        def window(
-            window_length: int,
-            periodic: bool = True,
-            *args: object,
-            dtype: torch.dtype | None = None,
-            device: torch.device | None = None,
-            **options: Any,
-        ) -> Tensor:
+        def window(window_length: int, periodic: bool = True, *args: float, **options: Any) -> Any:
             settings = {name: options[name] for name in options.keys() & {"alpha", "beta"}}
-            place = counter(window_length, device)
+            place = counter(window_length, options.get("device"))
             length = place.new_full((), window_length)
             position = 2 * place / (length - int(not periodic)) - 1
             values = torch.where(length == 1, 1, shape(position, *args, **settings))
-            return values.to(dtype or torch.get_default_dtype())
+            return values.to(options.get("dtype") or torch.get_default_dtype())
 
         return shape
 

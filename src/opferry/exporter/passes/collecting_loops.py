@@ -1,40 +1,46 @@
-"""Make a loop that appends to a list, or fills a tensor row by row, run in linear time."""
+"""Loops: give each a trip count, and let one that collects rows run in linear time."""
 
 from collections.abc import Callable
 
 import onnx_ir as ir
 
 from opferry.graph.builder import INT64, OPSET, Traced, op, recording, trace
-from opferry.graph.editing import NodePass, attribute, made_by, rank
+from opferry.graph.editing import attribute, insert, made_by, node_pass, rank, standard_nodes
 
 #: Turns the first value of a carried tensor and the loop's scan outputs into its last value.
 Assembly = Callable[..., Traced]
 
 
-class CollectInScanOutputs(NodePass):
+@node_pass("Loop")
+def count_every_loop(node: ir.Node) -> None:
+    """Give a ``Loop`` the largest trip count. ONNX Runtime's quantisation tools need one."""
+    if node.inputs[0] is None:
+        node.replace_input_with(0, insert(node, "Constant", value=ir.tensor(2**63 - 1, INT64)))
+
+
+def collect_in_scan_outputs(model: ir.Model, opset: int) -> None:
     """A tensor that a loop only extends or fills is put together afterwards, and not carried.
 
     A ``Loop`` copies a carried tensor in each pass. A scan output needs pieces of one shape.
     """
+    steps = ("Concat", "ScatterElements") if opset >= OPSET else ("Concat",)
+    lasting: set[object] = {size for each in model.graph.inputs for size in each.shape or ()}
+    for node in standard_nodes(model, "Loop"):
+        _collect(node, steps, lasting)
 
-    op_types = ("Loop",)
 
-    def __init__(self, opset: int) -> None:
-        self.steps = ("Concat", "ScatterElements") if opset >= OPSET else ("Concat",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        body: ir.Graph = attribute(node, "body")
-        lasting: set[object] = {size for each in model.graph.inputs for size in each.shape or ()}
-        for place in reversed(range(len(node.inputs) - 2)):
-            carried, left = body.inputs[2 + place], body.outputs[1 + place]
-            step = made_by(left, *self.steps)
-            if not step or step.inputs[0] is not carried or len(carried.uses()) > 1 or left.uses():
-                continue
-            is_returned_once = [*body.outputs].count(left) == 1 and not carried.is_graph_output()
-            plan = (_extended if step.op_type == "Concat" else _filled)(step, lasting)
-            if plan and is_returned_once:
-                node = _with_scan_outputs(node, place, *plan)
-                body.remove(step, safe=True)
+def _collect(node: ir.Node, steps: tuple[str, ...], lasting: set[object]) -> None:
+    body: ir.Graph = attribute(node, "body")
+    for place in reversed(range(len(node.inputs) - 2)):
+        carried, left = body.inputs[2 + place], body.outputs[1 + place]
+        step = made_by(left, *steps)
+        if not step or step.inputs[0] is not carried or len(carried.uses()) > 1 or left.uses():
+            continue
+        is_returned_once = [*body.outputs].count(left) == 1 and not carried.is_graph_output()
+        plan = (_extended if step.op_type == "Concat" else _filled)(step, lasting)
+        if plan and is_returned_once:
+            node = _with_scan_outputs(node, place, *plan)
+            body.remove(step, safe=True)
 
 
 def _extended(step: ir.Node, lasting: set[object]) -> tuple[list[ir.Value], Assembly] | None:

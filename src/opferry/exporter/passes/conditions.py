@@ -20,7 +20,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, NodePass, give_free_name, replace, typical_size
+from opferry.graph.editing import give_free_name, node_pass, replace, typical_size
 
 
 def wait_for(token: ir.Value, checks: list[ir.Node], graph: ir.Graph) -> list[ir.Node]:
@@ -47,30 +47,25 @@ def wait_for(token: ir.Value, checks: list[ir.Node], graph: ir.Graph) -> list[ir
     return nodes
 
 
-class EnforceRequirements(ModelPass):
+def enforce_requirements(model: ir.Model) -> None:
     """An output waits for the token that the model's own checks hand on."""
-
-    def rewrite(self, model: ir.Model) -> None:
-        outputs = model.graph.outputs
-        if outputs and outputs[-1].name == TOKEN:
-            wait_for(outputs.pop(), [], model.graph)
+    outputs = model.graph.outputs
+    if outputs and outputs[-1].name == TOKEN:
+        wait_for(outputs.pop(), [], model.graph)
 
 
 def _differ(a: Traced, b: Traced) -> Traced:
     return (a < b) | (a > b)
 
 
-class CompareSizesByOrder(NodePass):
+@node_pass("Equal")
+def compare_sizes_by_order(node: ir.Node) -> None:
     """Write ``==`` on two integers with ``<`` and ``>``.
 
     onnxslim replaces an ``Equal`` of sizes with a constant, by whether their names are the same.
     """
-
-    op_types = ("Equal",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        if all(x and x.dtype == INT64 and typical_size(x) == 1 for x in node.inputs):
-            replace(node, lambda: ~_differ(*trace(node.inputs)))
+    if all(x and x.dtype == INT64 and typical_size(x) == 1 for x in node.inputs):
+        replace(node, lambda: ~_differ(*trace(node.inputs)))
 
 
 def _floor_division(a: Traced, b: Traced) -> Traced:

@@ -8,36 +8,37 @@ import onnx_ir as ir
 
 from opferry.exporter.passes.missing_types import retyped, types_of
 from opferry.graph.builder import FLOAT, INT64, Traced, constant, emit, op
-from opferry.graph.editing import NodePass, fixed_array, replace, respell
+from opferry.graph.editing import fixed_array, replace, respell, standard_nodes
 
 _LARGEST_MATRIX = 960  # It takes 4 MB once the runtime has built it.
 
 
-class MendFourierTransforms(NodePass):
+def mend_fourier_transforms(model: ir.Model) -> None:
     """Keep float32's digits in a Fourier transform whose size is not known to be a power of two.
 
     For such a size ONNX Runtime multiplies by a chirp, whose angles reach pi times the size. In
     float32 that leaves four digits of a 400-point transform, and two of a 44,100-point one. A small
     transform becomes a matrix product, which is also faster. Any other runs in float64.
     """
+    for node in standard_nodes(model, "DFT", "STFT"):
+        _mend(node, model)
 
-    op_types = ("DFT", "STFT")
 
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        opset = model.opset_imports[""]
-        size, axis = _size(node, opset), _axis(node, opset)
-        is_narrow = types_of(node, model).get("T1", ir.DataType.DOUBLE) != ir.DataType.DOUBLE
-        if size is not None and size.bit_count() <= 1:
-            return
-        if not is_narrow:
-            if node.attributes.get_int("inverse") and not node.attributes.get_int("onesided"):
-                respell(node, _as_forward, axis=axis)
-            return
-        length = size if node.op_type == "STFT" else _length(node.inputs[0], axis)
-        if size and size <= _LARGEST_MATRIX and length and axis is not None and _parts(node):
-            respell(node, _as_product, size=size, length=length, axis=axis)
-        else:
-            replace(node, lambda: retyped(node, model, {"T1": ir.DataType.DOUBLE}))
+def _mend(node: ir.Node, model: ir.Model) -> None:
+    opset = model.opset_imports[""]
+    size, axis = _size(node, opset), _axis(node, opset)
+    is_narrow = types_of(node, model).get("T1", ir.DataType.DOUBLE) != ir.DataType.DOUBLE
+    if size is not None and size.bit_count() <= 1:
+        return
+    if not is_narrow:
+        if node.attributes.get_int("inverse") and not node.attributes.get_int("onesided"):
+            respell(node, _as_forward, axis=axis)
+        return
+    length = size if node.op_type == "STFT" else _length(node.inputs[0], axis)
+    if size and size <= _LARGEST_MATRIX and length and axis is not None and _parts(node):
+        respell(node, _as_product, size=size, length=length, axis=axis)
+    else:
+        replace(node, lambda: retyped(node, model, {"T1": ir.DataType.DOUBLE}))
 
 
 def _parts(node: ir.Node) -> int | None:

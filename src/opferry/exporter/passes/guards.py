@@ -4,52 +4,41 @@ import onnx_ir as ir
 
 from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
 from opferry.graph.builder import GUARD_KEY
-from opferry.graph.editing import (
-    ModelPass,
-    NodePass,
-    fixed_array,
-    nodes_within,
-    subgraphs,
-    typical_size,
-)
+from opferry.graph.editing import fixed_array, node_pass, nodes_within, subgraphs, typical_size
 
 # ONNX Runtime's converter to float16 breaks a subgraph in which one of these works on floats.
 _KEPT_IN_FLOAT32 = ("CumSum", "TopK", "Min", "Max", "Range")
 _SLOW = ("ArgMax", "ArgMin", "TopK")
 
 
-class PlaceGuards(ModelPass):
+def place_guards(model: ir.Model) -> None:
     """Add long sums in blocks, and give an ``If`` only to the guard that saves most by having one.
 
     tract cannot load a graph with two ``If`` nodes. Every other guard of that graph therefore takes
     its careful way always. Where tract could not load the model anyway, all guards branch.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        self._place(model.graph, model, is_unlimited=_is_beyond_tract(model))
-
-    def _place(self, graph: ir.Graph, model: ir.Model, is_unlimited: bool) -> None:
-        branching = [n for n in graph if may_need_branch(n) or (_is_guard(n) and _converts(n))]
-        if not is_unlimited:
-            room = 0 if any(n.op_type == "If" and not _is_guard(n) for n in graph) else 1
-            branching = sorted(branching, key=_saving, reverse=True)[:room]
-        for node in [node for node in graph if _is_guard(node) and node not in branching]:
-            _inline(node, "then_branch")
-        for node in list(graph):
-            for inner in subgraphs(node):
-                self._place(inner, model, is_unlimited)
-            if is_long_sum(node):
-                add_in_blocks(node, model, branches=node in branching)
+    _place(model.graph, model, is_unlimited=_is_beyond_tract(model))
 
 
-class DropGuards(NodePass):
+def _place(graph: ir.Graph, model: ir.Model, is_unlimited: bool) -> None:
+    branching = [n for n in graph if may_need_branch(n) or (_is_guard(n) and _converts(n))]
+    if not is_unlimited:
+        room = 0 if any(n.op_type == "If" and not _is_guard(n) for n in graph) else 1
+        branching = sorted(branching, key=_saving, reverse=True)[:room]
+    for node in [node for node in graph if _is_guard(node) and node not in branching]:
+        _inline(node, "then_branch")
+    for node in list(graph):
+        for inner in subgraphs(node):
+            _place(inner, model, is_unlimited)
+        if is_long_sum(node):
+            add_in_blocks(node, model, branches=node in branching)
+
+
+@node_pass("If")
+def drop_guards(node: ir.Node) -> None:
     """For ``exact=False``: of each guard, keep the plain way alone."""
-
-    op_types = ("If",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        if _is_guard(node):
-            _inline(node, "else_branch")
+    if _is_guard(node):
+        _inline(node, "else_branch")
 
 
 def _is_guard(node: ir.Node) -> bool:

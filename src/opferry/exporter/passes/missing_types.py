@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opferry.graph.builder import Traced, emit, op, trace
-from opferry.graph.editing import ModelPass, replace, respell
+from opferry.graph.editing import replace, respell
 from opferry.ort.missing_kernels import lacks_kernel
 from opferry.ort.types import formals, infer_types, schema_of, type_name
 
@@ -65,19 +65,17 @@ def retyped(node: ir.Node, model: ir.Model, types: Types) -> list[Traced]:
     return [new.to(old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
 
-class WidenMissingTypes(ModelPass):
+def widen_missing_types(model: ir.Model) -> None:
     """Compute a node in a wider type where ONNX or ONNX Runtime lacks its own, if nothing is lost.
 
     Half floats go through float32, as they do in PyTorch. Booleans and small integers go through a
     larger integer, and wrap around on the way back as they would have done. Nothing is ever
     narrowed: a float64 ``Conv`` stays as it is.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        infer_types(model, is_served=lambda node: False)
-        for node in list(model.graph.all_nodes()):
-            if node.domain == "" and not _runs(node, model):
-                _repair(node, model)
+    infer_types(model, is_served=lambda node: False)
+    for node in list(model.graph.all_nodes()):
+        if node.domain == "" and not _runs(node, model):
+            _repair(node, model)
 
 
 def _runs(node: ir.Node, model: ir.Model) -> bool:

@@ -8,11 +8,15 @@ import onnx_ir as ir
 import torch
 from torch.export import Dim
 
+from opferry.compat.tracing import as_real
 from opferry.exporter.diagnostics.origin import OPERATOR_KEY, SOURCE_KEY, origin_of_onnx
 from opferry.exporter.passes.scatters import FROM_ZERO
 from opferry.exporter.request.declared_sizes import declared_sizes, is_frozen, traced_inputs
 from opferry.exporter.request.options import Request
-from opferry.graph.editing import ModelPass, give_free_name, subgraphs, values_of
+from opferry.exporter.state import stepper
+from opferry.exporter.state.memory import Memory
+from opferry.exporter.state.stepper import INPUT, OUTPUT
+from opferry.graph.editing import give_free_name, subgraphs, values_of
 
 _MODULES = "pkg.torch.onnx.name_scopes"
 _PRIVATE = ("pkg.torch.", "pkg.onnxscript.", "namespace", OPERATOR_KEY, SOURCE_KEY, FROM_ZERO)
@@ -76,22 +80,43 @@ def _name_output_axes(graph: ir.Graph, axes: dict[str, Any]) -> None:
                     taken.add(name)
 
 
-class KeepOnlyModuleNames(ModelPass):
+def keep_only_module_names(model: ir.Model) -> None:
     """Take paths, source lines and class names out of the model. A node keeps its modules' names.
 
     Findings still name the reader's line, which each node holds in memory alone.
     """
+    for node in model.graph.all_nodes():
+        node.meta[SOURCE_KEY] = origin_of_onnx(node)
+        known = node.metadata_props.keys() & {_MODULES, OPERATOR_KEY, SOURCE_KEY}
+        for inner in (each for graph in subgraphs(node) for each in graph):
+            for key in known:  # For the nodes that a rule or a pass put there.
+                inner.metadata_props.setdefault(key, node.metadata_props[key])
+    for graph in model.graphs():
+        for part in (graph, *graph, *values_of(graph)):
+            part.doc_string = None
+            for key in part.metadata_props.keys() - {_MODULES}:
+                if key.startswith(_PRIVATE):
+                    del part.metadata_props[key]
 
-    def rewrite(self, model: ir.Model) -> None:
-        for node in model.graph.all_nodes():
-            node.meta[SOURCE_KEY] = origin_of_onnx(node)
-            known = node.metadata_props.keys() & {_MODULES, OPERATOR_KEY, SOURCE_KEY}
-            for inner in (each for graph in subgraphs(node) for each in graph):
-                for key in known:  # For the nodes that a rule or a pass put there.
-                    inner.metadata_props.setdefault(key, node.metadata_props[key])
-        for graph in model.graphs():
-            for part in (graph, *graph, *values_of(graph)):
-                part.doc_string = None
-                for key in part.metadata_props.keys() - {_MODULES}:
-                    if key.startswith(_PRIVATE):
-                        del part.metadata_props[key]
+
+def name_state(model: ir.Model, memory: Memory | None) -> None:
+    """The state comes after the model's own inputs and outputs."""
+    names = memory.state if memory else []
+    inputs, outputs = list(model.graph.inputs), list(model.graph.outputs)
+    for place, name in enumerate(names, -len(names)):
+        # A result may be the state itself, or an input, and must keep its own name.
+        copy = ir.node("Identity", [outputs[place]], name=OUTPUT + name)
+        value = copy.outputs[0]
+        value.type, value.shape = outputs[place].type, outputs[place].shape
+        model.graph.append(copy)
+        model.graph.outputs[len(outputs) + place] = value
+        inputs[place].name, value.name = INPUT + name, OUTPUT + name
+
+
+def add_defaults(model: ir.Model, memory: Memory) -> None:
+    """An input that is also an initializer need not be fed. No pass may fold it, so it is late."""
+    inputs = {value.name: value for value in model.graph.inputs}
+    for name, present in zip(memory.state, stepper.first_state(memory), strict=True):
+        value = inputs[INPUT + name]
+        value.const_value = ir.tensor(as_real(present).detach(), name=value.name)
+        model.graph.register_initializer(value)

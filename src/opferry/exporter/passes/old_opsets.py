@@ -13,10 +13,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from opferry.exporter.passes.optimize import OpsetError, oldest_format
+from opferry.exporter.passes.opsets import OpsetError, oldest_format
 from opferry.graph import builder
 from opferry.graph.builder import DOUBLE, INT32, Traced, constant, emit, op, widened
-from opferry.graph.editing import ModelPass, fixed_array, respell
+from opferry.graph.editing import fixed_array, respell
 
 _OLDEST = 7  # ONNX Runtime loads nothing older.
 _ATTRIBUTE_OF_INPUT = {"constant_value": "value", "K": "k"}
@@ -27,27 +27,22 @@ Test = Callable[[ir.Node], Any]
 SPELLINGS: dict[str, list[tuple[int, Test, Callable[..., Any]]]] = defaultdict(list)
 
 
-class LowerOpset(ModelPass):
+def lower_opset(model: ir.Model, opset: int, or_later: bool) -> None:
     """Rewrite each node for an older opset. With ``or_later``, settle for the oldest that fits."""
-
-    def __init__(self, opset: int, or_later: bool) -> None:
-        self.opset, self.or_later = opset, or_later
-
-    def rewrite(self, model: ir.Model) -> None:
-        if model.opset_imports[""] > builder.OPSET:
-            return  # ConvertOpset had to settle for a later one.
-        common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
-        opset, reason = self.opset, None
-        while self.or_later and opset < builder.OPSET:
-            try:
-                _lower(model.clone(), opset)
-                break
-            except OpsetError as error:
-                opset, reason = opset + 1, error
-        if reason:
-            reason.settle_for(opset)
-        if opset < builder.OPSET:
-            _lower(model, opset)
+    if opset >= builder.OPSET or model.opset_imports[""] > builder.OPSET:
+        return  # In the second case, convert_opset had to settle for a later one.
+    common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
+    reason = None
+    while or_later and opset < builder.OPSET:
+        try:
+            _lower(model.clone(), opset)
+            break
+        except OpsetError as error:
+            opset, reason = opset + 1, error
+    if reason:
+        reason.settle_for(opset)
+    if opset < builder.OPSET:
+        _lower(model, opset)
 
 
 def lower_nodes(nodes: Iterable[ir.Node], opset: int) -> None:

@@ -1,71 +1,63 @@
 """Which passes run, and in which order."""
 
-from onnx_ir import passes
+from functools import partial
+from typing import Any
+
 from onnx_ir.passes import common
 
-from opferry.exporter.passes.collecting_loops import CollectInScanOutputs
-from opferry.exporter.passes.conditions import CompareSizesByOrder, EnforceRequirements
-from opferry.exporter.passes.degenerate_shapes import DropScalarAxes, FoldEmptyResults
-from opferry.exporter.passes.fourier import MendFourierTransforms
-from opferry.exporter.passes.guards import DropGuards, PlaceGuards
-from opferry.exporter.passes.missing_types import WidenMissingTypes
-from opferry.exporter.passes.naming import KeepOnlyModuleNames
-from opferry.exporter.passes.old_opsets import LowerOpset
-from opferry.exporter.passes.optimize import ConvertOpset, CountEveryLoop, Optimize, UseNative
-from opferry.exporter.passes.random_streams import SeparateRandomStreams
-from opferry.exporter.passes.runtime_optimisers import (
-    CastBeforeTranspose,
-    HideFloat64Nodes,
-    MakeWeightsUnsigned,
-    ScaleJoinedHeads,
-)
-from opferry.exporter.passes.scatters import (
-    MakeRoomForUpdates,
-    MendScatterElements,
-    RefuseNegativeGroups,
-    SerialiseScatterND,
-)
-from opferry.exporter.passes.small_sigmoid import SpellOutSmallSigmoids
-from opferry.exporter.passes.special_values import GuardMaxPools, KeepNegativeZeros
+from opferry.compat.optimizer import optimize_soundly
+from opferry.exporter.passes import conditions, degenerate_shapes, guards, opsets, scatters
+from opferry.exporter.passes import runtime_optimisers as for_optimisers
+from opferry.exporter.passes.collecting_loops import collect_in_scan_outputs, count_every_loop
+from opferry.exporter.passes.fourier import mend_fourier_transforms
+from opferry.exporter.passes.missing_types import widen_missing_types
+from opferry.exporter.passes.naming import keep_only_module_names
+from opferry.exporter.passes.old_opsets import lower_opset
+from opferry.exporter.passes.random_streams import separate_random_streams
+from opferry.exporter.passes.small_sigmoid import spell_out_small_sigmoids
+from opferry.exporter.passes.special_values import guard_max_pools, keep_negative_zeros
 from opferry.exporter.request.options import Request
-from opferry.graph.builder import OPSET
-from opferry.graph.editing import NameSubgraphsApart
+from opferry.graph.editing import Pass, name_subgraphs_apart
+from opferry.ort.native.rewrite import rewrite_to_native
 
 
-def passes_for(request: Request) -> list[passes.PassBase]:
+def passes_for(request: Request) -> list[Pass]:
     inference = common.ShapeInferencePass(strict_mode=False, data_prop=False)
-    or_later = not request.options["dynamo"]
-    return [
+    opset: dict[str, Any] = {"opset": request.opset, "or_later": not request.options["dynamo"]}
+    exact, native = request.exact, request.native
+    ordered = [
         common.InlinePass(),
         common.NameFixPass(),
-        ConvertOpset(request.opset, or_later),
-        Optimize() if request.options["optimize"] else inference,
+        partial(opsets.convert_opset, **opset),
+        optimize_soundly if request.options["optimize"] else inference,
         common.OutputFixPass(),  # Each output needs a value of its own, to carry its name.
-        FoldEmptyResults(),
-        DropScalarAxes(),
-        ScaleJoinedHeads(),
-        CollectInScanOutputs(request.opset),
-        CountEveryLoop(),
-        CompareSizesByOrder(),
-        SeparateRandomStreams(),
-        *([RefuseNegativeGroups()] if request.exact else []),
-        SerialiseScatterND(),
-        MendScatterElements(),  # The pass before it makes such nodes.
-        SpellOutSmallSigmoids(),  # Before the casts of the next passes lengthen its search.
-        MendFourierTransforms(),
-        PlaceGuards() if request.exact else DropGuards(),
-        *([KeepNegativeZeros(), GuardMaxPools(), MakeWeightsUnsigned()] if request.exact else []),
-        NameSubgraphsApart(),  # The next pass infers shapes, which goes by the values' names.
-        WidenMissingTypes(),  # Late, so that the other passes may use any type.
-        CastBeforeTranspose(),  # The pass before it makes such nodes.
-        HideFloat64Nodes(),  # After every pass that makes float64 nodes.
-        EnforceRequirements(),  # After the optimiser, which would see that it changes nothing.
+        degenerate_shapes.fold_empty_results,
+        degenerate_shapes.drop_scalar_axes,
+        for_optimisers.scale_joined_heads,
+        partial(collect_in_scan_outputs, opset=request.opset),
+        count_every_loop,
+        conditions.compare_sizes_by_order,
+        separate_random_streams,
+        exact and scatters.refuse_negative_groups,
+        scatters.serialise_scatter_nd,
+        scatters.mend_scatter_elements,  # The pass before it makes such nodes.
+        spell_out_small_sigmoids,  # Before the casts of the next passes lengthen its search.
+        mend_fourier_transforms,
+        guards.place_guards if exact else guards.drop_guards,
+        *[keep_negative_zeros, guard_max_pools, for_optimisers.make_weights_unsigned] * exact,
+        name_subgraphs_apart,  # The next pass infers shapes, which goes by the values' names.
+        widen_missing_types,  # Late, so that the other passes may use any type.
+        for_optimisers.cast_before_transpose,  # The pass before it makes such nodes.
+        for_optimisers.hide_float64_nodes,  # After every pass that makes float64 nodes.
+        conditions.enforce_requirements,  # After the optimiser, which would remove its nodes.
         common.RemoveUnusedNodesPass(),
+        native and common.NameFixPass(),
         # Last, since it keeps what a graph computes in ORT, with any fault not yet mended.
-        *([common.NameFixPass(), UseNative()] if request.native else [MakeRoomForUpdates()]),
+        rewrite_to_native if native else scatters.make_room_for_updates,
         common.RemoveUnusedNodesPass(),
         common.NameFixPass(),
-        NameSubgraphsApart(),
-        *([LowerOpset(request.opset, or_later)] if request.opset < OPSET else []),
-        KeepOnlyModuleNames(),  # After every pass that makes nodes or asks where one comes from.
+        name_subgraphs_apart,
+        partial(lower_opset, **opset),
+        keep_only_module_names,  # After every pass that makes nodes or asks where one comes from.
     ]
+    return [each for each in ordered if callable(each)]

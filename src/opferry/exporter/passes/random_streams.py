@@ -6,10 +6,10 @@ import random
 import onnx_ir as ir
 
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
-from opferry.graph.editing import ModelPass, respell, standard_nodes
+from opferry.graph.editing import respell, standard_nodes
 
 
-class SeparateRandomStreams(ModelPass):
+def separate_random_streams(model: ir.Model) -> None:
     """Shift each uniform draw but the first by a stream with a seed of its own, modulo one.
 
     ONNX Runtime seeds a linear generator with the time plus the node's place in its graph. So
@@ -17,29 +17,27 @@ class SeparateRandomStreams(ModelPass):
     A seed alone would give the same numbers in every process. A normal draw in a subgraph is made
     from two uniform ones.
     """
+    seeds = random.Random(0)
 
-    def rewrite(self, model: ir.Model) -> None:
-        seeds = random.Random(0)
+    def uniform(like: Traced, dtype: ir.DataType | None) -> Traced:
+        wide = DOUBLE if dtype == DOUBLE else FLOAT
+        seeded = op.RandomUniformLike(like, dtype=wide, seed=float(seeds.getrandbits(24)))
+        unseeded = op.RandomUniformLike(like, dtype=wide)
+        seeded.dtype = unseeded.dtype = wide
+        total = seeded + unseeded
+        return total - op.Floor(total)
 
-        def uniform(like: Traced, dtype: ir.DataType | None) -> Traced:
-            wide = DOUBLE if dtype == DOUBLE else FLOAT
-            seeded = op.RandomUniformLike(like, dtype=wide, seed=float(seeds.getrandbits(24)))
-            unseeded = op.RandomUniformLike(like, dtype=wide)
-            seeded.dtype = unseeded.dtype = wide
-            total = seeded + unseeded
-            return total - op.Floor(total)
+    def draw(node: ir.Node, like: Traced) -> Traced:
+        dtype, get = node.outputs[0].dtype, node.attributes.get_float
+        if node.op_type == "RandomUniformLike":
+            return uniform(like, dtype)
+        radius = op.Sqrt(-2 * op.Log(1 - uniform(like, FLOAT)))
+        normal = radius * op.Cos(2 * math.pi * uniform(like, FLOAT))
+        return (normal * get("scale", 1.0) + get("mean", 0.0)).to(dtype)
 
-        def draw(node: ir.Node, like: Traced) -> Traced:
-            dtype, get = node.outputs[0].dtype, node.attributes.get_float
-            if node.op_type == "RandomUniformLike":
-                return uniform(like, dtype)
-            radius = op.Sqrt(-2 * op.Log(1 - uniform(like, FLOAT)))
-            normal = radius * op.Cos(2 * math.pi * uniform(like, FLOAT))
-            return (normal * get("scale", 1.0) + get("mean", 0.0)).to(dtype)
-
-        for node in standard_nodes(model, "RandomUniformLike", "RandomNormalLike")[1:]:
-            if _is_affected(node, model):
-                respell(node, draw)
+    for node in standard_nodes(model, "RandomUniformLike", "RandomNormalLike")[1:]:
+        if _is_affected(node, model):
+            respell(node, draw)
 
 
 def _is_affected(node: ir.Node, model: ir.Model) -> bool:

@@ -17,7 +17,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, NodePass, made_by, respell
+from opferry.graph.editing import made_by, node_pass, respell
 
 #: In the metadata of a scatter node whose indices, its second input, must not be negative.
 FROM_ZERO = "opferry.from_zero"
@@ -33,61 +33,57 @@ def from_zero(result: Traced) -> Traced:
     return result
 
 
-class RefuseNegativeGroups(ModelPass):
+def refuse_negative_groups(model: ir.Model) -> None:
     """Move a negative index of a reducing scatter out of range, so that the run fails.
 
     PyTorch refuses such an index, and ONNX counts it from the end. It is moved before it is
     expanded to the shape of the values, where that costs little.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        for node in list(model.graph.all_nodes()):
-            if node.metadata_props.pop(FROM_ZERO, None):
-                self._guard(node)
-
-    def _guard(self, node: ir.Node) -> None:
-        graph, index = node.graph, node.inputs[1]
-        assert graph is not None and index is not None
-        while (source := index.producer()) and source.op_type in _VIEWS and source.graph is graph:
-            index = source.inputs[0] or index
-        is_guarded = source is not None and FROM_ZERO in source.meta
-        if is_guarded or index.dtype is None or ir.convenience.get_const_tensor(index):
-            return
-        # Every use takes the new index, so that nodes that shared one still do.
-        uses = [use for use in index.uses() if use.node.graph is graph]
-        with recording() as nodes:
-            given = trace(index)
-            guarded = op.Where(given < 0, _OUT_OF_RANGE, given)
-        guarded.shape = index.shape
-        for place, new in enumerate(nodes):
-            new.metadata_props.update(node.metadata_props)
-            new.outputs[0].name = f"{index.name}_from_zero_{place}"
-        nodes[-1].meta[FROM_ZERO] = True
-        given.replace_all_uses_with(index)
-        nodes.pop(0).resize_inputs(0)
-        if source is not None and source.graph is graph:
-            graph.insert_after(source, nodes)
-        else:
-            graph.insert_before(graph[0], nodes)
-        for use in uses:
-            use.node.replace_input_with(use.idx, guarded)
+    for node in list(model.graph.all_nodes()):
+        if node.metadata_props.pop(FROM_ZERO, None):
+            _guard(node)
 
 
-class SerialiseScatterND(NodePass):
+def _guard(node: ir.Node) -> None:
+    graph, index = node.graph, node.inputs[1]
+    assert graph is not None and index is not None
+    while (source := index.producer()) and source.op_type in _VIEWS and source.graph is graph:
+        index = source.inputs[0] or index
+    is_guarded = source is not None and FROM_ZERO in source.meta
+    if is_guarded or index.dtype is None or ir.convenience.get_const_tensor(index):
+        return
+    # Every use takes the new index, so that nodes that shared one still do.
+    uses = [use for use in index.uses() if use.node.graph is graph]
+    with recording() as nodes:
+        given = trace(index)
+        guarded = op.Where(given < 0, _OUT_OF_RANGE, given)
+    guarded.shape = index.shape
+    for place, new in enumerate(nodes):
+        new.metadata_props.update(node.metadata_props)
+        new.outputs[0].name = f"{index.name}_from_zero_{place}"
+    nodes[-1].meta[FROM_ZERO] = True
+    given.replace_all_uses_with(index)
+    nodes.pop(0).resize_inputs(0)
+    if source is not None and source.graph is graph:
+        graph.insert_after(source, nodes)
+    else:
+        graph.insert_before(graph[0], nodes)
+    for use in uses:
+        use.node.replace_input_with(use.idx, guarded)
+
+
+@node_pass("ScatterND")
+def serialise_scatter_nd(node: ir.Node) -> None:
     """No two threads may write different things to one cell of a ``ScatterND``.
 
     ONNX Runtime shares the updates among its threads with no lock. With a reduction, a repeated
     index loses updates: the node becomes ``ScatterElements``, which is serial. Without one, it may
     leave a mixture of two rows: every repeat is given the last update, as on one thread.
     """
-
-    op_types = ("ScatterND",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        if node.attributes.get_string("reduction", "none") != "none":
-            respell(node, _accumulate)
-        elif not _is_unique(node.inputs[1]):
-            respell(node, _last_wins)
+    if node.attributes.get_string("reduction", "none") != "none":
+        respell(node, _accumulate)
+    elif not _is_unique(node.inputs[1]):
+        respell(node, _last_wins)
 
 
 def _is_unique(indices: ir.Value | None) -> bool:
@@ -139,21 +135,18 @@ def _last_wins(node: ir.Node, data: Traced, indices: Traced, updates: Traced) ->
     return op.ScatterND(data, indices, op.Reshape(winners, op.Shape(updates), allowzero=1))
 
 
-class MendScatterElements(NodePass):
+@node_pass("ScatterElements")
+def mend_scatter_elements(node: ir.Node) -> None:
     """A ``ScatterElements`` with a reduction runs on every type, and its extremes keep NaN.
 
     ONNX Runtime reduces no 16-bit float, and takes no extreme of booleans. Its maximum and minimum
     forget a NaN as soon as a number follows it.
     """
-
-    op_types = ("ScatterElements",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        reduction, dtype = node.attributes.get_string("reduction", "none"), _dtype(node)
-        is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
-        is_extreme = is_extreme and not all(map(_is_without_nan, node.inputs[::2]))
-        if is_extreme or (reduction != "none" and dtype in _HALVES):
-            respell(node, _reduce)
+    reduction, dtype = node.attributes.get_string("reduction", "none"), _dtype(node)
+    is_extreme = reduction in ("max", "min") and dtype is not None and not dtype.is_integer()
+    is_extreme = is_extreme and not all(map(_is_without_nan, node.inputs[::2]))
+    if is_extreme or (reduction != "none" and dtype in _HALVES):
+        respell(node, _reduce)
 
 
 def _is_without_nan(value: ir.Value | None) -> bool:
@@ -195,26 +188,23 @@ def _reduce(node: ir.Node, data: Traced, index: Traced, updates: Traced) -> Trac
     return guarded(op.IsNaN(total), with_nan, lambda: result, KEEPS_NAN).to(dtype)
 
 
-class MakeRoomForUpdates(NodePass):
+@node_pass("ScatterElements")
+def make_room_for_updates(node: ir.Node) -> None:
     """Pad the data of an ``index_add`` to at least as many rows as it has updates.
 
     OpenCV refuses a ``ScatterElements`` with fewer. It takes the stock exporter's ``ScatterND``,
     but that loses updates in ONNX Runtime.
     """
-
-    op_types = ("ScatterElements",)
-
-    def rewrite_node(self, node: ir.Node, model: ir.Model) -> None:
-        data, index, _ = node.inputs
-        operator = origin_of_onnx(node).operator
-        is_ours = "index_add" in operator or "index_put" in operator
-        if not (is_ours and node.attributes.get_string("reduction") == "add" and data and index):
-            return
-        axis = node.attributes.get_int("axis", 0)
-        have, need = (value.shape[axis] if value.shape else None for value in (data, index))
-        fits = isinstance(have, int) and isinstance(need, int) and have >= need
-        if data.shape and data.dtype == FLOAT and not fits and (have != need or have is None):
-            respell(node, _padded, axis=axis % len(data.shape))
+    data, index, _ = node.inputs
+    operator = origin_of_onnx(node).operator
+    is_ours = "index_add" in operator or "index_put" in operator
+    if not (is_ours and node.attributes.get_string("reduction") == "add" and data and index):
+        return
+    axis = node.attributes.get_int("axis", 0)
+    have, need = (value.shape[axis] if value.shape else None for value in (data, index))
+    fits = isinstance(have, int) and isinstance(need, int) and have >= need
+    if data.shape and data.dtype == FLOAT and not fits and (have != need or have is None):
+        respell(node, _padded, axis=axis % len(data.shape))
 
 
 def _padded(node: ir.Node, data: Traced, index: Traced, updates: Traced, axis: int) -> Traced:

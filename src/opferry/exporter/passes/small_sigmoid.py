@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph.builder import CAREFUL_WAY, Traced, op, widened
-from opferry.graph.editing import ModelPass, fixed_array, respell, subgraphs
+from opferry.graph.editing import fixed_array, respell, subgraphs
 
 _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
 _NORMS = {"LpNormalization", "ReduceL2"}
@@ -27,7 +27,7 @@ _KEEPING = {
 _LARGE = 1e3  # A factor that makes the error visible, and the inverse of a threshold that feels it.
 
 
-class SpellOutSmallSigmoids(ModelPass):
+def spell_out_small_sigmoids(model: ir.Model) -> None:
     """Write ``1 / (1 + exp(-x))`` for a ``Sigmoid`` whose small results are magnified later.
 
     ONNX Runtime's ``Sigmoid`` is right to about 1e-7 absolutely: at -17 it is off by a factor, and
@@ -38,18 +38,16 @@ class SpellOutSmallSigmoids(ModelPass):
     A sigmoid that gates another tensor, as in SiLU, is no longer followed into a square or a matrix
     product: those belong to the next normalisation or layer of an ordinary network.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        nodes = list(model.graph.all_nodes())
-        owners = {graph: node for node in nodes for graph in subgraphs(node)}
-        harmless: set[tuple[ir.Value, bool]] = set()
-        sigmoids = [node for node in nodes if (node.domain, node.op_type) == ("", "Sigmoid")]
-        for node in [each for each in sigmoids if _is_magnified(each.outputs[0], owners, harmless)]:
-            respell(node, _exact)
+    nodes = list(model.graph.all_nodes())
+    owners = {graph: node for node in nodes for graph in subgraphs(node)}
+    harmless: set[tuple[ir.Value, bool]] = set()
+    sigmoids = [node for node in nodes if (node.domain, node.op_type) == ("", "Sigmoid")]
+    for node in [each for each in sigmoids if _is_magnified(each.outputs[0], owners, harmless)]:
+        respell(node, _exact)
 
 
 def _exact(node: ir.Node, x: Traced) -> Traced:
-    return op.Reciprocal(1 + op.Exp(-widened(x))).to(x.dtype)
+    return (1 / (1 + op.Exp(widened(x) * -1))).to(x.dtype)
 
 
 def _is_magnified(

@@ -19,7 +19,7 @@ from opferry.graph.builder import (
     recording,
     trace,
 )
-from opferry.graph.editing import ModelPass, made_by, respell
+from opferry.graph.editing import made_by, respell
 
 # What stands between a convolution and its pooling in a network.
 _LAYERS = {
@@ -32,35 +32,33 @@ _NAN_IN_POOLING = "opferry: a max pooling got a NaN, which ONNX Runtime may skip
 _SIGNLESS = {"Abs", "Exp", "Softmax", "MatMul", "Gemm", "Conv", "ReduceSum", "ReduceMean"}
 
 
-class GuardMaxPools(ModelPass):
+def guard_max_pools(model: ir.Model) -> None:
     """``MaxPool`` may skip a NaN, and gives the lowest finite number for a window of -inf.
 
     A second pooling, of flags, puts both back. That would slow a convolutional network, so there
     the run fails on a NaN instead, which takes one more reading of the pooling's input.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        tested: dict[ir.Graph, list[ir.Value]] = {}
-        for node in editing.standard_nodes(model, "MaxPool"):
-            x = editing.copied_from(node.inputs[0])
-            is_float = x.dtype and x.dtype.is_floating_point()
-            if not is_float or made_by(x, "DequantizeLinear") or node.graph is None:
-                continue
-            # A sum may have added a mask of -inf, unless a Relu follows it.
-            layers = {*_LAYERS, "Add"} if made_by(x, "Relu") else _LAYERS
-            is_network = made_by(editing.copied_from(x, *layers), "Conv", "ConvTranspose")
-            if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
-                tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
-            if not is_network:
-                respell(node, _mended_pool)
-        for graph, inputs in tested.items():
-            with recording() as nodes:
-                # This kernel reads the layout that ONNX Runtime keeps between convolutions.
-                means = (op.GlobalAveragePool(trace(x).to(FLOAT)) for x in dict.fromkeys(inputs))
-                flat = op.Concat(*(op.Reshape(mean, [-1]) for mean in means), axis=0)
-                is_clean = ~op.IsNaN(op.ReduceSum(flat, [0]))
-                token = failing_unless(is_clean, constant([0]), _NAN_IN_POOLING)
-            wait_for(token, nodes, graph)
+    tested: dict[ir.Graph, list[ir.Value]] = {}
+    for node in editing.standard_nodes(model, "MaxPool"):
+        x = editing.copied_from(node.inputs[0])
+        is_float = x.dtype and x.dtype.is_floating_point()
+        if not is_float or made_by(x, "DequantizeLinear") or node.graph is None:
+            continue
+        # A sum may have added a mask of -inf, unless a Relu follows it.
+        layers = {*_LAYERS, "Add"} if made_by(x, "Relu") else _LAYERS
+        is_network = made_by(editing.copied_from(x, *layers), "Conv", "ConvTranspose")
+        if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
+            tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
+        if not is_network:
+            respell(node, _mended_pool)
+    for graph, inputs in tested.items():
+        with recording() as nodes:
+            # This kernel reads the layout that ONNX Runtime keeps between convolutions.
+            means = (op.GlobalAveragePool(trace(x).to(FLOAT)) for x in dict.fromkeys(inputs))
+            flat = op.Concat(*(op.Reshape(mean, [-1]) for mean in means), axis=0)
+            is_clean = ~op.IsNaN(op.ReduceSum(flat, [0]))
+            token = failing_unless(is_clean, constant([0]), _NAN_IN_POOLING)
+        wait_for(token, nodes, graph)
 
 
 def _mended_pool(node: ir.Node, x: Traced) -> list[Traced]:
@@ -72,29 +70,27 @@ def _mended_pool(node: ir.Node, x: Traced) -> list[Traced]:
     return [values, op.Where(worst < 1, marked[0], places[0])] if places else [values]
 
 
-class KeepNegativeZeros(ModelPass):
+def keep_negative_zeros(model: ir.Model) -> None:
     """``Where`` turns -0.0 from its first choice into 0.0. Put it back where the sign is read.
 
     That is in a division, and in ``atan2``, ``copysign`` and their kin, which take a reciprocal.
     """
-
-    def rewrite(self, model: ir.Model) -> None:
-        nodes = editing.standard_nodes(model, "Reciprocal", "Div")
-        readers = (n for n in nodes if n.op_type != "Div" or "div" in origin_of_onnx(n).operator)
-        pending = [node.inputs[-1] for node in readers]
-        reached: dict[ir.Node, None] = {}
-        while pending:
-            node = (value := pending.pop()) and value.producer()
-            is_float = value and (value.dtype is None or value.dtype.is_floating_point())
-            if node and is_float and node not in reached and node.op_type not in _SIGNLESS:
-                reached[node] = None
-                pending += [
-                    *node.inputs,
-                    *(v for graph in editing.subgraphs(node) for v in graph.outputs),
-                ]
-        for node in (each for each in reached if each.op_type == "Where" and each.outputs[0].dtype):
-            if _may_be_minus_zero(node.inputs[1]):
-                respell(node, _signed_where)
+    nodes = editing.standard_nodes(model, "Reciprocal", "Div")
+    readers = (n for n in nodes if n.op_type != "Div" or "div" in origin_of_onnx(n).operator)
+    pending = [node.inputs[-1] for node in readers]
+    reached: dict[ir.Node, None] = {}
+    while pending:
+        node = (value := pending.pop()) and value.producer()
+        is_float = value and (value.dtype is None or value.dtype.is_floating_point())
+        if node and is_float and node not in reached and node.op_type not in _SIGNLESS:
+            reached[node] = None
+            pending += [
+                *node.inputs,
+                *(v for graph in editing.subgraphs(node) for v in graph.outputs),
+            ]
+    for node in (each for each in reached if each.op_type == "Where" and each.outputs[0].dtype):
+        if _may_be_minus_zero(node.inputs[1]):
+            respell(node, _signed_where)
 
 
 def _may_be_minus_zero(value: ir.Value | None) -> bool:

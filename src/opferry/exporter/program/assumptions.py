@@ -1,6 +1,6 @@
 """What a captured program assumes about its inputs, and the regions that it was traced in."""
 
-import sys
+import typing
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,7 @@ USUAL_PATH = f"{EXPORTED_FOR} its operator takes the usual path, as for an axis 
 #: - ``decision``: other sizes take another path, which the graph lacks. The export warns.
 #: - ``check``: the model raises an error for other sizes, or the reader has ruled them out.
 Kind = Literal["need", "broadcast", "decision", "check"]
-_KINDS = ("need", "broadcast", "decision", "check")
+_KINDS = typing.get_args(Kind)
 
 
 class Assumption(NamedTuple):
@@ -74,7 +74,7 @@ class Assumptions:
         path = tuple(fact for each in regions for fact in each.facts if fact.free_symbols <= sizes)
         earlier = self.on_sizes.get((condition, *path))
         if earlier is None or _KINDS.index(kind) > _KINDS.index(earlier.kind):
-            source = source or origin.source_of_frame(sys._getframe())
+            source = source or origin.present_source()
             self.on_sizes[condition, *path] = Assumption(condition, kind, source, path)
 
     def by_declaration(self, env: ShapeEnv, condition: Formula) -> bool | None:

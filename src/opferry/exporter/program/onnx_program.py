@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import ConstantArgument
 
-from opferry.compat.programs import OpenProgram
+from opferry.compat.translation import OpenProgram
 from opferry.exporter.request.options import Inputs, flat_inputs
 from opferry.exporter.request.structures import register_dataclasses
 from opferry.graph.writing import Destination, write_model

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx import traceback as fx_traceback
 
 from opferry.compat import askers, proxies, shapes
 from opferry.compat.operators import pytree
@@ -18,6 +17,9 @@ from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Assumptions, Kind, assumptions_of
 from opferry.exporter.program.solving import grows, holds, value_at
 
+#: Put a question to PyTorch's own algebra, and give that question as a traced value.
+Ask = Callable[[], Formula]
+Symbolic = Callable[[], torch.SymBool]
 _LARGE = 1 << 20
 
 
@@ -59,25 +61,20 @@ class OperatorAnswers:
         """Whether an operator gets the same answers about these here as outside every block."""
         if self.trusts_example():
             return True
-        is_of_sizes = (
-            shapes.symbols_in(pytree.tree_leaves(arguments)) <= shapes.example_sizes(env).keys()
-        )
-        return is_of_sizes and self.may_have_example_sizes(env)
+        symbols = shapes.symbols_in(pytree.tree_leaves(arguments))
+        return symbols <= shapes.example_sizes(env).keys() and self.may_have_example_sizes(env)
 
     def known(self, env: ShapeEnv, question: Formula) -> Formula | None:
         return self.assumptions.region.known(env, question)
 
     def expect(self, env: ShapeEnv, condition: Formula, ask: Callable[[], bool]) -> bool:
-        is_doubtful = (
-            shapes.is_long(condition)
-            and self.on_other_sizes(env, condition) is sympy.false
-            and condition.free_symbols - shapes.example_sizes(env).keys()
-        )
+        is_of_sizes = condition.free_symbols <= shapes.example_sizes(env).keys()
+        is_slow = not is_of_sizes and shapes.is_long(condition)
+        is_doubtful = is_slow and self.on_other_sizes(env, condition) is sympy.false
         if not is_doubtful and (known := self.known(env, condition)) is not None:
             return bool(known)
-        if condition.free_symbols <= shapes.example_sizes(env).keys():
-            kind = self.kind_of_need(condition)
-            self.assumptions.assume(env, condition, kind, self.source())
+        if is_of_sizes:
+            self.assumptions.assume(env, condition, self.kind_of_need(condition), self.source())
         if self.trusts_example() or self.is_local(condition):
             return ask()
         self.assumptions.region.learn(condition)
@@ -97,16 +94,9 @@ class OperatorAnswers:
 
     def source(self) -> str:
         """The reader's line. After capture, it is on the node that is being traced again."""
-        called = origin.tagged(fx_traceback.get_current_meta())
-        return called.source if called else ""
+        return (origin.being_traced() or origin.Origin()).source
 
-    def value(
-        self,
-        env: ShapeEnv,
-        question: Formula,
-        ask: Callable[[], Formula],
-        symbolic: Callable[[], torch.SymBool],
-    ) -> Formula:
+    def value(self, env: ShapeEnv, question: Formula, ask: Ask, symbolic: Symbolic) -> Formula:
         is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
         is_of_layout = is_condition(question) and askers.decides_layout_only(self.operator())
         if is_of_layout and is_of_sizes and self.may_have_example_sizes(env):
@@ -119,22 +109,17 @@ class OperatorAnswers:
         is_true = holds(question, self.assumptions.region.witness(env, question))
         frame = askers.asker()
         is_needed = is_true and askers.is_broadcasting()
-        if is_needed or only_checks(Site(frame.f_code.co_filename, frame.f_lineno)):
-            return (
-                self.decide(env, question, ask, self.kind_of_need(question))
-                if is_of_sizes
-                else sympy.sympify(is_true)
-            )
-        if is_of_layout or _is_general_path(question, is_true):
+        is_needed = is_needed or only_checks(Site(frame.f_code.co_filename, frame.f_lineno))
+        if is_needed and is_of_sizes:
+            return self.decide(env, question, ask, self.kind_of_need(question))
+        if is_needed or is_of_layout or _is_general_path(question, is_true):
             return sympy.sympify(is_true)
         if is_of_sizes:
             return self.decide(env, question, ask, "decision")
         self.assumptions.unenforced.append((symbolic(), is_true))
         return sympy.sympify(is_true)
 
-    def decide(
-        self, env: ShapeEnv, question: Formula, ask: Callable[[], Formula], kind: Kind
-    ) -> Formula:
+    def decide(self, env: ShapeEnv, question: Formula, ask: Ask, kind: Kind) -> Formula:
         """Answer as for the example, and assume that answer."""
         assumptions, region = self.assumptions, self.assumptions.region
         is_inside = is_condition(question) and not self.trusts_example()

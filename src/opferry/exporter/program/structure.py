@@ -1,6 +1,7 @@
 """Cut a decomposed flat graph at its markers, into subgraphs that two kinds of node call."""
 
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opferry.compat import shapes
+from opferry.compat.operators import short_name
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
 
@@ -25,8 +27,7 @@ def run_loop(going: Any, body: GraphModule, carried: Any, operands: Any) -> Any:
 
 
 def structure(module: GraphModule) -> None:
-    targets = markers.enter, _aten.sym_stride.int
-    if any(module.graph.find_nodes(op="call_function", target=each) for each in targets):
+    if any(node.target is markers.enter or _needs_formula(node) for node in module.graph.nodes):
         _Cutter(module).cut()
         module.delete_all_unused_submodules()
         module.recompile()
@@ -116,12 +117,11 @@ class _Cutter:
         def seen(node: Any) -> Any:
             # As an argument of a subgraph, a Python float would be rounded to float32.
             is_float = isinstance(node.meta.get("val"), torch.SymFloat) and node.op != "placeholder"
-            is_stride = node.target is _aten.sym_stride.int  # ONNX has none.
             around = [region] if is_float else [*self._outwards(region)]
-            if self.region[node] in around and not is_stride:
+            if _needs_formula(node) or (is_size(node) and self.region[node.args[0]] not in around):
+                return self._size(node, region, user)
+            if self.region[node] in around:
                 return node
-            if is_stride or (is_size(node) and self.region[node.args[0]] not in around):
-                return self._size(shapes.expression(node.meta["val"]), region, user)
             if (copy := self.copies.get((node, region))) and copy < self._start_of(region, user):
                 return copy
             if node.target is markers.join and _is_like(node, *node.args[2:4]):
@@ -161,7 +161,8 @@ class _Cutter:
         merges = self.graph.find_nodes(op="call_function", target=user.target)
         return next(each for each in merges if each.args and each.args[0] == user.args[0])
 
-    def _size(self, size: Any, region: int, user: Node) -> Any:
+    def _size(self, asking: Node, region: int, user: Node) -> Any:
+        size = shapes.expression(asking.meta["val"])
         around, start = set(self._outwards(region)), self._start_of(region, user)
 
         def add(target: Any, *args: Any) -> Node:
@@ -177,8 +178,12 @@ class _Cutter:
 
         if not size.free_symbols:
             return int(size)
-        if found := held(size):
+        values = {symbol: held(symbol) for symbol in size.free_symbols}
+        is_computable = None not in values.values()
+        if not (is_computable and _needs_formula(asking)) and (found := held(size)):
             return found
+        if not is_computable:
+            raise RuntimeError(f"The size {size} is used outside of its branch or loop.")
 
         class Tracer(torch.fx.proxy.TracerBase):
             graph = self.graph
@@ -189,12 +194,8 @@ class _Cutter:
                 return add(target, *args)
 
         tracer = Tracer()
-        values = {symbol: held(symbol) for symbol in size.free_symbols}
-        if None in values.values():
-            raise RuntimeError(f"The size {size} is used outside of its branch or loop.")
-        return shapes.interpret(
-            size, {s: torch.fx.Proxy(n, tracer) for s, n in values.items()}
-        ).node
+        proxies = {symbol: torch.fx.Proxy(node, tracer) for symbol, node in values.items()}
+        return shapes.interpret(size, proxies).node
 
     def _nodes_in(self, region: int) -> list[Node]:
         return [node for node in self.graph.nodes if self.region[node] == region]
@@ -280,6 +281,13 @@ class _Cutter:
 def is_size(node: Node) -> bool:
     """Whether the node measures a tensor, and reads none of its values."""
     return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
+
+
+def _needs_formula(node: Node) -> bool:
+    """ONNX has no strides, and a runtime cannot fuse a convolution whose result is measured."""
+    is_side = node.target is _aten.sym_size.int and node.args[1] in (2, 3, 4)
+    is_of_layer = is_side and re.search("conv|pool", short_name(node.all_input_nodes[0].target))
+    return bool(is_of_layer) or node.target is _aten.sym_stride.int
 
 
 def _is_like(*nodes: Node) -> bool:

@@ -23,10 +23,6 @@ def is_hint(dim: Any, hint: Any) -> bool:
 def declared_sizes(request: Request) -> list[Declared]:
     found: list[Declared] = []
     shapes = request.dynamic_shapes
-    if not isinstance(request.model, torch.nn.Module) or not isinstance(
-        shapes, dict | tuple | list
-    ):
-        return found
 
     def note(name: str, tensor: Any, dims: Any) -> None:
         if isinstance(tensor, torch.Tensor) and dims:
@@ -34,7 +30,8 @@ def declared_sizes(request: Request) -> list[Declared]:
                 if isinstance(dim, str | Dim | DimHint) and not is_hint(dim, Dim.STATIC):
                     found.append(Declared(name, tensor, axis % tensor.dim(), dim))
 
-    shapes_of_leaves(note, request.model, request.inputs, shapes)
+    if isinstance(request.model, torch.nn.Module) and isinstance(shapes, dict | tuple | list):
+        shapes_of_leaves(note, request.model, request.inputs, shapes)
     return found
 
 

@@ -20,6 +20,7 @@ from opferry.exporter.request.structures import register_dataclasses, shapes_as_
 
 Model = torch.nn.Module | torch.export.ExportedProgram
 
+_OURS = ("fallback", "native", "exact", "stateful")
 _STOCK = inspect.signature(torch.onnx.export)
 _STOCK_DIAGNOSTICS = ("report", "profile", "verify", "dump_exported_program")
 
@@ -56,35 +57,24 @@ def as_model(model: Any) -> Model:
 class Request:
     model: Model
     inputs: Inputs
-    fallback: bool = False
-    native: bool = False
-    exact: bool = True
-    stateful: bool = False
     examples: Sequence[Inputs] = ()
     dynamic_shapes: Any = None
     translations: dict[Any, Any] = field(default_factory=dict)
     opset: int = DEFAULT_OPSET
     #: All of ``torch.onnx.export``'s, defaults filled in, and ``weight_names``.
     options: dict[str, Any] = field(default_factory=dict)
+    fallback: bool = False
+    native: bool = False
+    exact: bool = True
+    stateful: bool = False
 
     def translation_of(self, target: Any) -> Any:
         """The reader's own. By name, as a redefined operator is a new object."""
         return next((f for key, f in self.translations.items() if str(key) == str(target)), None)
 
 
-def read_request(
-    model: Model,
-    args: Any,
-    /,
-    *,
-    fallback: bool = False,
-    native: bool = False,
-    exact: bool = True,
-    stateful: bool = False,
-    examples: Sequence[Any] = (),
-    **given: Any,
-) -> Request:
-    model = as_model(model)
+def read_request(model: Model, args: Any, /, examples: Sequence[Any] = (), **given: Any) -> Request:
+    model, ours = as_model(model), {name: given.pop(name) for name in _OURS if name in given}
     given = old_exporter.with_its_defaults(given)
     if isinstance(model, torch.onnx.ExportableModule) and _is_empty(args, given.get("kwargs")):
         args, given["kwargs"] = model.example_arguments()
@@ -128,19 +118,7 @@ def read_request(
         for overload in overloads(operator)
     }
     opset = options["opset_version"] or DEFAULT_OPSET
-    return Request(
-        model=model,
-        inputs=inputs,
-        fallback=fallback,
-        native=native,
-        exact=exact,
-        stateful=stateful,
-        examples=more,
-        dynamic_shapes=dynamic_shapes,
-        translations=translations,
-        opset=opset,
-        options=options,
-    )
+    return Request(model, inputs, more, dynamic_shapes, translations, opset, options, **ours)
 
 
 def _is_empty(args: Any, kwargs: Any) -> bool:
@@ -194,9 +172,7 @@ def _all_distinct(inputs: Inputs, model: torch.nn.Module) -> Inputs:
 
 def _trains(module: torch.nn.Module) -> bool:
     """Every new module is in training mode. That matters only to one that looks at the flag."""
-    own_classes = (
-        kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")
-    )
+    own_classes = (x for x in type(module).__mro__ if not x.__module__.startswith("torch."))
     members = (member for owner in (module, *own_classes) for member in vars(owner).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     codes = (method.__code__ for method in methods if inspect.isfunction(method))
@@ -210,8 +186,6 @@ def _trains(module: torch.nn.Module) -> bool:
 
 def flat_inputs(inputs: Inputs, program: torch.export.ExportedProgram | None) -> list[Any]:
     """The leaves of a call, with keyword arguments in the order in which they were exported."""
-    order = list(program.call_spec.in_spec.child(1).context if program else ())
-    names = sorted(
-        inputs.kwargs, key=lambda name: order.index(name) if name in order else len(order)
-    )
-    return pytree.tree_leaves((inputs.args, [inputs.kwargs[name] for name in names]))
+    order = program.call_spec.in_spec.child(1).context if program else ()
+    named = {name: inputs.kwargs[name] for name in order if name in inputs.kwargs} | inputs.kwargs
+    return pytree.tree_leaves((inputs.args, list(named.values())))

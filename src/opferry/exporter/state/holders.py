@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from opferry.compat.state import MODULE_BOOKKEEPING, TENSOR_BOOKKEEPING
+from opferry.compat.modules import MODULE_BOOKKEEPING, TENSOR_BOOKKEEPING
 from opferry.compat.tracing import untraced
 
 #: What a holder holds: the items of a sequence, or values by their keys.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
+from opferry.compat.modules import share_tensors
 from opferry.compat.operators import pytree
-from opferry.compat.state import share_tensors
 from opferry.exporter.request.options import Inputs
 from opferry.exporter.state.holders import UNBOUND, read, write
 from opferry.exporter.state.memory import Memory, are_close, seeded_call

@@ -5,9 +5,18 @@ that has a native scatter, and all give identical results.
 
 import onnx_ir as ir
 
-from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, only_user, rank
+from opferry.graph.editing import (
+    Input,
+    attribute,
+    fixed_array,
+    inputs_of,
+    insert,
+    made_by,
+    only_user,
+    rank,
+)
 from opferry.ort.native import matching
-from opferry.ort.native.matching import DOMAIN, TYPES, insert, replace
+from opferry.ort.native.matching import DOMAIN, TYPES, replace
 
 _SHORT_ROW = 16  # Such as one attention score for each head.
 

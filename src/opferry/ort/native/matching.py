@@ -1,13 +1,11 @@
 """Look at a graph and edit it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph import builder
-from opferry.graph.editing import Input, attribute, fixed_array, made_by, nodes_within, rank
+from opferry.graph.editing import Input, attribute, fixed_array, insert, made_by, nodes_within, rank
 
 DOMAIN = "opferry"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -26,22 +24,6 @@ def uniform_value(value: Input) -> np.ndarray | None:
         return None
     first = np.asarray(array.flat[0])
     return first if array.tobytes() == first.tobytes() * array.size else None
-
-
-def insert(
-    before: ir.Node, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
-) -> ir.Value:
-    """Add a node and return its output. An input that is not a value becomes a constant."""
-    with builder.recording() as nodes:
-        values = [
-            x if x is None or isinstance(x, ir.Value) else builder.constant(x) for x in inputs
-        ]
-        (result,) = builder.emit(op_type, values, attributes, [None], domain)
-    for node in nodes:
-        node.outputs[0].name = f"{before.outputs[0].name}_{node.op_type}"
-        node.name = f"node_{node.outputs[0].name}"
-    before.prepend(nodes)
-    return result
 
 
 def as_int64(before: ir.Node, indices: ir.Value) -> ir.Value:

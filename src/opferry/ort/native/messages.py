@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from opferry.graph.editing import Input, attribute, inputs_of, is_standard, made_by, rank
-from opferry.ort.native.matching import as_int64, insert, replace, row_numbers, set_inputs
+from opferry.graph.editing import Input, attribute, inputs_of, insert, is_standard, made_by, rank
+from opferry.ort.native.matching import as_int64, replace, row_numbers, set_inputs
 
 MIN_OPSET = 15  # For the start and end of Shape.
 

@@ -11,7 +11,7 @@ from opferry.graph.editing import Input, attribute, copied_from, fixed_array, ma
 from opferry.graph.sums import PLAIN_KEY, Reduction
 from opferry.ort.native.matching import replace
 
-_STEPS = ("If", "Identity", "Reshape", "Concat", "Mul", "Div", "ReduceSum", "ReduceMean")
+_STEPS = ("If", "Where", "Identity", "Reshape", "Concat", "Mul", "Div", "ReduceSum", "ReduceMean")
 
 
 @contextlib.contextmanager
@@ -62,9 +62,9 @@ def _forget(node: ir.Node) -> None:
 def _sources(value: Input) -> Iterator[ir.Value]:
     """The values that the data went through on its way here."""
     while node := made_by(value, *_STEPS):
-        value = (
-            attribute(node, "else_branch").outputs[0] if node.op_type == "If" else node.inputs[0]
-        )
+        value = node.inputs[node.op_type == "Where"]
+        if node.op_type == "If":
+            value = attribute(node, "else_branch").outputs[0]
         yield value
 
 

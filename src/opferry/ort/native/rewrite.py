@@ -6,10 +6,10 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.graph.editing import NameSubgraphsApart, inputs_of, is_standard, subgraphs
+from opferry.graph.editing import inputs_of, insert, is_standard, name_subgraphs_apart, subgraphs
 from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, messages, scatter, variance
-from opferry.ort.native.matching import DOMAIN, insert, replace
+from opferry.ort.native.matching import DOMAIN, replace
 from opferry.ort.native.plain_sums import plain_sums
 
 
@@ -77,7 +77,7 @@ def rewrite_to_native(model: ir.Model) -> bool:
         changed |= messages.fuse(scatters)
         changed |= _apply(edges.RULES, model)
     passes.NameFixPass()(model)
-    NameSubgraphsApart()(model)
+    name_subgraphs_apart(model)
     return changed
 
 

@@ -13,12 +13,13 @@ from opferry.graph.editing import (
     copied_from,
     fixed_array,
     inputs_of,
+    insert,
     made_by,
     rank,
 )
 from opferry.ort.native import matching
 from opferry.ort.native.lengths import count_along, product_in
-from opferry.ort.native.matching import DOMAIN, TYPES, insert, replace
+from opferry.ort.native.matching import DOMAIN, TYPES, replace
 
 _REDUCTIONS: dict[str, dict[str, Input]] = {
     "add": {"reduction": "sum"},

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph import editing
-from opferry.graph.editing import Input, attribute, inputs_of, made_by, rank
+from opferry.graph.editing import Input, attribute, inputs_of, insert, made_by, rank
 from opferry.graph.sums import PLAIN_KEY
 from opferry.ort.native.lengths import Product, count_along, product_in
-from opferry.ort.native.matching import DOMAIN, FLOATS, insert, replace
+from opferry.ort.native.matching import DOMAIN, FLOATS, replace
 
 
 def rewrite(reduction: ir.Node) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from opferry.compat import proxies, shapes
-from opferry.compat.state import calling_modules_with
+from opferry.compat.modules import calling_modules_with
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import checks, entries, indexing
 from opferry.exporter.capture.control_flow.operators.python_numbers import acting_as_pythons
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
-from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists, reshaping
+from opferry.exporter.capture.control_flow.tracing import branches, derivatives, lists
 from opferry.exporter.capture.control_flow.tracing.constants import constant_value
 from opferry.exporter.capture.control_flow.tracing.finishing import finish
 from opferry.exporter.capture.control_flow.tracing.model_questions import ModelAnswers
@@ -23,6 +23,7 @@ from opferry.exporter.capture.control_flow.values import Run, Steps, Value
 from opferry.exporter.diagnostics import advice, origin
 from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program.size_questions import answering
+from opferry.exporter.registry import Function
 from opferry.exporter.request.structures import register_dataclasses
 from opferry.exporter.state.holders import DefaultType
 from opferry.exporter.state.snapshot import Snapshot
@@ -57,24 +58,27 @@ def learn_from(error: BaseException, recording: Recording) -> bool:
 def recorded(recording: Recording, model: torch.nn.Module, around: Around) -> Iterator[None]:
     """Record the control flow of the model that ``torch.export`` traces in the block."""
 
-    def watch(
-        tracer: object, create: Callable[[], torch.fx.Node], kind: str, *call: Value
-    ) -> Value:
+    def watch(tracer: object, create: Function, kind: str, *call: Value) -> Value:
         node = recording.watch(tracer, create, kind, *call)
         if kind == "output" and tracer is recording.tracer and not recording.plan.blockers:
             finish(recording)
         return node
 
-    def call_module(
-        function: Forward, module: torch.nn.Module, /, *args: Value, **kwargs: Value
-    ) -> Value:
+    def call_module(function: Forward, module: object, /, *args: Value, **kwargs: Value) -> Value:
         if recording.snapshots:
             result = entries.enter(function, *args, **kwargs)
             if module is model:  # The type of its result is known only now.
                 register_dataclasses(result)
             return result
         with _model_running(recording, model, (args, kwargs)):
-            return _as_outputs(origin.call_model(around, recording, function, args, kwargs))
+            leaves = origin.call_model(around, recording, function, args, kwargs)
+            if any(isinstance(leaf, Run | Steps) for leaf in leaves):
+                reason = (
+                    "The model returns a list whose length depends on the input, but an ONNX file "
+                    "has a fixed number of outputs."
+                )
+                raise Refusal(reason, advice.LIST_AS_OUTPUT)
+            return leaves
 
     token = CURRENT.set(recording)
     try:
@@ -108,22 +112,8 @@ def _model_running(recording: Recording, model: torch.nn.Module, inputs: object)
         recording.assumptions.changes_itself = bool(changes) or recording.writes_to_model()
 
 
-def _as_outputs(leaves: Sequence[Value]) -> Sequence[Value]:
-    if any(isinstance(leaf, Run | Steps) for leaf in leaves):
-        reason = (
-            "The model returns a list whose length depends on the input, but an ONNX file has a "
-            "fixed number of outputs."
-        )
-        raise Refusal(reason, advice.LIST_AS_OUTPUT)
-    return leaves
-
-
 def traced_call(
-    name: str,
-    function: Callable[..., Any],
-    args: Sequence[Value],
-    kwargs: dict[str, Value],
-    run: Callable[[], Value],
+    name: str, function: Function, args: Sequence[Value], kwargs: dict[str, Value], run: Function
 ) -> Value:
     """One PyTorch call of the model, which ``run`` makes."""
     recording = CURRENT.get(None)
@@ -141,7 +131,7 @@ def traced_call(
         if result is NotImplemented and method in _INDEXING:
             result = indexing.call_with_index(function, *args)
         if result is NotImplemented and name in _RESHAPING and args and not kwargs:
-            result = reshaping.call(recording, function, *args)
+            result = indexing.call_reshaping(recording, function, *args)
         result = run() if result is NotImplemented else result
         recording.enforce_answers()
         if method in _MEASURING:

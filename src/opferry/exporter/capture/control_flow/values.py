@@ -18,6 +18,7 @@ Condition = bool | torch.SymBool
 Number = Any
 #: Whatever a variable of the model holds.
 Value = Any
+Function = Callable[..., Any]
 NUMBERS: dict[type, Any] = {
     bool: bool | torch.SymBool,
     int: int | torch.SymInt,

@@ -8,9 +8,9 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.comparing.report import Finding, Report
-from opferry.compat.state import share_tensors
+from opferry.compat.modules import share_tensors
 from opferry.exporter.capture.control_flow.plan import Plan
-from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of, written_by
+from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of, writes
 from opferry.exporter.capture.stateful.influence import Verdict
 from opferry.exporter.capture.stateful.later_calls import find_state
 from opferry.exporter.diagnostics import advice
@@ -20,6 +20,8 @@ from opferry.exporter.request.options import Request
 from opferry.exporter.state import stepper
 from opferry.exporter.state.memory import Memory, recall
 from opferry.exporter.state.preserving import contents
+
+Capture = Callable[[Request], ExportedProgram | None]
 
 
 class Captured(NamedTuple):
@@ -42,12 +44,7 @@ class _Calling(torch.nn.Module):
         self.forward = module.forward
 
 
-def capture_with_state(
-    request: Request,
-    plan: Plan,
-    capture: Callable[[Request], ExportedProgram | None],
-    report: Report,
-) -> Captured:
+def capture_with_state(request: Request, plan: Plan, capture: Capture, report: Report) -> Captured:
     """Only a model that changes itself is traced again, to see whether a later call reads that."""
     program, model = capture(request), request.model
     if program is not None and not assumptions_of(program).changes_itself:
@@ -103,7 +100,7 @@ def _write_to_copies(program: ExportedProgram) -> None:
     """PyTorch cannot decompose a write to a tensor that is no buffer."""
     graph, constants = program.graph, program.graph_signature.inputs_to_lifted_tensor_constants
     placeholders = graph.find_nodes(op="placeholder")
-    written = {owner_of(x) for n in graph.nodes for x in written_by(n.target, n.args, n.kwargs)}
+    written = {owner_of(x) for n in graph.nodes for x in writes(n)}
     for node in (each for each in placeholders if each in written and each.name in constants):
         users = list(node.users)
         with graph.inserting_after(placeholders[-1]):

@@ -15,7 +15,7 @@ from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.tracing.aliasing import (
     is_same_view,
     owner_of,
-    written_by,
+    writes,
 )
 from opferry.exporter.capture.control_flow.tracing.dependence import OVERWRITING, Dependence, Labels
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
@@ -77,10 +77,10 @@ class Influence(Dependence):
         }
         sources |= {node: {name} for call in calls for node, name in call.unknowns.items()}
         sources |= {node: {name, _Stale(name)} for node, name in self.last.unknowns.items()}
-        self.writes: dict[Node, list[Node]] = defaultdict(list)
+        self.writers: dict[Node, list[Node]] = defaultdict(list)
         for node in (each for each in nodes if each > self.last.start):
-            for target in written_by(node.target, node.args, node.kwargs):
-                self.writes[owner_of(target)].append(node)
+            for target in writes(node):
+                self.writers[owner_of(target)].append(node)
         #: For each cache that a branch on sizes renews: whether any other size does that.
         self.renewed: dict[str, bool] = {}
         #: What a branch on sizes reads, without renewing anything.
@@ -138,16 +138,12 @@ class Influence(Dependence):
 
     def _is_overwritten(self, view: Node, reader: Node) -> bool:
         """Whether this call has replaced all of the view that an earlier call may have changed."""
-        writes, root = self.writes[owner_of(view)], self.recording.root
-        done = [
-            each.all_input_nodes[0].meta["val"]
-            for each in writes
-            if each < reader
-            and short_name(each.target) in OVERWRITING
-            and self.recording.region_of[each] is root
-        ]
+        writers, recording = self.writers[owner_of(view)], self.recording
+        sure = (each for each in writers if recording.region_of[each] is recording.root)
+        earlier = (x for x in sure if x < reader and short_name(x.target) in OVERWRITING)
+        done = [each.all_input_nodes[0].meta["val"] for each in earlier]
         places = (n for x in done for n in (*x.shape, *x.stride(), x.storage_offset()))
-        if done and len(done) == len(writes) and all(isinstance(each, int) for each in places):
+        if done and len(done) == len(writers) and all(isinstance(each, int) for each in places):
             return True
         while not any(is_same_view(view.meta.get("val"), each) for each in done):
             if view is owner_of(view) or not view.all_input_nodes:
@@ -187,9 +183,8 @@ class Influence(Dependence):
         caches = set(filter(self._is_size_cache, names - settled - stale))
         ordered = list(dict.fromkeys((*changed, *in_place)))
         state = [name for name in ordered if name in (names | stale) - settled - caches]
-        set_once = [
-            name for name in ordered if name not in self.last.left and name not in names - settled
-        ]
+        used = {*self.last.left, *(names - settled)}
+        set_once = [name for name in ordered if name not in used]
         if not state and not caches and len(set(self._outlines(settled))) > 1:
             state = set_once or ordered
         return Verdict(state, True, bool(caches), CHANCE in labels, set_once)
@@ -199,9 +194,7 @@ class Influence(Dependence):
         numbers: dict[Hashable, int] = {}
         own: dict[Node, Hashable] = {}
         contents: dict[Node, Hashable] = {}
-        ends = [call.start for call in self.calls[1:]] + [
-            next(iter(reversed(self.recording.tracer.graph.nodes)))
-        ]
+        ends = [*(call.start for call in self.calls[1:]), self.recording.last_node()]
 
         def outline(value: Value) -> Value:
             if not isinstance(value, Node):
@@ -222,7 +215,7 @@ class Influence(Dependence):
                 key = str(node.target), repr(torch.fx.map_arg(arguments, outline))
             is_copy = name in _COPYING or _hands_on(node)
             own[node] = outline(node.args[0]) if is_copy else numbers.setdefault(key, len(numbers))
-            for owner in map(owner_of, written_by(node.target, node.args, node.kwargs)):
+            for owner in map(owner_of, writes(node)):
                 if self.last.memories.get(owner) in settled:
                     contents[owner] = "settled"
                 elif owner not in self.last.memories:
@@ -235,7 +228,7 @@ class Influence(Dependence):
 def _hands_on(node: Node) -> bool:
     """Whether it returns its argument, as ``to`` may. Later calls then find that at this node."""
     first = node.args[0] if node.args else None
-    if not isinstance(first, Node) or any(written_by(node.target, node.args, node.kwargs)):
+    if not isinstance(first, Node) or writes(node):
         return False
     return is_same_view(node.meta.get("val"), first.meta.get("val"))
 

@@ -4,6 +4,7 @@ Whatever a call leaves that may differ from call to call is an unknown in the ne
 what then reaches the results. The rest must leave the later calls' graph as the first one's.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -32,14 +33,13 @@ from opferry.exporter.capture.trace import capture
 from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
 from opferry.exporter.request.options import Request
-from opferry.exporter.state.holders import Packed, holders_of
+from opferry.exporter.state.holders import UNBOUND, Packed, holders_of
 from opferry.exporter.state.preserving import CALLED
 from opferry.exporter.state.snapshot import Snapshot
 
 _MOST_CALLS = 5
 # It shortens the rows that it is about to read, so what it did before changes no result.
 _RENORMALISE = torch.ops.aten.embedding_renorm_.default
-_MISSING = object()
 
 
 class _Found(BaseException):
@@ -48,14 +48,9 @@ class _Found(BaseException):
 
 def _unknown_tensor(like: Tensor, earlier: Value = None) -> Tensor:
     """A size is unknown too if it depends on the input, or has changed since the call before."""
-    before = (
-        earlier.shape if torch.is_tensor(earlier) and earlier.dim() == like.dim() else like.shape
-    )
-    is_fixed = (
-        isinstance(n, int) and isinstance(m, int) and n == m
-        for n, m in zip(like.shape, before, strict=True)
-    )
-    sizes = [n if fixed else markers.UNKNOWN for n, fixed in zip(like.shape, is_fixed, strict=True)]
+    before = earlier if torch.is_tensor(earlier) and earlier.dim() == like.dim() else like
+    pairs = zip(like.shape, before.shape, strict=True)
+    sizes = [n if type(n) is type(m) is int and n == m else markers.UNKNOWN for n, m in pairs]
     return markers.carry(torch.empty((), dtype=like.dtype), sizes)
 
 
@@ -119,11 +114,7 @@ class _Calls:
             value, kind = leaves[name], number_type(leaves[name])
             if isinstance(value, Tensor):
                 values[name] = tensor = _unknown_tensor(value, self.earlier.get(name))
-            elif (
-                kind
-                or isinstance(value, list | dict | set | _Record)
-                or hasattr(value, "appendleft")
-            ):
+            elif kind or isinstance(value, list | dict | set | collections.deque | _Record):
                 tensor = _unknown_tensor(torch.empty((), dtype=DTYPES[kind or int]))
                 number: Number = tensor.item()
                 values[name] = number if kind else _Record(number, name)
@@ -143,15 +134,13 @@ class _Calls:
         recording = self.recording
         recording.hidden.clear()
         recording.not_zero.clear()
-        start = next(iter(reversed(recording.tracer.graph.nodes)))
+        start = recording.last_node()
         unknowns = self.install_unknowns()
         before = self.snapshot().leaves()
         results = [*self.run(), *recording.hidden.values()]
         after = self.snapshot().leaves()
-        names = {**before, **after}
-        changed = [
-            n for n in names if not _is_unchanged(before.get(n, _MISSING), after.get(n, _MISSING))
-        ]
+        pairs = {n: (before.get(n, UNBOUND), after.get(n, UNBOUND)) for n in {**before, **after}}
+        changed = [name for name, pair in pairs.items() if not _is_unchanged(*pair)]
         self.changed |= dict.fromkeys(changed)
         left = {name: self.node_of(after.get(name)) for name in changed}
         outputs = [self.node_of(each) or each for each in results]
@@ -205,9 +194,8 @@ def find_state(request: Request, plan: Plan, moving: set[str]) -> Verdict:
         except (Exception, Refusal):
             # A later call cannot be traced with unknowns, so it depends on some of them.
             written = (name for call in calls.calls for name in call.memories.values())
-            raise _Found(
-                Verdict([*dict.fromkeys((*calls.changed, *written))], is_exact=False)
-            ) from None
+            names = [*dict.fromkeys((*calls.changed, *written))]
+            raise _Found(Verdict(names, is_exact=False)) from None
         raise _Found(Influence(recording, calls.calls, moving).verdict([*calls.changed]))
 
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from opferry.compat.translation import onnx_dtype
 from opferry.exporter.diagnostics.origin import source_of_trace
@@ -61,9 +61,7 @@ def _pairs(captured: torch.fx.Graph, decomposed: torch.fx.Graph) -> Iterator[tup
                 yield from zip(ours, others, strict=True)
 
 
-def align(
-    captured: torch.fx.Graph, decomposed: torch.fx.Graph, model: ir.Model
-) -> dict[Node, ir.Value]:
+def align(captured: Graph, decomposed: Graph, model: ir.Model) -> dict[Node, ir.Value]:
     """Nodes whose value the optimiser fused or folded away are left out."""
     values = {value.name: value for node in model.graph for value in node.outputs}
     aligned = {}

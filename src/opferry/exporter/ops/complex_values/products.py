@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.compat.operators import OpOverload
 from opferry.exporter.ops.complex_values.pairs import is_complex, pair, parts, widened
 from opferry.exporter.ops.linalg.products import add_product
 from opferry.exporter.registry import aten, complex_rule
 
+#: An operator on real tensors.
+Real = Callable[..., Tensor]
 
-def product(multiply: Callable[..., Tensor], *factors: Tensor | complex) -> Tensor:
+
+def product(multiply: Real, *factors: Tensor | complex) -> Tensor:
     """A real factor has one part, so it costs two real products and not four."""
     choices = [list(enumerate(parts(x))) if is_complex(x) else [(0, x)] for x in factors]
     sums: list[Any] = [None, None]
@@ -29,15 +31,11 @@ def product(multiply: Callable[..., Tensor], *factors: Tensor | complex) -> Tens
     return pair(*sums)
 
 
-def _bilinear(
-    target: OpOverload, z: Tensor | complex, w: Tensor | complex, *args: object, **kwargs: object
-) -> Tensor:
+def _bilinear(target: Real, z: Tensor, w: Tensor, *args: object, **kwargs: object) -> Tensor:
     return product(lambda a, b: target(a, b, *args, **kwargs), z, w)
 
 
-def _convolve(
-    target: OpOverload, z: Tensor, w: Tensor, bias: Tensor | None, *args: object
-) -> Tensor:
+def _convolve(target: Real, z: Tensor, w: Tensor, bias: Tensor | None, *args: object) -> Tensor:
     result = _bilinear(target, z, w, None, *args)
     return result if bias is None else result + bias.view(-1, *[1] * (w.dim() - 2))
 
@@ -69,13 +67,7 @@ def einsum(equation: str, operands: Sequence[Tensor], *, path: object) -> Any:
     return product(lambda *factors: torch.einsum(equation, factors), *operands)
 
 
-def _in_polar_form(
-    multiply: Callable[..., Tensor],
-    add: Callable[..., Tensor],
-    z: Tensor,
-    *args: object,
-    dtype: torch.dtype | None,
-) -> Tensor:
+def _in_polar_form(multiply: Real, add: Real, z: Tensor, *args: object, dtype: Any) -> Tensor:
     """Sizes multiply and angles add. In float64, so that a long sum of angles keeps its digits."""
     dtype = dtype or z.dtype
     if not dtype.is_complex:

@@ -1,6 +1,7 @@
 """Division, remainders, powers, bit operators and fused products."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,13 @@ import torch
 from torch import SymInt, Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.ops.float64 import pytorchs_for_float64
-from opferry.exporter.registry import aten, decomposition, prefer_pytorchs, translation
+from opferry.exporter.registry import (
+    aten,
+    decomposition,
+    prefer_pytorchs,
+    pytorchs_for_float64,
+    translation,
+)
 from opferry.graph.builder import INT64, Traced, checked, constant, op
 
 
@@ -19,8 +25,10 @@ def _divide(a: Any, b: Any, quotient: bool) -> Any:
     if not dtype.is_floating_point:
         return NotImplemented
     wide = torch.promote_types(dtype, torch.float32)
+    is_power_of_two = type(b) in (int, float) and b >= 1 and math.frexp(b)[0] == 0.5
     a, b = (x.to(wide) if torch.is_tensor(x) else like.new_full((), x, dtype=wide) for x in (a, b))
-    rest = torch.fmod(a, b)
+    # ONNX Runtime's Mod is slow, and a power of two divides exactly.
+    rest = a - (a / b).floor() * b if is_power_of_two and not quotient else torch.fmod(a, b)
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
     if not quotient:
         return torch.where(wraps, rest + b, rest).to(dtype)
@@ -46,9 +54,7 @@ decomposition(aten.__lshift__.Tensor)(torch.bitwise_left_shift)
 decomposition(aten.__rshift__.Tensor)(torch.bitwise_right_shift)
 
 
-def _with_size_as_tensor(
-    function: Callable[..., Tensor], a: Tensor | float, b: Tensor | float
-) -> Any:
+def _with_size_as_tensor(function: Callable[..., Tensor], a: Any, b: Any) -> Any:
     size, x = (a, b) if isinstance(a, SymInt) else (b, a)
     if not isinstance(size, SymInt):
         return NotImplemented

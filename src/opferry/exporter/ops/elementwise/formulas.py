@@ -11,9 +11,11 @@ import torch
 from numpy.polynomial import chebyshev
 from onnx_ir import tensor_adapters
 
+from opferry.compat.translation import onnx_dtype
 from opferry.exporter.registry import Function, Operator, translation
-from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, op, widened
+from opferry.graph.builder import DOUBLE, FLOAT, Traced, as_traced, constant, op, widened
 
+Sampled = Callable[[torch.Tensor], torch.Tensor]
 _FIT_POINTS = 96
 
 
@@ -28,9 +30,7 @@ def floating_type(*operands: Any) -> ir.DataType:
         return torch.empty((1,) * len(x.shape or ()), dtype=dtype, device="meta")
 
     dtype = torch.result_type(like(operands[0]), like(operands[-1]))
-    return tensor_adapters.from_torch_dtype(
-        dtype if dtype.is_floating_point else torch.get_default_dtype()
-    )
+    return onnx_dtype(dtype if dtype.is_floating_point else torch.get_default_dtype())
 
 
 def tolerance_of(dtype: ir.DataType | None) -> float:
@@ -48,9 +48,7 @@ def formula(*operators: Operator, in_float64: bool = False) -> Callable[[Functio
         @translation(*operators)
         def translate(*operands: Any) -> Traced:
             dtype = floating_type(*operands)
-            values = [
-                x.to(dtype) if isinstance(x, Traced) else constant(x, dtype) for x in operands
-            ]
+            values = [as_traced(x, dtype) for x in operands]
             if in_float64:
                 return function(*(x.to(DOUBLE) for x in values), tolerance_of(dtype)).to(dtype)
             return function(*map(widened, values)).to(dtype)
@@ -98,7 +96,7 @@ def polynomial(x: Traced, coefficients: Sequence[float]) -> Traced:
 
 
 @functools.cache
-def _fit(sample: Callable[..., Any], low: float, high: float, tolerance: float) -> list[float]:
+def _fit(sample: Sampled, low: float, high: float, tolerance: float) -> list[float]:
     # The cosines of whole multiples of one angle, reduced as integers, stay exact to the last bit.
     multiples = np.outer(np.arange(_FIT_POINTS), 2 * np.arange(_FIT_POINTS) + 1) % (4 * _FIT_POINTS)
     cosines = np.cos(multiples * (math.pi / (2 * _FIT_POINTS)))
@@ -111,13 +109,7 @@ def _fit(sample: Callable[..., Any], low: float, high: float, tolerance: float) 
     return chebyshev.cheb2poly(series[:length]).tolist()
 
 
-def fitted(
-    sample: Callable[[torch.Tensor], torch.Tensor],
-    x: Traced,
-    low: float,
-    high: float,
-    tolerance: float,
-) -> Traced:
+def fitted(sample: Sampled, x: Traced, low: float, high: float, tolerance: float) -> Traced:
     """A smooth function on ``[low, high]``: its Chebyshev series, cut off at the tolerance."""
     if (low, high) != (-1, 1):
         x = (x - (low + high) / 2) * (2 / (high - low))

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import finite, formula
-from opferry.exporter.ops.float64 import for_float64
-from opferry.exporter.registry import aten, decomposition
+from opferry.exporter.registry import aten, decomposition, for_float64
 from opferry.graph.builder import Traced, constant, op
 
 

@@ -1,14 +1,17 @@
 """Angles and hyperbolic functions, right on the axes, at signed zeros and at infinities."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import formula, is_negative, with_sign
-from opferry.exporter.ops.float64 import for_float64, pytorchs_for_float64
-from opferry.exporter.registry import aten, decomposition, translation
+from opferry.exporter.registry import (
+    aten,
+    decomposition,
+    for_float64,
+    pytorchs_for_float64,
+)
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
 
 
@@ -31,19 +34,19 @@ def atan2(y: Traced, x: Traced) -> Traced:
     return with_sign(abs(half_turn - _arctangent(slope)), y)
 
 
-@translation(aten.atan.default)
-def atan(x: Traced) -> Any:
-    return with_sign(_arctangent(abs(x)), x) if x.dtype == DOUBLE else NotImplemented
+@for_float64(aten.atan.default)
+def atan(x: Tensor) -> Tensor:
+    return x.atan2(x.new_ones(()))
 
 
-@translation(aten.asin.default)
-def asin(x: Traced) -> Any:
-    return atan2(x, op.Sqrt((1 - x) * (1 + x))) if x.dtype == DOUBLE else NotImplemented
+@for_float64(aten.asin.default)
+def asin(x: Tensor) -> Tensor:
+    return x.atan2(((1 - x) * (1 + x)).sqrt())
 
 
-@translation(aten.acos.default)
-def acos(x: Traced) -> Any:
-    return atan2(op.Sqrt((1 - x) * (1 + x)), x) if x.dtype == DOUBLE else NotImplemented
+@for_float64(aten.acos.default)
+def acos(x: Tensor) -> Tensor:
+    return ((1 - x) * (1 + x)).sqrt().atan2(x)
 
 
 @decomposition(aten.angle.default)

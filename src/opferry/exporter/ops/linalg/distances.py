@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opferry.exporter.ops.linalg.lu import broadcast_batch
 from opferry.exporter.ops.linalg.stacks import transposed
-from opferry.exporter.registry import aten, capture_patch, translation
+from opferry.exporter.registry import aten, dynamic_patch, translation
 from opferry.graph.builder import DOUBLE, Traced, constant, loop, op
 
 _BLOCK = 2**18  # Differences held at one time, unless there are more pairs than this.
@@ -80,9 +80,7 @@ def pdist(x: Traced, p: float) -> Traced:
     return op.GatherND(distances, above)
 
 
-@capture_patch(torch.cdist)
+@dynamic_patch(torch.cdist)
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
     """PyTorch picks its method by the number of points, which would fix that number."""
-    if all(isinstance(size, int) for size in (*x1.shape, *x2.shape)):
-        return NotImplemented
     return aten._cdist_forward(x1, x2, p, 2)

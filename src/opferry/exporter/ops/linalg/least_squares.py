@@ -79,17 +79,10 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
 
 
 @capture_patch(torch.linalg.lstsq)
-def lstsq(
-    input: Tensor,
-    b: Tensor,
-    rcond: float | None = None,
-    *,
-    driver: str | None = None,
-    out: object = None,
-) -> Any:
+def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, driver: str | None = None) -> Any:
     """The shape of PyTorch's residuals depends on the data, which capture cannot follow."""
     a, driver = input, (driver or "gelsy").lower()
-    if out is not None or not a.is_floating_point() or a.dtype != b.dtype:
+    if not a.is_floating_point() or a.dtype != b.dtype:
         return NotImplemented
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise ValueError(f"lstsq has the drivers gels, gelsy, gelsd and gelss, not {driver!r}")

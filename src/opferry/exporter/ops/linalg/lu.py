@@ -64,8 +64,8 @@ def factor(batch: Batch) -> Factors:
     unmoved = op.Expand(places, [a.size(0), 1, count]), op.Expand(rows, [a.size(0), height, 1])
     reduced, swaps, order = loop(stacks.steps(count, a), step, a, *unmoved)
     pivots = stacks.diagonal(reduced)
-    divisors = op.Where(op.Equal(pivots, 0.0), 1.0, pivots)
-    divisors = op.Concat(divisors, stacks.filled([a.size(0), 1, width - count], 1.0), axis=2)
+    beyond = stacks.filled([a.size(0), 1, width - count], 1.0)  # The columns that have no pivot.
+    divisors = op.Concat(op.Where(op.Equal(pivots, 0.0), 1.0, pivots), beyond, axis=2)
     packed = op.Where(rows > columns, reduced / divisors, reduced)
 
     square = abs(op.Slice(packed, [0, 0], [count, count], [1, 2]))
@@ -74,13 +74,9 @@ def factor(batch: Batch) -> Factors:
     noise = op.Where(op.IsInf(subtracted), 0.0, subtracted * noise_level(batch.dtype))
     vanished = (abs(pivots) < noise) | op.Equal(pivots, 0.0)
     # The factors must agree with info, and so must the determinant.
-    keep = op.Concat(
-        op.Where(vanished, 0.0, pivots), stacks.filled([a.size(0), 1, width - count]), axis=2
-    )
-    packed = op.Where(op.Equal(rows, columns), keep, packed)
-    return Factors(
-        stacks.spoiled(stacks.not_finite(a), packed), swaps, order, stacks.first_flag(vanished)
-    )
+    keep = op.Concat(op.Where(vanished, 0.0, pivots), beyond, axis=2)
+    packed = stacks.spoiled(stacks.not_finite(a), op.Where(op.Equal(rows, columns), keep, packed))
+    return Factors(packed, swaps, order, stacks.first_flag(vanished))
 
 
 def broadcast_batch(b: Traced, a: Traced) -> Traced:
@@ -106,10 +102,8 @@ def substitute(t: Traced, b: Traced, *, upper: bool, unit: bool = False) -> Trac
 
 def solve_factored(packed: Traced, order: Traced, b: Traced) -> Traced:
     """Solve ``A @ x = b`` from the factors of ``A``."""
-    y = substitute(
-        packed, stacks.take_rows(broadcast_batch(b, packed), order), upper=False, unit=True
-    )
-    return substitute(packed, y, upper=True)
+    rows = stacks.take_rows(broadcast_batch(b, packed), order)
+    return substitute(packed, substitute(packed, rows, upper=False, unit=True), upper=True)
 
 
 def solve_on_a_side(
@@ -142,9 +136,8 @@ def _row_order(pivots: Traced, height: Traced) -> Traced:
         other = op.Gather(swaps, [k], axis=2)
         return op.GatherElements(order, exchanged(rows, k, other), axis=1)
 
-    return loop(
-        stacks.steps(swaps.size(2), swaps), step, op.Expand(rows, [swaps.size(0), height, 1])
-    )
+    unmoved = op.Expand(rows, [swaps.size(0), height, 1])
+    return loop(stacks.steps(swaps.size(2), swaps), step, unmoved)
 
 
 def _permutation(order: Traced) -> Traced:

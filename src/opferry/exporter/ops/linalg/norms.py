@@ -74,12 +74,6 @@ def matrix_norm(
     return torch.linalg.vector_norm(values, extreme, dim, keepdim)
 
 
-def _any_norm(a: Tensor, order: float | str) -> Tensor:
-    if isinstance(order, str):
-        return torch.linalg.matrix_norm(a, order)
-    return matrix_norm(a, order, (-2, -1), False, dtype=None)
-
-
 @decomposition(aten.linalg_cond.default, aten.linalg_cond.p_str)
 def cond(a: Tensor, order: float | str | None) -> Tensor:
     if statically_known_true(a.numel() == 0):
@@ -92,7 +86,8 @@ def cond(a: Tensor, order: float | str | None) -> Tensor:
         # Only an empty matrix has the ratio 0.
         return (ratio if order != -2 else torch.where(ratio == 0, 0, 1 / ratio)).to(a.dtype)
     inverse, info = torch.linalg.inv_ex(wide)
-    own, other = (_any_norm(each, order) for each in (wide, inverse))
+    norm = torch.linalg.matrix_norm if isinstance(order, str) else capture_matrix_norm
+    own, other = (norm(each, order) for each in (wide, inverse))
     return torch.where(info > 0, torch.inf, own * other).to(a.dtype)
 
 
@@ -101,35 +96,23 @@ def cond(a: Tensor, order: float | str | None) -> Tensor:
 
 @capture_patch(torch.linalg.matrix_norm)
 def capture_matrix_norm(
-    input: Tensor,
-    ord: Any = "fro",
-    dim: Sequence[int] = (-2, -1),
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    out: object = None,
+    input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    if out is not None or ord not in _EXTREMES or len(dim) != 2 or not input.is_floating_point():
+    if ord not in _EXTREMES or len(dim) != 2 or not input.is_floating_point():
         return NotImplemented
     return matrix_norm(input, ord, dim, keepdim, dtype=dtype)
 
 
 @capture_patch(torch.linalg.norm)
-def capture_norm(
-    input: Tensor,
-    ord: float | str | None = None,
-    dim: int | Sequence[int] | None = None,
-    keepdim: bool = False,
-    **options: Any,
-) -> Any:
+def capture_norm(input: Tensor, ord: Any = None, dim: Any = None, *args: bool, **kw: Any) -> Any:
     axes = range(input.dim()) if dim is None else dim
     if isinstance(axes, int):
         return NotImplemented
-    return capture_matrix_norm(input, ord, tuple(axes), keepdim, **options)
+    return capture_matrix_norm(input, ord, tuple(axes), *args, **kw)
 
 
 @capture_patch(torch.linalg.cond)
-def capture_cond(input: Tensor, p: float | str | None = None, *, out: object = None) -> Any:
-    if out is not None or p in (None, 2, -2) or not input.is_floating_point():
+def capture_cond(input: Tensor, p: float | str | None = None) -> Any:
+    if p in (None, 2, -2) or not input.is_floating_point():
         return NotImplemented
     return cond(input, p)

@@ -10,9 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from opferry.compat.modules import grouped_mm
-from opferry.exporter.ops.float64 import for_float64
 from opferry.exporter.ops.linalg.stacks import Batch, identities, not_finite, spoiled, steps
-from opferry.exporter.registry import aten, capture_patch, decomposition, primitive, translation
+from opferry.exporter.registry import (
+    aten,
+    capture_patch,
+    decomposition,
+    for_float64,
+    primitive,
+    translation,
+)
 from opferry.graph.builder import DOUBLE, INT64, Traced, branch, constant, loop, op
 
 _TERMS = 18  # For a norm of at most 1, the rest of Taylor's series is below 1e-17.
@@ -20,13 +26,7 @@ _MAX_HALVINGS = 1060.0  # Enough for any finite matrix, even if its norm overflo
 
 
 def add_product(
-    multiply: Callable[..., Tensor],
-    x: Tensor,
-    a: Tensor,
-    b: Tensor,
-    *,
-    beta: complex,
-    alpha: complex,
+    multiply: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex
 ) -> Any:
     if beta == alpha == 1 and not a.is_complex():
         return NotImplemented
@@ -105,9 +105,8 @@ def matrix_exp(matrices: Traced) -> Traced:
     halvings = op.Min(op.Ceil(op.Log(norm) / math.log(2)), _MAX_HALVINGS)
     small = a * op.Pow(constant(0.5), halvings)
     one = identities(a, size, size)
-    series = loop(
-        steps(_TERMS, a), lambda k, tail: one + small @ tail / (_TERMS - k).to(DOUBLE), one
-    )
+    term = lambda k, tail: one + small @ tail / (_TERMS - k).to(DOUBLE)  # noqa: E731
+    series = loop(steps(_TERMS, a), term, one)
     most = op.Max(op.ReduceMax(halvings, keepdims=0), 0.0).to(size.dtype)
     power = loop(most, lambda k, x: op.Where(k.to(DOUBLE) < halvings, x @ x, x), series)
     return batch.restore(spoiled(invalid, power))

@@ -89,9 +89,9 @@ def _geqrf(a: Traced) -> tuple[Traced, Traced]:
 
 
 @capture_patch(torch.geqrf, Tensor.geqrf)
-def geqrf(input: Tensor, *, out: object = None) -> Any:
+def geqrf(input: Tensor) -> Any:
     """PyTorch cannot tell the shapes of this operator's results without running it."""
-    if out is not None or input.dim() < 2 or not input.is_floating_point():
+    if input.dim() < 2 or not input.is_floating_point():
         return NotImplemented
     return torch.return_types.geqrf(_geqrf(input))  # type: ignore[call-arg]
 

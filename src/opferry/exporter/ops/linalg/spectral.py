@@ -20,6 +20,8 @@ from opferry.exporter.ops.linalg.stacks import Batch, positions, row_numbers, tr
 from opferry.exporter.registry import aten, capture_patch, translation
 from opferry.graph.builder import DOUBLE, Traced, branch, constant, loop, op
 
+#: Given a matrix and each row's partner, returns the turned matrix and the rotation.
+Turn = Callable[[Traced, Traced], tuple[Traced, Callable[[Traced], Traced]]]
 _MAX_SWEEPS = 60
 _NEGLIGIBLE = 1e-60  # Beside a largest entry of 1. It ends the chase after rounded zeros.
 
@@ -76,12 +78,7 @@ class _Jacobi:
         off = abs(symmetric) * (1.0 - stacks.identity(self.size, self.size))
         return op.ReduceSum((off > limit).to(DOUBLE), [1, 2])
 
-    def run(
-        self,
-        turn: Callable[[Traced, Traced], tuple[Traced, Callable[[Traced], Traced]]],
-        symmetric: bool,
-        vectors: bool,
-    ) -> tuple[Traced, Traced, Any]:
+    def run(self, turn: Turn, symmetric: bool, vectors: bool) -> tuple[Traced, Traced, Any]:
         """The turned matrix, whether it failed, and the product of the rotations."""
 
         def round_(index: Traced, x: Traced, *basis: Traced) -> list[Traced]:
@@ -191,11 +188,9 @@ def svd(a: Traced, full: bool, compute_uv: bool, *, driver: str | None) -> list[
 
 
 @capture_patch(torch.svd, Tensor.svd)
-def svd_without_vectors(
-    input: Tensor, some: bool = True, compute_uv: bool = True, *, out: object = None
-) -> Any:
+def svd_without_vectors(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
     """PyTorch freezes dynamic sizes to make the zeros that stand for the vectors."""
-    if compute_uv or out is not None:
+    if compute_uv:
         return NotImplemented
     values = torch.linalg.svdvals(input)
     u, v = (input.new_zeros(*input.shape[:-2], size, size) for size in input.shape[-2:])

@@ -8,9 +8,8 @@ import torch
 
 from opferry.exporter.ops.linalg import least_squares, lu, solve  # noqa: F401  (They define operators.)
 from opferry.exporter.ops.linalg.stacks import transposed
-from opferry.exporter.ops.native.node import native, natively
-from opferry.exporter.registry import aten
-from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, op, widened
+from opferry.exporter.registry import aten, natively
+from opferry.graph.builder import DOUBLE, INT32, INT64, Traced, constant, native, op, widened
 
 ours = torch.ops.opferry
 

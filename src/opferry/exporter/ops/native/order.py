@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.exporter.ops.native.node import native, natively
 from opferry.exporter.ops.order.axes import is_floating
 from opferry.exporter.ops.order.scans import as_factors
 from opferry.exporter.ops.order.sort import median_of_all, middle_rank
-from opferry.exporter.registry import aten, decomposition, primitive
-from opferry.graph.builder import INT64, Traced, constant, op, widened
+from opferry.exporter.registry import aten, decomposition, natively, primitive
+from opferry.graph.builder import INT64, Traced, constant, native, op, widened
 
 
 def _supported(x: Traced) -> Traced:
@@ -59,13 +58,7 @@ def kthvalue(x: Traced, k: int | Traced, dim: int, keepdim: bool) -> Any:
 
 
 def _quantile(
-    skip_nan: bool,
-    x: Tensor,
-    q: Tensor | float,
-    dim: int | None,
-    keepdim: bool,
-    *,
-    interpolation: str,
+    skip_nan: bool, x: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, interpolation: str
 ) -> Tensor:
     q = q if isinstance(q, Tensor) else x.new_full((), q)
     whole = dim is None or not x.dim()

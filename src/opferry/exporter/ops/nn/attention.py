@@ -1,6 +1,7 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and ``flex_attention`` as the plain attention it stands for."""
 
 import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,16 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.exporter.registry import aten, decomposition, primitive
+from opferry.compat.tracing import TransformGetItemToIndex
+from opferry.exporter.diagnostics import advice
+from opferry.exporter.registry import (
+    ENTER,
+    Unsupported,
+    aten,
+    capture_patch,
+    decomposition,
+    primitive,
+)
 from opferry.graph.builder import FLOAT, Traced, constant, op, widened
 
 _MASK_IS_SAFE = contextvars.ContextVar("mask_is_safe", default=False)
@@ -38,19 +48,14 @@ def _open_empty_rows(mask: Traced) -> tuple[Traced, Traced]:
 
 @decomposition(aten.scaled_dot_product_attention.default)
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    is_causal: bool,
-    **options: Any,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **options: Any
 ) -> Any:
     """The stock translation needs four axes, and loses the dropout.
 
     A query that may see no key gives zeros in PyTorch. In the stock translation it gives NaN or a
     mean of the values, and the next layer hands a NaN on to every token.
     """
+    dropout, is_causal = rest
     is_usual = query.dim() == key.dim() == value.dim() == 4 and not dropout
     is_usual = is_usual and (options["scale"] or 0) >= 0
     if is_usual and (mask is None or _MASK_IS_SAFE.get()):
@@ -62,11 +67,47 @@ def attention(
         math = aten._scaled_dot_product_attention_math
         return math(*arguments, mask, dropout, is_causal, **options)[0]
     bias, sees = _open_empty_rows(mask)
+    inputs = (*arguments, bias.to(query.dtype))
     token = _MASK_IS_SAFE.set(True)
     try:
-        heads = aten.scaled_dot_product_attention(
-            *arguments, bias.to(query.dtype), 0.0, is_causal, **options
-        )
+        heads = aten.scaled_dot_product_attention(*inputs, *rest, **options)
     finally:
         _MASK_IS_SAFE.reset(token)
     return heads * sees[(None,) * (4 - sees.dim())].to(query.dtype)
+
+
+def _for_each_score(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
+    """``function(score, batch, head, row, column)``, which is written for one score."""
+    mapped = lambda *args: ENTER.get()(function, *args)  # noqa: E731
+    for axis in reversed(range(4)):
+        mapped = torch.vmap(mapped, (0, *(0 if each == axis else None for each in range(4))))
+    with TransformGetItemToIndex():  # Or an index would be taken for a number.
+        return mapped(scores, *map(torch.arange, scores.shape))
+
+
+@capture_patch("torch.nn.attention.flex_attention.flex_attention")
+def _flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None,
+    block_mask: Any,
+    scale: float | None,
+    return_lse: bool,
+    return_aux: object,
+    **options: object,
+) -> Any:
+    if return_aux:
+        raise Unsupported("flex_attention cannot be exported with return_aux.", advice.BAD_CALL)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    wide = torch.promote_types(query.dtype, torch.float32)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = query.to(wide) @ key.to(wide).mT * scale
+    if score_mod:
+        scores = _for_each_score(score_mod, scores)
+    if block_mask is not None:
+        is_seen = _for_each_score(lambda _, *at: ENTER.get()(block_mask.mask_mod, *at), scores)
+        scores = scores.masked_fill(~is_seen, -torch.inf)
+    is_hidden = (scores == -torch.inf).all(-1, keepdim=True)
+    result = scores.softmax(-1).masked_fill(is_hidden, 0).to(query.dtype) @ value
+    return (result, scores.logsumexp(-1)) if return_lse else result

@@ -15,8 +15,7 @@ from opferry.graph.builder import Traced, loop, op, widened
 
 def _stock_lacks(x: Tensor, target: Tensor, *options: object) -> bool:
     """It has no smoothed labels and no probabilities as the target, and it needs a batch."""
-    label_smoothing = options[-1]
-    return x.dim() < 2 or label_smoothing != 0 or target.is_floating_point()
+    return x.dim() < 2 or options[-1] != 0 or target.is_floating_point()
 
 
 prefer_pytorchs(aten.cross_entropy_loss.default, when=_stock_lacks)

@@ -81,10 +81,9 @@ def _recurrence(mode: str, x: Tensor, second: Any, *rest: Any) -> Any:
     """Either overload of ``torch.lstm`` and its kin. Capture would fix the number of steps."""
     if not isinstance(second, Tensor) or second.is_floating_point():
         return over_padded(mode, x, second, *rest)
-    state, weights, _, layers, dropout, train, _ = rest
     lengths = _lengths(second)
     padded = _padded(x, lengths, second.shape[0])
-    y, *last = run_layers(mode, padded, lengths, state, weights, layers, dropout * train)
+    y, *last = run_layers(mode, padded, lengths, *rest)
     data = _packed(y, lengths)
     assume(data.shape[0] == x.shape[0])
     return data, *last

@@ -22,18 +22,11 @@ def _is_dynamic(sizes: Iterable[object]) -> bool:
     return any(isinstance(size, SymInt) for size in sizes)
 
 
-def _pool(
-    kind: str,
-    count: int,
-    input: Tensor,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    *args: Any,
-    **kw: Any,
-) -> Any:
+def _pool(kind: str, count: int, input: Tensor, kernel_size: Any, *args: Any, **kw: Any) -> Any:
     """A window of a dynamic width, as in ``avg_pool2d(x, x.shape[2:])``."""
-    rest = _REST[kind] | dict(zip(_REST[kind], args, strict=False)) | kw
-    widths = each_axis(kernel_size, count)
+    defaults = {"stride": None} | _REST[kind]
+    rest: dict[str, Any] = defaults | dict(zip(defaults, args, strict=False)) | kw
+    widths, stride = each_axis(kernel_size, count), rest.pop("stride")
     steps = widths if stride is None or stride in ((), []) else each_axis(stride, count)
     if not _is_dynamic(widths + steps):
         is_max_1d = (kind, count) == ("max", 1)
@@ -52,19 +45,12 @@ def _pool(
     return x
 
 
-def _max_pool1d(
-    x: Tensor,
-    width: Sequence[int],
-    step: Sequence[int],
-    padding: int | Sequence[int],
-    dilation: int | Sequence[int],
-    ceil_mode: bool,
-    return_indices: bool,
-) -> Any:
-    if return_indices or not _is_dynamic(x.shape):
+def _max_pool1d(x: Tensor, width: Sequence[int], step: Sequence[int], **rest: Any) -> Any:
+    if rest["return_indices"] or not _is_dynamic(x.shape):
         return NotImplemented
-    settings = [1, *width], [1, *step], [0, *each_axis(padding, 1)], [1, *each_axis(dilation, 1)]
-    return aten.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
+    padding, dilation = [0, *each_axis(rest["padding"], 1)], [1, *each_axis(rest["dilation"], 1)]
+    settings = [1, *width], [1, *step], padding, dilation, rest["ceil_mode"]
+    return aten.max_pool2d(x.unsqueeze(-2), *settings).squeeze(-2)
 
 
 def _adaptive_max_pool(

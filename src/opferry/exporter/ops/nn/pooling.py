@@ -12,16 +12,15 @@ from opferry.exporter.registry import aten, decomposition, translation
 from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, dims, op, widened
 
 
-def _average_pool(
-    count: int,
-    x: Traced,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None = None,
-) -> Any:
+def _starts(length: Traced, span: int, step: int, pad: int, ceil_mode: bool) -> Traced:
+    """Where each window starts, as a column. None does in the padding at the end."""
+    last = (length + (2 * pad - span + (step - 1 if ceil_mode else 0))) / step
+    return column(op.Min(last, (length + (pad - 1)) / step) + 1) * step - pad
+
+
+def _average_pool(count: int, x: Traced, *arguments: Any) -> Any:
+    kernel, stride, padding, ceil_mode, count_include_pad = arguments[:5]
+    divisor_override = arguments[5] if arguments[5:] else None
     settings = [each_axis(each, count) for each in (kernel, stride or kernel, padding)]
     # Where rounding up can start a window in the padding, ONNX and PyTorch disagree on the size.
     overhangs = ceil_mode and any(p + s > k for k, s, p in zip(*settings, strict=True))
@@ -32,10 +31,9 @@ def _average_pool(
     divisor = constant(divisor_override or 1)
     for axis, width, step, pad in zip(range(-count, 0), *settings, strict=True):
         length = x.size(axis)
-        last = (length + (2 * pad - width + (step - 1 if ceil_mode else 0))) / step
-        start = column(op.Min(last, (length + (pad - 1)) / step) + 1) * step - pad
+        start = _starts(length, width, step, pad, ceil_mode)
         stop = op.Min(start + width, length)
-        total = op.ReduceSum(windows(total, axis, start, stop, width)[0], [axis], keepdims=0)
+        total = op.ReduceSum(windows(total, axis, start, stop, width), [axis], keepdims=0)
         if not divisor_override:
             padded = op.Min(start + width, length + pad) - start
             sizes = padded if count_include_pad else stop - op.Max(start, 0)
@@ -57,7 +55,7 @@ def adaptive_average_pool(x: Traced, output_size: Sequence[Any]) -> Traced:
             continue
         length, size = x.size(axis), scalar(size)
         start, stop = column(size) * length / size, (column(size) * length + length - 1) / size + 1
-        cells, _ = windows(result, axis, start, stop, op.ReduceMax(stop - start, keepdims=0))
+        cells = windows(result, axis, start, stop, op.ReduceMax(stop - start, keepdims=0))
         counts = along(op.Squeeze(stop - start, [1]), axis).to(result.dtype)
         result = op.ReduceSum(cells, [axis], keepdims=0) / counts
     return result.to(x.dtype)
@@ -121,16 +119,8 @@ def adaptive_max_pool(x: Traced, output_size: Sequence[int]) -> tuple[Traced, Tr
     return values, places
 
 
-def _max_pool(
-    count: int,
-    with_indices: bool,
-    x: Traced,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil_mode: bool,
-) -> Any:
+def _max_pool(count: int, with_indices: bool, x: Traced, *arguments: Any) -> Any:
+    kernel, stride, padding, dilation, ceil_mode = arguments
     given = (kernel, stride or kernel, padding, dilation)
     settings = list(zip(*(each_axis(each, count) for each in given), strict=True))
     # Where rounding up can start a window in the padding, ONNX and PyTorch disagree on the size.
@@ -142,8 +132,7 @@ def _max_pool(
     tables = []
     for axis, (width, step, pad, gap) in enumerate(settings, -count):
         length, span = x.size(axis), (width - 1) * gap + 1
-        final = (length + (2 * pad - span + (step - 1 if ceil_mode else 0))) / step
-        start = column(op.Min(final, (length + (pad - 1)) / step) + 1) * step - pad
+        start = _starts(length, span, step, pad, ceil_mode)
         first = op.Where(start < 0, op.Mod(start, gap), start)
         last = start + (length - 1 - start) / gap * gap
         tables.append(op.Min(op.Max(start + list(range(0, span, gap)), first), last))

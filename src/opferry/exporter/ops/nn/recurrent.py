@@ -20,6 +20,10 @@ _NODES = {
 }
 
 
+#: The mode, the input, the lengths, the first states, and the weights of each direction.
+_Layer = tuple[str, Traced, Traced | None, list[Traced], list[list[Traced]]]
+
+
 def _cell(mode: str, ours: Traced, fed_back: Traced, state: Sequence[Traced]) -> list[Traced]:
     if mode == "lstm":
         enter, keep, new, leave = op.Split(ours + fed_back, axis=-1, num_outputs=4)
@@ -33,15 +37,10 @@ def _cell(mode: str, ours: Traced, fed_back: Traced, state: Sequence[Traced]) ->
     return [(op.Tanh if mode == "rnn_tanh" else op.Relu)(ours + fed_back)]
 
 
-def _step_by_step(
-    mode: str,
-    x: Traced,
-    lengths: Traced | None,
-    state: list[Traced],
-    weights: list[Traced],
-    backward: bool,
-) -> list[Traced]:
+def _step_by_step(layer: _Layer, side: int) -> list[Traced]:
     """One direction as a ``Loop``: ONNX's nodes have no projection, and ORT's no float64."""
+    mode, x, lengths, states, sides = layer
+    state, weights, backward = [op.Gather(s, side) for s in states], sides[side], side == 1
     projection = op.Transpose(weights[-1]) if len(weights) % 2 else None
     biases = weights[2:4] if len(weights) > 3 else [0, 0]
     gates, feedback = x @ op.Transpose(weights[0]) + biases[0], op.Transpose(weights[1])
@@ -61,14 +60,8 @@ def _step_by_step(
     return [y.slice(0, -1, -(2**63), -1) if backward else y, *last]
 
 
-def _as_one_node(
-    mode: str,
-    x: Traced,
-    lengths: Traced | None,
-    state: list[Traced],
-    sides: list[list[Traced]],
-    width: int,
-) -> list[Traced]:
+def _as_one_node(layer: _Layer, width: int) -> list[Traced]:
+    mode, x, lengths, state, sides = layer
     op_type, order = _NODES[mode]
 
     def gates(weight: Traced) -> Traced:
@@ -121,14 +114,10 @@ def _recurrent_layer(
     dtype, (count, _, width) = x.dtype, dims(state[0])
     size = len(weights) // count
     sides = [[widened(w) for w in weights[side * size :][:size]] for side in range(count)]
-    x, state = widened(x), [widened(each) for each in state]
+    layer = mode, widened(x), lengths, [widened(each) for each in state], sides
     if dtype != DOUBLE and size % 2 == 0:
-        return [each.to(dtype) for each in _as_one_node(mode, x, lengths, state, sides, width)]
-    runs = [
-        _step_by_step(mode, x, lengths, [op.Gather(s, side) for s in state], own, side == 1)
-        for side, own in enumerate(sides)
-    ]
-    outputs, *last = zip(*runs, strict=True)
+        return [each.to(dtype) for each in _as_one_node(layer, width)]
+    outputs, *last = zip(*(_step_by_step(layer, side) for side in range(count)), strict=True)
     y = op.Concat(*outputs, axis=2)
     if lengths is not None:
         times = op.Unsqueeze(op.Range(0, x.size(0), 1), [1])
@@ -137,20 +126,13 @@ def _recurrent_layer(
     return [each.to(dtype) for each in (y, *stacks)]
 
 
-def run_layers(
-    mode: str,
-    x: Tensor,
-    lengths: Tensor | None,
-    state: Any,
-    weights: Sequence[Tensor],
-    layers: int,
-    dropout: float,
-) -> tuple[Tensor, ...]:
+def run_layers(mode: str, x: Tensor, lengths: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     """The output and the last states of a stack of layers. Time is the first axis."""
+    state, weights, _, layers, dropout, train, *_ = arguments
     state = list(state) if mode == "lstm" else [state]
     sides, size, ends = state[0].shape[0] // layers, len(weights) // layers, []
     for layer in range(layers):
-        if layer and dropout:
+        if layer and dropout and train:
             x = torch.dropout(x, dropout, True)
         first = [each.narrow(0, layer * sides, sides) for each in state]
         own = [weight.to(x.dtype) for weight in weights[layer * size :][:size]]
@@ -159,25 +141,15 @@ def run_layers(
     return x, *(torch.cat(each) for each in zip(*ends, strict=True))
 
 
-def over_padded(
-    mode: str,
-    x: Tensor,
-    state: Any,
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> Any:
+def over_padded(mode: str, x: Tensor, *arguments: Any) -> Any:
     """PyTorch traces each step, so the stock translation serves for fixed sizes alone."""
+    _, weights, _, layers, _, _, bidirectional, batch_first = arguments
     projects = len(weights) // (layers * (1 + bidirectional)) % 2
     is_stock = mode.startswith("rnn") or x.dtype != torch.float64
     if is_stock and not projects and all(isinstance(size, int) for size in x.shape):
         return NotImplemented
     x = x.transpose(0, 1) if batch_first else x
-    y, *last = run_layers(mode, x, None, state, weights, layers, dropout * train)
+    y, *last = run_layers(mode, x, None, *arguments)
     return y.transpose(0, 1) if batch_first else y, *last
 
 

@@ -257,14 +257,10 @@ for _count in (1, 2, 3):
         translation(getattr(aten, f"{_name}{_count}d"))(functools.partial(_nearest, _exact))
 
 
-def _in_pytorch(x: Tensor, factors: Tensor, sizes: list[int], name: str, corners: bool) -> Tensor:
-    return getattr(aten, name)(x, sizes, corners, *factors.tolist())
-
-
 @primitive(
     "(Tensor x, Tensor factors, SymInt[] sizes, str name, bool align_corners) -> Tensor",
     lambda x, _, sizes, *rest: x.new_empty(*x.shape[:2], *sizes),
-    _in_pytorch,
+    lambda x, by, sizes, name, corners: getattr(aten, name)(x, sizes, corners, *by.tolist()),
 )
 def _scaled(x: Traced, factors: Traced, sizes: list[Any], name: str, align_corners: bool) -> Traced:
     axes = _axes(x, sizes, [None])

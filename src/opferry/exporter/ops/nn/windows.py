@@ -32,11 +32,9 @@ def along(table: Traced, axis: int) -> Traced:
     return table if axis == -1 else op.Unsqueeze(table, list(range(axis + 1, 0)))
 
 
-def windows(
-    x: Traced, axis: int, start: Traced, stop: Traced, width: int | Traced
-) -> tuple[Traced, Traced]:
-    """The windows ``[start, stop)`` of ``x``, filled with zeros to one width; their positions."""
+def windows(x: Traced, axis: int, start: Traced, stop: Traced, width: int | Traced) -> Traced:
+    """The windows ``[start, stop)`` of ``x``, filled with zeros to one width."""
     positions = start + op.Range(0, scalar(width), 1)
     inside = (positions >= 0) & (positions < stop)
     gathered = op.Gather(x, op.Where(inside, positions, 0), axis=axis)
-    return op.Where(along(inside, axis), gathered, 0), positions
+    return op.Where(along(inside, axis), gathered, 0)

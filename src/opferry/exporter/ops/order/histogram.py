@@ -14,6 +14,7 @@ from torch import Tensor
 from opferry.exporter.registry import aten, capture_patch, decomposition
 
 Range = Sequence[float] | None
+Weight = Tensor | None
 
 
 def _limits(x: Tensor, given: Range, margin: float) -> tuple[Tensor, Tensor]:
@@ -53,16 +54,16 @@ def _even_edges(x: Tensor, bins: int, given: Range) -> Tensor:
     return total + ((end - (total - added)) + (product - added) + (step - head) * count)
 
 
-def _count(cell: Tensor, inside: Tensor, cells: int, weight: Tensor | None) -> Tensor:
+def _count(cell: Tensor, inside: Tensor, cells: int, weight: Weight) -> Tensor:
     amount = torch.ones_like(cell) if weight is None else weight.reshape(-1).double()
     totals = amount.new_zeros(cells + 1)  # The last takes all that fall outside.
     spare = cell.new_full((), cells)
     return totals.scatter_add(0, torch.where(inside, cell, spare), amount).narrow(0, 0, cells)
 
 
-def _histogram(
-    columns: Sequence[Tensor], edges: Sequence[Tensor], weight: Tensor | None, density: bool
-) -> Tensor:
+@decomposition(aten._histogramdd_from_bin_tensors.default)
+def _counts(points: Tensor, edges: Sequence[Tensor], *, weight: Weight, density: bool) -> Tensor:
+    columns = [points[..., k].reshape(-1) for k in range(len(edges))]
     cell = torch.zeros_like(columns[0], dtype=torch.int64)
     inside, shape = torch.ones_like(cell, dtype=torch.bool), []
     for x, edge in zip(columns, edges, strict=True):
@@ -101,28 +102,16 @@ def _bin_edges(points: Tensor, bins: Sequence[int], *, range: Range, **_: object
     ]
 
 
-@decomposition(aten._histogramdd_from_bin_tensors.default)
-def _from_edges(
-    points: Tensor, edges: Sequence[Tensor], *, weight: Tensor | None, density: bool
-) -> Tensor:
-    columns = [points[..., k].reshape(-1) for k in range(len(edges))]
-    return _histogram(columns, edges, weight, density)
-
-
 @capture_patch(torch.histogramdd)
 def histogramdd(
-    input: Tensor,
-    bins: Any,
-    range: Range = None,
-    weight: Tensor | None = None,
-    density: bool = False,
+    input: Tensor, bins: Any, range: Range = None, weight: Weight = None, density: bool = False
 ) -> Any:
     bins = [bins] * input.shape[-1] if isinstance(bins, int) else list(bins)
     even = not isinstance(bins[0], Tensor)
     if len(bins) != input.shape[-1] or not input.is_floating_point() or (even and min(bins) < 1):
         return NotImplemented  # PyTorch says what is wrong.
     edges = _bin_edges(input, bins, range=range) if even else [edge.clone() for edge in bins]
-    counts = _from_edges(input, edges, weight=weight, density=density)
+    counts = _counts(input, edges, weight=weight, density=density)
     for edge in edges if even and range is None else ():
         counts = _unless_unbounded(counts, edge[-1] - edge[0])
     return torch.return_types.histogramdd((counts, tuple(edges)))
@@ -134,8 +123,8 @@ def _from_counts(points: Tensor, bins: Sequence[int], **options: Any) -> Tensor:
 
 
 @capture_patch(torch.histogram, Tensor.histogram)
-def histogram(input: Tensor, bins: Any = 100, *, out: object = None, **options: Any) -> Any:
-    result = histogramdd(input.reshape(-1, 1), [bins], **options) if out is None else NotImplemented
+def histogram(input: Tensor, bins: Any = 100, **options: Any) -> Any:
+    result = histogramdd(input.reshape(-1, 1), [bins], **options)
     if result is NotImplemented:
         return result
     return torch.return_types.histogram((result.hist, result.bin_edges[0]))

@@ -1,11 +1,13 @@
 """``searchsorted`` and ``bucketize``: all values take each step of a binary search together."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opferry.exporter.ops.order.axes import comparable, filled, flattened
 from opferry.exporter.registry import aten, decomposition, primitive
-from opferry.graph.builder import INT32, INT64, Traced, constant, loop, op
+from opferry.graph.builder import INT64, Traced, constant, loop, op
 
 
 def bisect(rows: Traced, values: Traced, right: bool) -> Traced:
@@ -28,36 +30,26 @@ def bisect(rows: Traced, values: Traced, right: bool) -> Traced:
 
 
 @primitive(
-    "(Tensor rows, Tensor values, bool right, bool narrow) -> Tensor",
-    lambda rows, values, right, narrow: values.new_empty(
-        values.shape, dtype=torch.int32 if narrow else torch.int64
-    ),
+    "(Tensor rows, Tensor values, bool right) -> Tensor",
+    lambda rows, values, right: values.new_empty(values.shape, dtype=torch.int64),
 )
-def _binary_search(rows: Traced, values: Traced, right: bool, narrow: bool) -> Traced:
+def _binary_search(rows: Traced, values: Traced, right: bool) -> Traced:
     found = bisect(rows, flattened(values) if rows.rank == 1 else values, right)
-    return op.Reshape(found, op.Shape(values), allowzero=1).to(INT32 if narrow else INT64)
+    return op.Reshape(found, op.Shape(values), allowzero=1)
 
 
 @decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
-def searchsorted(
-    rows: Tensor,
-    values: Tensor | float,
-    *,
-    out_int32: bool,
-    right: bool,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
+def searchsorted(rows: Tensor, values: Tensor | float, *, out_int32: bool, **how: Any) -> Tensor:
     dtype = torch.result_type(rows, values)
     if not isinstance(values, Tensor):
         values = rows.new_full((), values, dtype=dtype)
-    if sorter is not None:
+    if (sorter := how.get("sorter")) is not None:
         rows = rows.gather(-1, sorter)
-    return _binary_search(rows.to(dtype), values.to(dtype), right or side == "right", out_int32)
+    right = how["right"] or how.get("side") == "right"
+    found = _binary_search(rows.to(dtype), values.to(dtype), right)
+    return found.int() if out_int32 else found
 
 
 @decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(
-    values: Tensor | float, boundaries: Tensor, *, out_int32: bool, right: bool
-) -> Tensor:
-    return searchsorted(boundaries, values, out_int32=out_int32, right=right)
+def bucketize(values: Tensor | float, boundaries: Tensor, **options: bool) -> Tensor:
+    return searchsorted(boundaries, values, **options)

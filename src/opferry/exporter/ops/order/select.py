@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opferry.exporter.ops.order.axes import comparable, flattened, run_starts
 from opferry.exporter.registry import aten, capture_patch, translation
-from opferry.graph.builder import INT64, Traced, constant, dims, op
+from opferry.graph.builder import INT64, Traced, constant, op
 
 
 @translation(aten.masked_select.default)
@@ -50,25 +50,16 @@ def unique_consecutive(
 
 
 @capture_patch(torch.unique_consecutive, torch.Tensor.unique_consecutive)
-def with_positive_axis(
-    input: torch.Tensor,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    dim: int | None = None,
-) -> Any:
+def with_positive_axis(input: torch.Tensor, *flags: Any, dim: Any = None, **named: bool) -> Any:
     """For ``dim=-1``, PyTorch's capture gives the result twice as many axes as it has."""
     if dim is None or not -input.dim() <= dim < 0:
         return NotImplemented
-    return torch.unique_consecutive(
-        input, return_inverse=return_inverse, return_counts=return_counts, dim=dim + input.dim()
-    )
+    return torch.unique_consecutive(input, *flags, dim=dim + input.dim(), **named)
 
 
 @translation(aten.nonzero.default)
 def nonzero_of_a_scalar(x: Traced) -> Any:
-    return (
-        NotImplemented if dims(x) else op.Transpose(op.NonZero(op.Reshape(x, [1])).slice(0, 0, 0))
-    )
+    return NotImplemented if x.rank else op.Transpose(op.NonZero(flattened(x)).slice(0, 0, 0))
 
 
 @capture_patch(torch.combinations)

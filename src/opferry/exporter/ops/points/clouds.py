@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.points import kd_tree
-from opferry.exporter.registry import primitive
-from opferry.graph.builder import Traced, constant, dims, loop, op
+from opferry.exporter.registry import natively, primitive
+from opferry.graph.builder import INT64, Traced, constant, dims, loop, native, op
 
 _BLOCK = 2**19  # Pairs held at one time.
 
@@ -183,3 +183,21 @@ def radius_neighbors(
     x: Traced, y: Traced, ptr_x: Traced, ptr_y: Traced, count: int | Traced, r: float, skip: bool
 ) -> Traced:
     return _search(x, y, ptr_x, ptr_y, count, r * r, skip)
+
+
+@natively(farthest_points)
+def _farthest(x: Traced, pointers: Traced, counts: Traced, starts: Traced) -> Traced:
+    return native("FarthestPoints", [x, pointers, counts, starts], [INT64])[0]
+
+
+@natively(nearest_neighbors)
+def _nearest(x: Traced, y: Traced, ptr_x: Traced, ptr_y: Traced, count: int | Traced) -> Traced:
+    return native("NearestNeighbors", [x, y, ptr_x, ptr_y, constant([count])], [INT64])[0]
+
+
+@natively(radius_neighbors)
+def _radius(
+    x: Traced, y: Traced, ptr_x: Traced, ptr_y: Traced, count: int | Traced, r: float, skip: bool
+) -> Traced:
+    inputs = [x, y, ptr_x, ptr_y, constant([count]), constant(r * r, x.dtype)]
+    return native("RadiusNeighbors", inputs, [INT64], skip_same=skip)[0]

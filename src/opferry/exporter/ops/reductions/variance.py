@@ -11,26 +11,33 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.registry import Axes, aten, capture_patch, translation
-from opferry.graph.builder import DOUBLE, FLOAT, Traced, constant, guarded, listed, op, widened
+from opferry.exporter.ops.nn.windows import scalar
+from opferry.exporter.registry import Axes, aten, capture_patch, natively, translation
+from opferry.graph.builder import (
+    DOUBLE,
+    FLOAT,
+    Traced,
+    as_traced,
+    constant,
+    guarded,
+    listed,
+    native,
+    op,
+    widened,
+)
 from opferry.graph.sums import Reduction, count
 
 Mean = Callable[[Reduction, Traced], Traced]
 
 
 def _moments(
-    root: bool,
-    with_mean: bool,
-    x: Traced,
-    dim: Axes,
-    *,
-    correction: float | Traced | None,
-    keepdim: bool,
+    root: bool, with_mean: bool, x: Traced, dim: Axes, *, correction: Any, keepdim: bool
 ) -> Any:
     wide = widened(x) if x.rank else op.Reshape(widened(x), [1])
     axes = sorted(axis % x.rank for axis in dim or range(x.rank)) if x.rank else [0]
@@ -79,19 +86,28 @@ def _unit(x: Traced, axes: list[int]) -> Traced:
 
 def _unbiasing(x: Traced, axes: list[int], correction: float | Traced, like: Traced) -> Traced:
     """``n / max(n - correction, 0)``, in a form that stays 1 where float16 cannot hold ``n``."""
-    sizes = [x.shape[axis] for axis in axes] if x.shape else []
-    # Not a ReduceProd, after which quant_pre_process cannot infer a shape.
-    terms = constant(math.prod(size for size in sizes if isinstance(size, int)))
-    for axis, size in zip(axes, sizes, strict=False):
-        terms = terms if isinstance(size, int) else terms * x.size(axis)
-    lost = (correction if isinstance(correction, Traced) else constant(correction)).to(like.dtype)
+    terms = scalar(count(x, axes) if x.rank else 1)
+    lost = as_traced(correction, like.dtype)
     return lost / op.Max(terms.to(like.dtype) - lost, 0) + 1
 
 
-translation(aten.var.correction)(functools.partial(_moments, False, False))
-translation(aten.std.correction)(functools.partial(_moments, True, False))
-translation(aten.var_mean.correction)(functools.partial(_moments, False, True))
-translation(aten.std_mean.correction)(functools.partial(_moments, True, True))
+def _natively(
+    root: bool, with_mean: bool, x: Traced, dim: Axes, *, correction: object, keepdim: bool
+) -> Any:
+    correction = 1 if correction is None else correction
+    # The attribute is a float32 constant.
+    if not isinstance(correction, int | float) or float(np.float32(correction)) != correction:
+        return NotImplemented
+    wide, axes = widened(x), {"axes": list(dim)} if dim and x.rank else {}
+    attributes = {"keepdims": keepdim, "correction": float(correction), "root": root}
+    spread, mean = native("Variance", [wide], [wide.dtype] * 2, **attributes, **axes)
+    return (spread.to(x.dtype), mean.to(x.dtype)) if with_mean else spread.to(x.dtype)
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _operator, _kind = getattr(aten, _name).correction, ("std" in _name, "mean" in _name)
+    translation(_operator)(functools.partial(_moments, *_kind))
+    natively(_operator)(functools.partial(_natively, *_kind))
 
 
 def _wide_rows(x: Tensor) -> Tensor:
@@ -118,9 +134,8 @@ def _cov(
     total = weights.sum()
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
-    return (
-        (centred @ (centred * weights).conj().T / (total - lost).clamp(min=0)).to(dtype).squeeze()
-    )
+    products = centred @ (centred * weights).conj().T
+    return (products / (total - lost).clamp(min=0)).to(dtype).squeeze()
 
 
 @capture_patch(torch.corrcoef, Tensor.corrcoef)

@@ -43,10 +43,8 @@ def neutral(reduce: str, dtype: ir.DataType) -> Any:
     return dtype.min if reduce == "amax" else dtype.max
 
 
-def _updates(x: Traced, index: Traced, src: Any, is_number: bool) -> Traced:
-    """The corner of ``src`` that the index covers, or a number in the index's shape."""
-    if is_number:
-        return _filled(_at_least_1d(index), src, x.dtype)
+def _updates(index: Traced, src: Traced) -> Traced:
+    """The corner of ``src`` that the index covers."""
     if dims(index) == dims(src) or not dims(src):
         return _at_least_1d(src)
     return op.Slice(src, [0] * len(dims(src)), op.Shape(_at_least_1d(index)))
@@ -60,17 +58,11 @@ def _divided(total: Traced, count: Traced) -> Traced:
 
 
 def _scatter(
-    x: Traced,
-    dim: int,
-    index: Traced,
-    src: Any,
-    reduce: str | None = None,
-    include_self: bool = True,
-    is_number: bool = False,
+    x: Traced, dim: int, index: Traced, src: Any, reduce: str | None, include_self: bool = True
 ) -> Traced:
     if 0 in dims(index):  # An empty index may have any rank.
         return x
-    result, src = _at_least_1d(x), _updates(x, index, src, is_number)
+    result, src = _at_least_1d(x), _updates(index, src)
     index = _at_least_1d(index)
     if reduce == "mean" and x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         result, src = result.to(FLOAT), src.to(FLOAT)
@@ -95,21 +87,18 @@ def scatter(x: Traced, dim: int, index: Traced, src: Traced, *, reduce: str = ""
 
 
 @translation(aten.scatter.value, aten.scatter.value_reduce)
-def scatter_number(
-    x: Traced, dim: int, index: Traced, value: float | Traced, *, reduce: str = ""
-) -> Traced:
-    return _scatter(x, dim, index, value, _OLD_NAMES.get(reduce), is_number=True)
+def scatter_number(x: Traced, dim: int, index: Traced, value: float | Traced, **how: str) -> Traced:
+    src = _filled(index, value, x.dtype)
+    src.shape = index.shape
+    return scatter(x, dim, index, src, **how)
 
 
 translation(aten.scatter_add.default)(functools.partial(_scatter, reduce="sum"))
 
 
 @translation(aten.scatter_reduce.two)
-def scatter_reduce(
-    x: Traced, dim: int, index: Traced, src: Traced, reduce: str, *, include_self: bool
-) -> Traced:
-    reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
-    return _scatter(x, dim, index, src, reduce, include_self)
+def scatter_reduce(x: Traced, dim: int, index: Traced, src: Traced, reduce: str, **kw: bool) -> Any:
+    return _scatter(x, dim, index, src, {"max": "amax", "min": "amin"}.get(reduce, reduce), **kw)
 
 
 @translation(aten.gather.default)
@@ -135,10 +124,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: comp
 
 
 @decomposition(aten.index_reduce.default)
-def index_reduce(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
-) -> Tensor:
-    return x.scatter_reduce(*_along(x, dim, index, source), reduce, include_self=include_self)
+def index_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **how: Any) -> Any:
+    return x.scatter_reduce(*_along(x, dim, index, src), reduce, **how)
 
 
 @decomposition(aten.put.default)

@@ -40,20 +40,9 @@ def resized(x: Tensor, dim: int, size: int) -> list[int]:
 
 
 @decomposition(aten.segment_reduce.default)
-def segment_reduce(
-    data: Tensor,
-    reduce: str,
-    *,
-    lengths: Tensor | None,
-    indices: object,
-    offsets: Tensor | None,
-    axis: int,
-    unsafe: bool,
-    initial: float | None,
-) -> Tensor:
-    if offsets is None:
-        assert lengths is not None
-        offsets = torch.nn.functional.pad(lengths.long().cumsum(-1), (1, 0))
+def segment_reduce(data: Tensor, reduce: str, *, axis: int, initial: Any, **bounds: Any) -> Tensor:
+    if (offsets := bounds["offsets"]) is None:
+        offsets = torch.nn.functional.pad(bounds["lengths"].long().cumsum(-1), (1, 0))
     reduce, axis = reduce.removeprefix("a"), axis % data.dim()
     numbers = with_trailing_axes(segment_numbers(offsets, data.shape[axis]), data.dim())
     start = _STARTS[reduce] if initial is None else initial
@@ -71,18 +60,9 @@ def segment_reduce(
     aten._embedding_bag.default,
     aten._embedding_bag_forward_only.default,
 )
-def embedding_bag(
-    table: Tensor,
-    words: Tensor,
-    offsets: Tensor,
-    scale_grad_by_freq: bool,
-    mode: int,
-    sparse: bool,
-    weights: Tensor | None,
-    include_last_offset: bool,
-    padding: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def embedding_bag(table: Tensor, words: Tensor, offsets: Tensor, *options: Any) -> Any:
     """The stock translation is a loop in float32, which fails on an empty batch."""
+    _, mode, _, weights, include_last_offset, padding = (*options, None)[:6]
     words = words.flatten()
     bags = segment_numbers(offsets, words.shape[0])
     size = offsets.shape[0] + (1 if include_last_offset else 2)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opferry.compat.tracing import FakeTensor, tensor_tables, untraced, version_of
+from opferry.compat.modules import own_tables
+from opferry.compat.tracing import FakeTensor, untraced, version_of
 from opferry.exporter.ops.scatter.extreme import group_count
 from opferry.exporter.registry import capture_patch, during_capture
 
@@ -31,7 +32,7 @@ def _sparse_state_as_constants(model: torch.nn.Module, stack: ExitStack) -> None
     """Capture hides the data of buffers and parameters, but not those of plain attributes."""
     stack.callback(_ENTRIES.clear)
     for module in model.modules():
-        for table in tensor_tables(module):
+        for table in own_tables(module)[:2]:
             for name, tensor in list(table.items()):
                 if tensor is not None and tensor.layout != torch.strided:
                     table[name], vars(module)[name] = None, tensor.detach()

@@ -8,20 +8,15 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from opferry.compat.operators import pytree
-from opferry.exporter.registry import capture_patch
-
-
-def _is_dynamic(*values: object) -> bool:
-    return pytree.tree_any(lambda leaf: isinstance(leaf, SymInt | SymFloat), values)
+from opferry.compat.shapes import symbols_in
+from opferry.exporter.registry import capture_patch, dynamic_patch
 
 
 @capture_patch(torch.as_tensor)
-def _as_tensor(
-    data: Any, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any
-) -> Any:
+def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None, **_: object) -> Any:
     leaves = pytree.tree_leaves(list(data) if isinstance(data, torch.Size) else data)
     is_numbers = all(isinstance(leaf, int | float | SymInt | SymFloat) for leaf in leaves)
-    if not is_numbers or not _is_dynamic(leaves):
+    if not is_numbers or not any(isinstance(leaf, SymInt | SymFloat) for leaf in leaves):
         return NotImplemented
     is_whole = all(isinstance(leaf, int | SymInt) for leaf in leaves)
     wide = torch.int64 if is_whole else torch.float64
@@ -45,10 +40,8 @@ def _new_tensor(self: Tensor, data: Any, dtype: torch.dtype | None = None, **opt
     return _as_tensor(data, dtype or self.dtype, self.device)
 
 
-@capture_patch(torch.take_along_dim, Tensor.take_along_dim)
+@dynamic_patch(torch.take_along_dim, Tensor.take_along_dim)
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
-    if not _is_dynamic(*input.shape, *indices.shape):
-        return NotImplemented
     if dim is None:
         return input.flatten()[indices.flatten()]
     x, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
@@ -57,10 +50,8 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> A
     return x.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).movedim(-1, dim)
 
 
-@capture_patch(torch.kron, Tensor.kron)
+@dynamic_patch(torch.kron, Tensor.kron)
 def _kron(input: Tensor, other: Tensor) -> Any:
-    if not _is_dynamic(*input.shape, *other.shape):
-        return NotImplemented
     rank = max(input.dim(), other.dim())
     a, b = (x[(None,) * (rank - x.dim())] for x in (input, other))
     product = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
@@ -76,24 +67,13 @@ def _slope(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
     first, last = slopes[..., :1], slopes[..., -1:]
     if edge_order == 2:
         first, last = first - bends[..., :1] * gaps[:1], last + bends[..., -1:] * gaps[-1:]
-    inner = (
-        slopes[..., :-1] + bends * gaps[:-1]
-        if is_uneven
-        else (y[..., 2:] - y[..., :-2]) / (2 * spacing)
-    )
-    return torch.cat([first, inner, last], -1)
+    if is_uneven:
+        return torch.cat([first, slopes[..., :-1] + bends * gaps[:-1], last], -1)
+    return torch.cat([first, (y[..., 2:] - y[..., :-2]) / (2 * spacing), last], -1)
 
 
-@capture_patch(torch.gradient)
-def _gradient(
-    input: Tensor,
-    *,
-    spacing: Tensor | float = 1,
-    dim: int | Sequence[int] | None = None,
-    edge_order: int = 1,
-) -> Any:
-    if not _is_dynamic(*input.shape):
-        return NotImplemented
+@dynamic_patch(torch.gradient)
+def _gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: int = 1) -> Any:
     y = input.to(torch.result_type(input, 1.0))
     axes = range(y.dim()) if dim is None else dim if isinstance(dim, Sequence) else [dim]
     spacings = spacing if isinstance(spacing, Sequence) else [spacing or 1] * len(axes)
@@ -106,14 +86,12 @@ def _gradient(
 def _triangle_indices(
     keep: Callable[..., Tensor], row: int, col: int, offset: int = 0, **options: Any
 ) -> Any:
-    if not _is_dynamic(row, col):
-        return NotImplemented
     inside = keep(torch.arange(col) - torch.arange(row)[:, None], offset)
     return inside.nonzero().T.to(options.get("dtype") or torch.int64)
 
 
-capture_patch(torch.triu_indices)(functools.partial(_triangle_indices, torch.ge))
-capture_patch(torch.tril_indices)(functools.partial(_triangle_indices, torch.le))
+dynamic_patch(torch.triu_indices)(functools.partial(_triangle_indices, torch.ge))
+dynamic_patch(torch.tril_indices)(functools.partial(_triangle_indices, torch.le))
 
 
 def _frequencies(one_sided: bool, n: int, d: float = 1.0, **options: Any) -> Tensor:
@@ -129,7 +107,7 @@ capture_patch(torch.fft.rfftfreq)(functools.partial(_frequencies, True))
 
 @capture_patch(torch.nn.functional.affine_grid, torch.affine_grid_generator)
 def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
-    if not _is_dynamic(*size[2:]):
+    if not symbols_in(size[2:]):
         return NotImplemented
 
     def centres(length: int) -> Tensor:

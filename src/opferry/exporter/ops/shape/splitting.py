@@ -47,9 +47,7 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
 
 
 @decomposition(aten.repeat_interleave.self_int)
-def repeat_interleave(
-    x: Tensor, repeats: int | SymInt, dim: int | None, *, output_size: object
-) -> Any:
+def repeat_interleave(x: Tensor, repeats: int | SymInt, dim: int | None, **_: object) -> Any:
     if not isinstance(repeats, SymInt):
         return NotImplemented
     x, axis = (x.flatten(), 0) if dim is None else (x, dim)

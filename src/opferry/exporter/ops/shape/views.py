@@ -1,16 +1,24 @@
-"""Views, and writes through them."""
+"""Views, and writes through them, such as those to ``tensor.data`` that capture would miss."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from opferry.compat.modules import without_idle_conversions
 from opferry.compat.operators import assume
-from opferry.exporter.ops.float64 import pytorchs_for_float64
 from opferry.exporter.ops.flow import only_if
-from opferry.exporter.registry import aten, capture_patch, decomposition, translation
+from opferry.exporter.registry import (
+    aten,
+    capture_patch,
+    decomposition,
+    during_capture,
+    pytorchs_for_float64,
+    translation,
+)
 from opferry.graph.builder import Traced, dims, op
 
 
@@ -83,3 +91,23 @@ def squeeze(x: Traced, axes: int | Sequence[int]) -> Any:
 
 
 pytorchs_for_float64(aten.fill.Scalar)
+
+
+@capture_patch(Tensor.data.__get__)  # type: ignore[attr-defined]
+def read_data(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+@capture_patch(Tensor.data.__set__)  # type: ignore[attr-defined]
+def write_data(tensor: Tensor, new: Tensor) -> None:
+    if tensor.dim() == new.dim() and statically_known_true(sym_eq(tensor.shape, new.shape)):
+        tensor.detach().copy_(new.detach())
+    else:
+        with torch.no_grad():
+            tensor.set_(new.detach())  # type: ignore[call-overload]
+
+
+@during_capture
+def _to_the_same_type(model: torch.nn.Module, stack: contextlib.ExitStack) -> None:
+    """A layer that is converted in ``forward``, as in ``self.router.to(self.dtype)``."""
+    stack.enter_context(without_idle_conversions())

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from opferry.compat.arrays import TracedArray, on_tensors
 from opferry.compat.operators import pytree
-from opferry.compat.tracing import FakeTensor
+from opferry.compat.tracing import FakeTensor, TracedArray, on_tensors
 from opferry.exporter.capture.control_flow.syntax.sources import as_model
 from opferry.exporter.capture.control_flow.values import Value
 

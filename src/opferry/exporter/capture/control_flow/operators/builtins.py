@@ -21,7 +21,6 @@ from opferry.compat.shapes import SYMBOLIC
 from opferry.compat.tracing import FakeTensor
 from opferry.exporter.capture.control_flow.operators import keys, python_numbers, scalars
 from opferry.exporter.capture.control_flow.operators.comprehensions import gather
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import provided
 from opferry.exporter.capture.control_flow.tracing import branches, lists
@@ -41,7 +40,6 @@ from opferry.exporter.capture.control_flow.values import (
     is_traced,
     number_type,
 )
-from opferry.exporter.diagnostics import advice
 from opferry.exporter.program.assumptions import EXPORTED_FOR
 
 
@@ -67,15 +65,13 @@ def _enumerate(items: Value, start: Value = 0) -> Any:
 
 
 def _zip(*sequences: Value, strict: bool = False) -> Any:
-    found = [lists.steps_of(each) for each in sequences]
-    if not any(found):
+    found = [*filter(None, map(lists.steps_of, sequences))]
+    if len(found) < len(sequences):
         return NotImplemented
-    if all(found):
-        count = functools.reduce(torch.sym_min, [each.count for each in found if each])
-        for each in found if strict else ():
-            branches.demand(each.count == count, sources.here())  # type: ignore[union-attr]
-        return Steps(count, lambda index: tuple(each.item(index) for each in found if each))
-    return NotImplemented
+    count = functools.reduce(torch.sym_min, [each.count for each in found])
+    for each in found if strict else ():
+        branches.demand(each.count == count, sources.here())
+    return Steps(count, lambda index: tuple(each.item(index) for each in found))
 
 
 def _reversed(items: Value) -> Any:
@@ -111,30 +107,18 @@ def _sum(items: Value, start: Value = 0) -> Any:
     return sources.as_model(sum, terms, start)
 
 
-def _any(items: Value) -> Any:
-    found: Any = False
-    for item in items if isinstance(items, Iterator) else _reduced(items, torch.any):
-        item = _reduced([item], torch.any)[0]
-        if (found := either(found, scalars.truth(item))) is True:
+def _any_or_all(is_any: bool, items: Value) -> Any:
+    join, reduce = (either, torch.any) if is_any else (both, torch.all)
+    answer: Any = not is_any
+    for item in items if isinstance(items, Iterator) else _reduced(items, reduce):
+        if (answer := join(answer, scalars.truth(_reduced([item], reduce)[0]))) is is_any:
             break
-    return found
-
-
-def _all(items: Value) -> Any:
-    holds: Any = True
-    for item in items if isinstance(items, Iterator) else _reduced(items, torch.all):
-        item = _reduced([item], torch.all)[0]
-        if (holds := both(holds, scalars.truth(item))) is False:
-            break
-    return holds
+    return answer
 
 
 def _extreme(is_max: bool, *values: Value, **options: Value) -> Any:
-    if (
-        options.keys() - {"default"}
-        or (options and is_traced(values[0]))
-        or (options and has_run(values[0]))
-    ):
+    may_vary = is_traced(values[0]) or has_run(values[0])
+    if options.keys() - {"default"} or (options and may_vary):
         return NotImplemented
     items = _reduced(values[0] if len(values) == 1 else values, torch.max if is_max else torch.min)
     if not any(map(is_traced, items)):
@@ -158,12 +142,9 @@ def class_of(value: Value) -> type:
 
 
 def _isinstance(value: Value, kinds: Value) -> Any:
-    is_stand_in = isinstance(value, (Range, *SYMBOLIC))
-    return (
-        isinstance(value, kinds) or issubclass(class_of(value), kinds)
-        if is_stand_in
-        else NotImplemented
-    )
+    if not isinstance(value, (Range, *SYMBOLIC)):
+        return NotImplemented
+    return isinstance(value, kinds) or issubclass(class_of(value), kinds)
 
 
 def _id(value: Value) -> Any:
@@ -196,10 +177,8 @@ def _split(
         return NotImplemented
     count = torch.sym_max((length + size - 1) // size, 1)
     if (fixed := CURRENT.get().fixed(count)) is not None:
-        return tuple(
-            tensor.narrow(axis, k * size, torch.sym_min(size, length - k * size))
-            for k in range(fixed)
-        )
+        starts = (k * size for k in range(fixed))
+        return tuple(tensor.narrow(axis, at, torch.sym_min(size, length - at)) for at in starts)
     if CURRENT.get().is_of_sizes(count):
         if not CURRENT.get().plan.may_branch_at(site := sources.here()):
             return NotImplemented  # The file enforces the example's number of pieces.
@@ -254,11 +233,7 @@ def _squeeze(tensor: Tensor, dim: Value = None) -> Any:
 def _list_method(items: Value, name: str, *args: Value, **kwargs: Value) -> Any:
     method = lists.METHODS.get(name)
     result = method(items, *args, **kwargs) if method else NotImplemented
-    if result is NotImplemented:
-        site = sources.here()
-        reason = f"Line {site} calls {name} on a list whose length depends on the input."
-        raise Refusal(reason, advice.LIST_IN_LOOP, site)
-    return result
+    return lists.refuse_use(f"calls {name} on") if result is NotImplemented else result
 
 
 def _numpy(function: Callable[..., Any], value: Value, *more: Value, **options: Value) -> Any:
@@ -281,7 +256,6 @@ _TENSOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "chunk": _chunk,
     "squeeze": _squeeze,
     "equal": _equal,
-    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
     "is_nonzero": scalars.truth,
 }
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -315,8 +289,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 #: These are tried on any iterable, which may yield traced values.
 _REDUCTIONS: dict[Any, Callable[..., Any]] = {
     sum: _sum,
-    any: _any,
-    all: _all,
+    any: functools.partial(_any_or_all, True),
+    all: functools.partial(_any_or_all, False),
     id: _id,
     set: lambda *items: NotImplemented if not items or has_run(items[0]) else keys.set_of(*items),
 }
@@ -337,10 +311,8 @@ def replacement_of(function: Value, args: Sequence[Value]) -> Callable[..., Any]
     if has_run(owner):
         return functools.partial(_list_method, owner, function.__name__)
     replacement = _BY_ID.get(id(function))
-    is_needed = replacement and any(
-        is_traced(x) or has_run(x) or isinstance(x, Steps) for x in args
-    )
-    return replacement if is_needed else None
+    varying = (is_traced(x) or has_run(x) or isinstance(x, Steps) for x in args)
+    return replacement if replacement and any(varying) else None
 
 
 METHODS: tuple[type, ...] = (types.BuiltinMethodType, types.MethodType)

@@ -5,44 +5,42 @@ import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import CellType, FunctionType, MethodType
-from typing import Any
 
 import torch
 
 from opferry.compat import shapes
+from opferry.compat.modules import has_torch_function_hook, runs_hooks
 from opferry.compat.operators import pytree
-from opferry.compat.state import has_torch_function_hook, runs_hooks
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import arrays, checks, draws, keys, lookups
 from opferry.exporter.capture.control_flow.operators.builtins import METHODS, replacement_of
 from opferry.exporter.capture.control_flow.operators.choices import decided, once, one
 from opferry.exporter.capture.control_flow.operators.plain_python import IN_PLACE_OF, ON_SEQUENCES
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import (
     as_written,
+    cells_of,
     converted,
     provided,
     rebuilt,
 )
-from opferry.exporter.capture.control_flow.tracing import empty_axes
+from opferry.exporter.capture.control_flow.tracing import empty_axes, lists
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import note_failure
 from opferry.exporter.capture.control_flow.values import (
     Cursor,
+    Function,
     Value,
     has_run,
     has_varying_length,
     is_traced,
 )
-from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import OURS, is_model
 from opferry.exporter.state.holders import CachedFunction, read
 from opferry.exporter.state.preserving import CALLED
 
-Function = Callable[..., Any]
 Arguments = Sequence[Value]
 Keywords = Mapping[str, Value]
 #: Among the attributes of a function that stands in for another during capture: what to call.
@@ -152,10 +150,8 @@ def _converted_function(function: FunctionType) -> Function | None:
         return new
     # A decorator of PyTorch's or Python's, such as no_grad, holds the function in its closure.
     wrapped = vars(function).get("__wrapped__")
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    for name, cell in (
-        cells if wrapped and not function.__code__.co_filename.startswith(OURS) else ()
-    ):
+    is_theirs = not function.__code__.co_filename.startswith(OURS)
+    for name, cell in cells_of(function).items() if wrapped and is_theirs else ():
         if read(cell).get("") is wrapped:
             inner = callee(wrapped)
             return inner and rebuilt(function, function.__code__, **{name: CellType(inner)})
@@ -201,9 +197,7 @@ def _call_unconverted(
         if not takes_text and any(map(keys.is_traced_text, given)):
             keys.refuse_text()
         if any(map(has_run, given)):
-            site = sources.here()
-            reason = f"Line {site} calls {name} on a list whose length depends on the input."
-            raise Refusal(reason, advice.LIST_IN_LOOP, site)
+            lists.refuse_use(f"calls {name} on")
     if package.startswith(_HIGHER_ORDER) or name in _TAKING_FUNCTIONS:
         args = [_as_callback(x) for x in args]
         kwargs = {key: _as_callback(x) for key, x in kwargs.items()}

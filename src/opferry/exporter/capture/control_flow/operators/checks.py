@@ -24,6 +24,7 @@ _INDEXING = re.compile(
 )
 _DIVIDING = re.compile(r"_*[ri]?(floordiv|floor_divide|div|divide|mod|remainder|fmod)_*")
 _WEIGHING = re.compile("multinomial|bernoulli|poisson|binary_cross_entropy")
+_FAILING = (_SOLVING, _EXTREMES, _INDEXING, _DIVIDING, _WEIGHING)
 
 
 def assertion(function: object) -> Callable[..., Any] | None:
@@ -47,25 +48,21 @@ def require_success(
     name: str, args: Sequence[Value], kwargs: Mapping[str, Value], result: Value
 ) -> None:
     """Make the file fail where a call in a ``try`` raises, since the file has no handler."""
+    if not any(each.fullmatch(name) for each in _FAILING) or not sources.may_be_caught():
+        return
     tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     whole = [x for x in tensors if not x.is_floating_point() and not x.is_complex()]
     results = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-    tests: Callable[[], list[Tensor]]
+    tests, are_whole = [], len(whole) == len(tensors)
     if _SOLVING.fullmatch(name):
-        tests = lambda: [x.isfinite() for x in results]  # noqa: E731
+        tests = [x.isfinite() for x in results]
     elif _EXTREMES.fullmatch(name) and len(tensors) == 1:
-        tests = lambda: [torch.scalar_tensor(tensors[0].numel()) > 0]  # noqa: E731
+        tests = [torch.scalar_tensor(tensors[0].numel()) > 0]
     elif _INDEXING.fullmatch(name) and whole:
-        tests = lambda: [whole[-(name != "embedding")] >= 0]  # noqa: E731
-    elif (
-        _DIVIDING.fullmatch(name)
-        and len(whole) == len(tensors)
-        and not results[0].is_floating_point()
-    ):
-        tests = lambda: [torch.as_tensor(args[not name.startswith("__r")]) != 0]  # noqa: E731
+        tests = [whole[-(name != "embedding")] >= 0]
+    elif _DIVIDING.fullmatch(name) and are_whole and not results[0].is_floating_point():
+        tests = [torch.as_tensor(args[not name.startswith("__r")]) != 0]
     elif _WEIGHING.fullmatch(name):
-        tests = lambda: [tensors[0] >= 0, tensors[0].isfinite(), tensors[0].sum(-1) > 0]  # noqa: E731
-    else:
-        return
-    for test in tests() if sources.may_be_caught() else ():
+        tests = [tensors[0] >= 0, tensors[0].isfinite(), tensors[0].sum(-1) > 0]
+    for test in tests:
         branches.demand(condition_in(test.all()), sources.here())

@@ -1,6 +1,7 @@
 """Read a ``Choice``: the statement is traced again for each option, with its calls remembered."""
 
 import contextvars
+import functools
 import io
 import sys
 import traceback
@@ -105,10 +106,7 @@ def evaluate(thunk: Thunk, results: Sequence[Value] = ()) -> Value:
         condition, site = split.args
     finally:
         _MEMO.reset(token)
-    so_far = tuple(memo.results)
-
-    def side() -> Value:
-        return evaluate(thunk, so_far)
+    side = functools.partial(evaluate, thunk, tuple(memo.results))
 
     return branches.branch(condition, side, side, site, is_split=True)
 
@@ -144,9 +142,8 @@ def leave(value: Value) -> Value:
     value = one(value) if isinstance(value, Lost) and not value.reason else _narrowed(value)
     if type(value) is not Choice and not isinstance(value, Lost):
         return value
-    own = next(
-        frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_converted(frame.f_code)
-    )
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = next(frame for frame in frames if is_converted(frame.f_code))
     if _returns_to_converted_code(own):
         return value
     recording, choice = CURRENT.get(), value

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx import Node
 
 from opferry.compat import shapes
 from opferry.compat.operators import draws_at_random
@@ -16,6 +15,7 @@ from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Rec
 from opferry.exporter.capture.control_flow.values import DTYPES, Lost, Value
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Site
+from opferry.exporter.registry import Function
 from opferry.exporter.state.snapshot import Snapshot
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -27,9 +27,8 @@ _BELOW_ONE = ("random", "rand", "random_sample", "uniform")
 
 def concerns_chance(function: object) -> bool:
     """Whether the call draws from a generator, seeds one or makes one."""
-    is_method = issubclass(
-        type(getattr(function, "__self__", None)), (*_GENERATORS, torch.Generator)
-    )
+    owner = type(getattr(function, "__self__", None))
+    is_method = issubclass(owner, (*_GENERATORS, torch.Generator))
     return is_method or any(function is each for each in (*_MAKERS, *_TORCH_SEEDS, np.random.seed))
 
 
@@ -42,10 +41,9 @@ def call(function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[st
         if function in _TORCH_SEEDS or function.__name__ in (*_SEEDING, "manual_seed"):
             _forbid_later_draws(recording, site)
         is_global = function in _TORCH_SEEDS or generator is torch.default_generator
-        is_reading = function.__name__ in ("get_state", "initial_seed")
-        return (
-            torch.default_generator if is_global and not is_reading else function(*args, **kwargs)
-        )
+        if is_global and function.__name__ not in ("get_state", "initial_seed"):
+            return torch.default_generator
+        return function(*args, **kwargs)
     if function in _MAKERS or function.__name__ in _SEEDING:
         for snapshot in recording.snapshots if function not in _MAKERS else ():
             snapshot.add([("a generator", generator)] * (function is np.random.seed))
@@ -57,25 +55,19 @@ def call(function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[st
         return result
     if id(generator) in recording.seeded or function.__name__ in ("getstate", "get_state"):
         return function(*args, **kwargs)
-    return _unknown(recording, site, function, args, kwargs)
+    return _unknown(function, args, kwargs)
 
 
-def _unknown(
-    recording: Recording,
-    site: Site,
-    function: Callable[..., Any],
-    args: Sequence[Value],
-    kwargs: Mapping[str, Value],
-) -> Value:
+def _unknown(function: Function, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+    recording, site = CURRENT.get(), sources.here()
     reason = (
         f"Line {site} draws from Python's or NumPy's generator, and the result depends on the "
         "draw. A file would hold one draw for good."
     )
     before = Snapshot([function])
-    examples = [shapes.example_value(x) if isinstance(x, shapes.SYMBOLIC) else x for x in args]
     if function.__name__ == "shuffle":
         raise Refusal(reason, advice.PYTHON_DRAW, site)
-    drawn = function(*examples, **kwargs)
+    drawn = function(*map(shapes.example_value, args), **kwargs)
     before.restore()
     if not kwargs and _has_one_outcome(function, args):
         return drawn
@@ -103,7 +95,7 @@ def _forbid_later_draws(recording: Recording, site: Site) -> None:
         f"Line {site} seeds PyTorch's generator, so that the model draws the same numbers in each "
         "call. ONNX Runtime would draw others."
     )
-    last: Node = next(iter(reversed(recording.tracer.graph.nodes)))
+    last = recording.last_node()
 
     def audit() -> None:
         for node in recording.tracer.graph.nodes:

@@ -136,10 +136,10 @@ def _same(a: Value, b: Value) -> Condition:
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "Eq": _equal,
     "NotEq": _unequal,
-    "Lt": functools.partial(_relation, operator.lt),
-    "LtE": functools.partial(_relation, operator.le),
-    "Gt": functools.partial(_relation, operator.gt),
-    "GtE": functools.partial(_relation, operator.ge),
+    **{
+        name: functools.partial(_relation, getattr(operator, short))
+        for name, short in (("Lt", "lt"), ("LtE", "le"), ("Gt", "gt"), ("GtE", "ge"))
+    },
     "In": _contains,
     "NotIn": lambda a, b: negation(_contains(a, b)),
     "Is": _same,

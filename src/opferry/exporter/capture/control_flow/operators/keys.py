@@ -12,7 +12,6 @@ from opferry.compat import shapes
 from opferry.compat.tracing import FakeTensor
 from opferry.exporter.capture.control_flow.operators.choices import decided, one
 from opferry.exporter.capture.control_flow.operators.python_numbers import CLOSE, OPEN
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import provided
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
@@ -47,9 +46,8 @@ def is_traced_key(value: object) -> bool:
 
 def refuse_text() -> NoReturn:
     """Refuse a use of text whose characters are only known when the model runs."""
-    site = sources.here()
-    reason = f"Line {site} uses text that is made from a number which depends on the input."
-    raise Refusal(reason, advice.VALUE_IN_PYTHON, site)
+    what = "uses text that is made from a number which depends on the input"
+    sources.refuse_line(what, advice.VALUE_IN_PYTHON)
 
 
 def formatted(value: Value) -> str:
@@ -70,10 +68,9 @@ def equal_texts(a: str, b: str) -> Condition:
     """``a == b``, of which at least one spells a traced number."""
     text, other = (a, b) if is_traced_text(a) else (b, a)
     parts = _SPELLED.split(text)
-    numbers = [CURRENT.get().spelled.get(part) for part in parts[1::2]]
-    are_whole = [
-        type(x) is torch.SymInt and ":" not in p for x, p in zip(numbers, parts[1::2], strict=True)
-    ]
+    spelled = CURRENT.get().spelled
+    numbers = [spelled.get(part) for part in parts[1::2]]
+    are_whole = [type(spelled.get(x)) is torch.SymInt and ":" not in x for x in parts[1::2]]
     if "FakeTensor(" in text + other:
         refuse_text()
     if is_traced_text(other):
@@ -81,19 +78,15 @@ def equal_texts(a: str, b: str) -> Condition:
         if parts[::2] != others[::2]:
             is_apart = not (parts[0].startswith(others[0]) or others[0].startswith(parts[0]))
             return False if is_apart else refuse_text()
-        values = [CURRENT.get().spelled.get(part) for part in others[1::2]]
+        values = [spelled.get(part) for part in others[1::2]]
     else:
         gaps = ("(0|-?[1-9][0-9]*)" if is_whole else "(.+)" for is_whole in are_whole)
         pattern = "".join(re.escape(part) + next(gaps, "") for part in parts[::2])
         if not (match := re.fullmatch(pattern, other)):
             return False
-        values = [
-            int(each) if whole else None
-            for each, whole in zip(match.groups(), are_whole, strict=True)
-        ]
-    if text != other and not (
-        all(are_whole) and all(parts[2:-1:2]) and None not in map(number_type, values)
-    ):
+        values = list(map(int, match.groups())) if all(are_whole) else []
+    is_unambiguous = all(are_whole) and all(parts[2:-1:2])
+    if text != other and not (is_unambiguous and None not in map(number_type, values)):
         refuse_text()
     return text == other or all_of(map(equal_keys, numbers, values))
 
@@ -123,6 +116,8 @@ def resolved(key: Value, keys: Iterable[Value], is_final: bool = False) -> Value
 
     The statement is traced for each key that it may be. If ``is_final``, the example decides.
     """
+    if not needs_search(key, keys):
+        return key
     for each in list(keys):
         if (bool if is_final else decided)(equal_keys(key, each)):
             return each
@@ -138,7 +133,7 @@ def dict_of(pairs: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
     """A dict comprehension."""
     found: dict[Value, Value] = {}
     for key, value in pairs:
-        found[resolved(key, found, is_final=True) if needs_search(key, found) else key] = value
+        found[resolved(key, found, is_final=True)] = value
     return found
 
 

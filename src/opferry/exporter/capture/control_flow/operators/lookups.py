@@ -11,7 +11,6 @@ from torch import Tensor
 from opferry.exporter.capture.control_flow.operators import keys
 from opferry.exporter.capture.control_flow.operators.choices import once, one
 from opferry.exporter.capture.control_flow.operators.scalars import number
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.syntax.converting import provided
 from opferry.exporter.capture.control_flow.tracing import branches, lists
@@ -28,7 +27,6 @@ from opferry.exporter.capture.control_flow.values import (
     is_traced,
     number_type,
 )
-from opferry.exporter.diagnostics import advice
 
 _WITH_KEY = {"get", "pop", "setdefault", "add", "remove", "discard", "__contains__", "__getitem__"}
 _WITH_NAME = (getattr, hasattr, setattr, delattr)
@@ -52,8 +50,7 @@ def call_with_key(function: Value, args: Sequence[Value]) -> Any:
     if not args or not is_lookup(function):
         return NotImplemented
     if is_keyed(owner := function.__self__):
-        key = keys.resolved(args[0], owner) if keys.needs_search(args[0], owner) else args[0]
-        return function, (key, *args[1:])
+        return function, (keys.resolved(args[0], owner), *args[1:])
     owner, name, *rest = args
     if not keys.is_traced_text(name):
         return function, (owner_of(owner, name) if function is not hasattr else owner, name, *rest)
@@ -85,20 +82,15 @@ def item(owner: Value, key: Value) -> Value:
         if hasattr(owner, "__missing__"):
             return owner[keys.resolved(key, owner)]
         return once(lambda: _picked_by_key(key, list(owner), owner.__getitem__))
-    if (
-        is_traced(key)
-        and not is_keyed(owner)
-        and hasattr(owner, "__len__")
-        and not hasattr(owner, "shape")
-    ):
+    is_sequence = not is_keyed(owner) and is_traced(key) and hasattr(owner, "__len__")
+    if is_sequence and not hasattr(owner, "shape"):
         return once(lambda: _picked_by_index(owner, number(key)))
     return owner[key]
 
 
 def _choice(options: list[tuple[Condition, Value]]) -> Choice:
-    site = sources.here()
-    branches.demand(any_of(each for each, _ in options), site)
-    return Choice(options, site)
+    branches.demand(any_of(each for each, _ in options), sources.here())
+    return Choice(options, sources.here())
 
 
 def _picked_by_key(key: Value, known: Sequence[Value], look_up: Callable[[Value], Value]) -> Value:
@@ -131,11 +123,8 @@ class _Items:
 
     def _key(self, key: Value) -> Value:
         if has_run(self.owner):
-            site = sources.here()
-            reason = f"Line {site} changes an item of a list whose length depends on the input."
-            raise Refusal(reason, advice.LIST_IN_LOOP, site)
-        is_searched = is_keyed(self.owner) and keys.needs_search(key, self.owner)
-        return keys.resolved(key, self.owner) if is_searched else key
+            lists.refuse_use("changes an item of")
+        return keys.resolved(key, self.owner) if is_keyed(self.owner) else key
 
     def __getitem__(self, key: Value) -> Value:
         return one(self.owner[self._key(key)])

@@ -3,18 +3,14 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from opferry.exporter.capture.control_flow.values import Cursor, Steps, Value
-
-Function = Callable[..., Value]
+from opferry.exporter.capture.control_flow.values import Cursor, Function, Steps, Value
 
 
-def _cond(
-    pred: Value, true_fn: Function, false_fn: Function, operands: Sequence[Value] = ()
-) -> Value:
+def _cond(pred: Value, true_fn: Function, false_fn: Function, operands: Value = ()) -> Value:
     return true_fn(*operands) if pred else false_fn(*operands)
 
 

@@ -10,14 +10,13 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
 
 from opferry.compat import patching, shapes
 from opferry.compat.operators import assume
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import lists
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
@@ -33,15 +32,12 @@ from opferry.exporter.program.assumptions import EXPORTED_FOR
 
 Operation = Callable[..., Any]
 _RELATIONS: dict[Operation, Any] = {
-    operator.eq: sympy.Eq,
-    operator.ne: sympy.Ne,
-    operator.lt: sympy.Lt,
-    operator.le: sympy.Le,
-    operator.gt: sympy.Gt,
-    operator.ge: sympy.Ge,
+    getattr(operator, name): getattr(sympy, name.title())
+    for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-_GROWING = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift)
+_POWERS = (operator.pow, operator.lshift)
+_GROWING = (operator.add, operator.sub, operator.mul, *_POWERS)
 _LARGEST = 2.0**63 - 2.0**11  # Less what a float64 cannot tell apart there.
 _SMALL = 1 << 20  # No sum with such a number overflows, and no product of it and a size.
 #: Around a traced number in text. No key or name of a model has these.
@@ -73,15 +69,13 @@ def at_run_time(relation: Operation, a: Number, b: Number) -> torch.SymBool:
 def _of_empty_axis(relation: Operation, a: Number, b: Number) -> Condition:
     recording, site = CURRENT.get(), sources.here()
     usual, answer = relation(a, b), at_run_time(relation, a, b)
+    is_usual = answer if usual else negation(answer)
     if recording.plan.may_branch_at(site):
         recording.plan.size_branches.add(site)
         if isinstance(b, int):
-            is_empty = negation(answer) if usual else answer
-            recording.empty_sizes[shapes.expression(is_empty)] = a
+            recording.empty_sizes[shapes.expression(negation(is_usual))] = a
         return answer
-    recording.require(
-        answer if usual else negation(answer), f"{site} {EXPORTED_FOR} no axis is empty"
-    )
+    recording.require(is_usual, f"{site} {EXPORTED_FOR} no axis is empty")
     note = f"The file raises an error if the axis that {site} tests is empty."
     recording.assumptions.cautions.append(note)
     return usual
@@ -120,18 +114,11 @@ def partial_function(function: Operation, *numbers: Number) -> Number:
     """As ``on_tensors``, for a function that raises in Python where its result is not finite."""
     tensors = _doubles(*numbers)
     result = function(*tensors)
-    recording = CURRENT.get()
-    if result.is_floating_point() and (
-        not all(map(recording.is_of_sizes, numbers)) or sources.may_be_caught()
-    ):
+    is_usual = all(map(CURRENT.get().is_of_sizes, numbers)) and not sources.may_be_caught()
+    if result.is_floating_point() and not is_usual:
         is_given_finite = functools.reduce(operator.and_, map(torch.isfinite, tensors))
-        require_no_error(condition_in(result.isfinite() | ~is_given_finite))
+        CURRENT.get().require_no_error(condition_in(result.isfinite() | ~is_given_finite))
     return result.item()
-
-
-def require_no_error(condition: Condition) -> None:
-    """Make the file fail where Python's arithmetic does."""
-    CURRENT.get().require(condition, f"Python raises an exception at {sources.here()}")
 
 
 def require_int64(number: torch.Tensor) -> None:
@@ -142,14 +129,12 @@ def require_int64(number: torch.Tensor) -> None:
 
 def _may_overflow(operation: Operation, a: Number, b: Number) -> bool:
     is_small = [isinstance(x, int) and abs(x) < _SMALL for x in (a, b)]
-    if operation in (operator.pow, operator.lshift):
+    if operation in _POWERS:
         return not is_small[1] or b > 3 or CURRENT.get().is_from_data(a)
     if operation is not operator.mul and any(is_small):
         return False
-    return any(
-        CURRENT.get().is_from_data(x) or (isinstance(x, int) and abs(x) >= _SMALL**2)
-        for x in (a, b)
-    )
+    is_huge = any(isinstance(x, int) and abs(x) >= _SMALL**2 for x in (a, b))
+    return is_huge or any(map(CURRENT.get().is_from_data, (a, b)))
 
 
 def _compute(operation: Operation, a: Number, b: Number) -> Number:
@@ -164,22 +149,18 @@ def _compute(operation: Operation, a: Number, b: Number) -> Number:
         return _of_empty_axis(operation, a, b) if is_hidden else operation(a, b)
     if operation in _DIVISIONS and isinstance(b, shapes.SYMBOLIC):
         if hides_zero(operator.ne, b, 0) and sources.may_be_caught():
-            require_no_error(at_run_time(operator.ne, b, 0))
+            CURRENT.get().require_no_error(at_run_time(operator.ne, b, 0))
         else:
-            require_no_error(on_tensors(operator.ne, b, 0) if _is_inexact(b) else b != 0)
-    are_integers = number_type(a) is int and number_type(b) is int
-    if operation is operator.pow and (
-        is_inexact or not are_integers and CURRENT.get().is_from_data(a)
-    ):
+            CURRENT.get().require_no_error(
+                on_tensors(operator.ne, b, 0) if _is_inexact(b) else b != 0
+            )
+    recording, are_integers = CURRENT.get(), number_type(a) is int and number_type(b) is int
+    if operation is operator.pow and (is_inexact or not are_integers and recording.is_from_data(a)):
         return partial_function(operation, a, b)
     if is_inexact:
         return on_tensors(operation, a, b)
-    if (
-        are_integers
-        and operation in (operator.pow, operator.lshift)
-        and not CURRENT.get().is_of_sizes(b)
-    ):
-        CURRENT.get().require(b >= 0, f"the exponent at {sources.here()} is negative")
+    if are_integers and operation in _POWERS and not recording.is_of_sizes(b):
+        recording.require(b >= 0, f"the exponent at {sources.here()} is negative")
     if are_integers and operation in _GROWING and _may_overflow(operation, a, b):
         shift = lambda x, y: x * 2**y  # noqa: E731
         require_int64((shift if operation is operator.lshift else operation)(*_doubles(a, b)))
@@ -208,17 +189,14 @@ def _spelled(number: Number, style: str = "") -> str:
     return text
 
 
-def _unhashable(number: Number) -> int:
-    site = sources.here()
-    reason = f"Line {site} needs the hash of a number that is only known when the model runs."
-    raise Refusal(reason, advice.VALUE_IN_PYTHON, site)
+def _unavailable(what: str, number: Number) -> NoReturn:
+    what = f"needs {what} of a number that is only known when the model runs"
+    sources.refuse_line(what, advice.VALUE_IN_PYTHON)
 
 
-def _missing(number: Number, name: str) -> Any:
+def _missing(number: Number, name: str) -> NoReturn:
     if hasattr(number_type(number), name) and not name.startswith("__"):
-        site = sources.here()
-        reason = f"Line {site} needs `{name}` of a number that is only known when the model runs."
-        raise Refusal(reason, advice.VALUE_IN_PYTHON, site)
+        _unavailable(f"`{name}`", number)
     raise AttributeError(name)
 
 
@@ -232,23 +210,15 @@ def _is_the_models(frame: FrameType | None) -> bool:
     return False
 
 
-def _for_the_model(
-    kind: type, name: str, ours: Operation
-) -> contextlib.AbstractContextManager[None]:
-    theirs = getattr(kind, name, _no_attribute)
+def _for_the_model(kind: type, name: str, ours: Operation) -> Operation:
+    absent = object.__getattribute__ if name == "__getattr__" else lambda *_: NotImplemented
+    theirs = getattr(kind, name, absent)
 
     def method(number: Number, *args: Number) -> Any:
-        if not CURRENT.get().operator and _is_the_models(sys._getframe(1)):
-            return ours(number, *args)
-        return theirs(number, *args) if theirs is not _no_attribute else theirs(name, *args)
+        is_ours = not CURRENT.get().operator and _is_the_models(sys._getframe(1))
+        return (ours if is_ours else theirs)(number, *args)
 
-    return patching.patched(kind, name, method)
-
-
-def _no_attribute(method: str, *args: object) -> Any:
-    if method == "__getattr__":
-        raise AttributeError(*args)
-    return NotImplemented
+    return method
 
 
 def _operator(operation: Operation, is_reflected: bool) -> Operation:
@@ -266,20 +236,19 @@ def _operator(operation: Operation, is_reflected: bool) -> Operation:
 @contextlib.contextmanager
 def acting_as_pythons() -> Iterator[None]:
     """In the block, the methods of traced numbers are ours whenever the model calls them."""
+    arithmetic = (*_DIVISIONS, *_GROWING)
     methods: dict[str, Operation] = {
-        **{
-            f"__{each.__name__}__": _operator(each, False)
-            for each in (*_RELATIONS, *_DIVISIONS, *_GROWING)
-        },
-        **{f"__r{each.__name__}__": _operator(each, True) for each in (*_DIVISIONS, *_GROWING)},
+        **{f"__{each.__name__}__": _operator(each, False) for each in (*_RELATIONS, *arithmetic)},
+        **{f"__r{each.__name__}__": _operator(each, True) for each in arithmetic},
         **dict.fromkeys(("__repr__", "__str__", "__format__"), _spelled),
         "__bool__": lambda x: bool(_compute(operator.ne, x, 0)),
-        "__hash__": _unhashable,
+        "__hash__": functools.partial(_unavailable, "the hash"),
         "__getattr__": _missing,
     }
     with contextlib.ExitStack() as stack:
         for kind in shapes.SYMBOLIC:
             for name, method in methods.items():
                 if name != "__bool__" or kind is not torch.SymBool:
-                    stack.enter_context(_for_the_model(kind, name, method))
+                    ours = _for_the_model(kind, name, method)
+                    stack.enter_context(patching.patched(kind, name, ours))
         yield

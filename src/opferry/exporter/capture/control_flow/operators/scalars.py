@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opferry.compat.arrays import TracedArray
 from opferry.compat.operators import sym_sqrt
 from opferry.compat.shapes import SYMBOLIC
-from opferry.compat.tracing import FakeTensor
+from opferry.compat.tracing import FakeTensor, TracedArray
 from opferry.exporter.capture.control_flow.operators import python_numbers
 from opferry.exporter.capture.control_flow.operators.choices import once, one
 from opferry.exporter.capture.control_flow.syntax.converting import provided

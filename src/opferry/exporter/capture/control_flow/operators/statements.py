@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import sympy
@@ -13,7 +14,7 @@ from opferry.exporter.capture.control_flow.operators import python_numbers
 from opferry.exporter.capture.control_flow.operators.choices import evaluate, leave, one, unsplit
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
-from opferry.exporter.capture.control_flow.syntax.converting import provided
+from opferry.exporter.capture.control_flow.syntax.converting import cells_of, provided
 from opferry.exporter.capture.control_flow.tracing import blocks, branches, lists, loops
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT
 from opferry.exporter.capture.control_flow.values import (
@@ -26,7 +27,7 @@ from opferry.exporter.capture.control_flow.values import (
 )
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Site
-from opferry.exporter.registry import SHORTCUTS
+from opferry.exporter.registry import SHORTCUTS, Function
 from opferry.exporter.state.holders import UNBOUND, read
 
 Block = Sequence[Callable[[], Any]]
@@ -62,9 +63,7 @@ class Frame:
                 return
             evaluate(statement)
 
-    def _unless(
-        self, flag: str, action: Callable[[], Any], site: Site, otherwise: Value = None
-    ) -> Any:
+    def _unless(self, flag: str, action: Function, site: Site, otherwise: Value = None) -> Any:
         def skip() -> Any:
             known = {name: _known(value) for name, value in self.flags.items()}
             self.flags.update({name: value for name, value in known.items() if value is not None})
@@ -136,9 +135,7 @@ class Frame:
             self.flags["returned"] = True
         self._after_loop(otherwise or (), site)
 
-    def for_(
-        self, items: Iterable[Value], bind: Callable[[Value], None], body: Block, otherwise: Block
-    ) -> None:
+    def for_(self, items: Iterable[Value], bind: Function, body: Block, otherwise: Block) -> None:
         site = sources.here()
 
         def run(item: Value) -> None:
@@ -149,8 +146,7 @@ class Frame:
             self._over(steps, run, site)
         else:
             if steps:
-                recording = CURRENT.get()
-                recording.assumptions.cautions.append(recording.plan.unrolled[site])
+                CURRENT.get().assumptions.cautions.append(CURRENT.get().plan.unrolled[site])
             self._over_known(steps or items, run, site)
         self._after_loop(otherwise, site)
 
@@ -183,23 +179,18 @@ class Frame:
     def _after_loop(self, otherwise: Block, site: Site) -> None:
         self.flags["leaving"] = self.flags["returned"]
 
-        def end() -> None:
-            self.flags["broke"] = self.flags["returned"]
-
-        if not otherwise:
-            return end()
         # A break in the else block belongs to the loop around this one.
         broke, self.flags["broke"] = self.flags["broke"], self.flags["returned"]
-        if _known(broke) is None:
-            branches.branch(broke, end, lambda: self.block(otherwise), site, is_split=True)
-        elif not _known(broke):
+        if otherwise and _known(broke) is None:
+            branches.branch(broke, lambda: None, lambda: self.block(otherwise), site, is_split=True)
+        elif otherwise and not _known(broke):
             self.block(otherwise)
 
 
 @provided
-def locals_of(variables: Callable[[], Any], *names: str) -> dict[str, Value]:
+def locals_of(variables: FunctionType, *names: str) -> dict[str, Value]:
     """``locals()``, from a function that names each variable."""
-    cells = dict(zip(variables.__code__.co_freevars, variables.__closure__ or (), strict=True))
+    cells = cells_of(variables)
     return {name: one(value) for name in names for value in read(cells[name]).values()}
 
 
@@ -223,9 +214,7 @@ class _First:
     step = 0
 
 
-def for_each(
-    steps: Steps, run: Callable[[Value], None], going: Callable[[Value], Condition], site: Site
-) -> None:
+def for_each(steps: Steps, run: Function, going: Callable[[Value], Condition], site: Site) -> None:
     """Trace a loop over the steps. ``going`` tells whether the pass with a number runs."""
     recording, position, first = CURRENT.get(), {"step": 0}, _First()
 
@@ -243,8 +232,7 @@ def for_each(
 
     if recording.known(start := going(0)) is not False:
         may_unroll = steps.count is not None and recording.is_of_sizes(steps.count)
-        may_be_empty = recording.known(start) and python_numbers.hides_zero(
-            operator.gt, steps.count, 0
-        )
-        runs = python_numbers.at_run_time(operator.gt, steps.count, 0) if may_be_empty else start
+        test = operator.gt, steps.count, 0
+        may_be_empty = recording.known(start) and python_numbers.hides_zero(*test)
+        runs = python_numbers.at_run_time(*test) if may_be_empty else start
         loops.repeat(start, one_pass, site, may_unroll, runs)

@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import pickle
+import re
 import weakref
 from collections.abc import Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -53,10 +54,7 @@ def _definition(code: CodeType) -> Definition | None:
 
 def _compiled(definition: Any, like: CodeType) -> CodeType:
     """Compile it in a class of the same name, for private names, under the same closure."""
-    parts = like.co_qualname.split(".")
-    classes = [
-        a for a, b in zip(parts, parts[1:], strict=False) if "<" not in a and b != "<locals>"
-    ]
+    classes = re.findall(r"(?<![^.])(\w+)\.(?!<locals>)", like.co_qualname)
     owner = classes[-1] if classes else "_"
     shared = "pass" if owner in like.co_freevars else f"global {owner}"
     module: Any = ast.parse(
@@ -67,10 +65,9 @@ def _compiled(definition: Any, like: CodeType) -> CodeType:
     definition.decorator_list, definition.type_params, definition.returns = [], [], None
     for node in ast.iter_child_nodes(arguments):
         node.annotation = None  # type: ignore[attr-defined]
-    is_lambda = isinstance(definition, ast.Lambda)
-    module.body[0].body[1].body = [
-        ast.copy_location(ast.Expr(definition), definition) if is_lambda else definition
-    ]
+    if isinstance(definition, ast.Lambda):
+        definition = ast.copy_location(ast.Expr(definition), definition)
+    module.body[0].body[1].body = [definition]
     with without_warnings():
         flags = like.co_flags & __future__.annotations.compiler_flag
         code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
@@ -117,9 +114,8 @@ def _converted_code(code: CodeType, path: str) -> CodeType | None:
         return None
     new = _linked(new, code.co_name)
     written = {(each.co_name, each.co_firstlineno): each for each in _within(code)}
-    _ORIGINALS.update(
-        (each, written.get((each.co_name, each.co_firstlineno))) for each in _within(new)
-    )
+    for each in _within(new):
+        _ORIGINALS[each] = written.get((each.co_name, each.co_firstlineno))
     return new
 
 
@@ -128,12 +124,13 @@ def is_converted(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is CONVERTED
 
 
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def rebuilt(function: FunctionType, code: CodeType, /, **cells: CellType) -> FunctionType:
     """A function like this one, with other code or other cells."""
-    cells = (
-        dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)) | cells
-    )
-    closure = tuple(cells[name] for name in code.co_freevars)
+    closure = tuple(map((cells_of(function) | cells).__getitem__, code.co_freevars))
     new = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     new.__kwdefaults__, new.__dict__ = function.__kwdefaults__, function.__dict__
     return new
@@ -147,16 +144,11 @@ def converted(function: FunctionType) -> FunctionType | None:
     return code and rebuilt(function, code)
 
 
-def as_written(value: object) -> object:
+def as_written(value: Any) -> object:
     """A function that converted code has defined, as the model's own code would have."""
     code = isinstance(value, FunctionType) and _ORIGINALS.get(value.__code__)
-    if not code or not {*code.co_freevars} <= {*value.__code__.co_freevars}:  # type: ignore[attr-defined]
+    if not code or not {*code.co_freevars} <= {*value.__code__.co_freevars}:
         return value
-    assert isinstance(value, FunctionType)
-    held = zip(value.__code__.co_freevars, map(read, value.__closure__ or ()), strict=True)
-    inner = {
-        name: each[""]
-        for name, each in held
-        if type(each.get("")) is FunctionType and each[""] is not value
-    }
+    held = {name: read(cell).get("") for name, cell in cells_of(value).items()}
+    inner = {name: x for name, x in held.items() if type(x) is FunctionType and x is not value}
     return rebuilt(value, code, **{name: CellType(as_written(x)) for name, x in inner.items()})

@@ -64,8 +64,9 @@ def _runtime(name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Constant(RUNTIME), name, ast.Load()), list(args), [])
 
 
-def _frame(name: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(ast.Attribute(_load(_FRAME), name, ast.Load()), list(args), [])
+def _frame(name: str, *args: ast.expr) -> ast.Expr:
+    """A statement that calls a method of the function's frame."""
+    return ast.Expr(ast.Call(ast.Attribute(_load(_FRAME), name, ast.Load()), list(args), []))
 
 
 def _load(name: str) -> ast.Name:
@@ -220,11 +221,9 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         """A variable that is shared with a nested function cannot be annotated there."""
-        return (
-            self.visit(_at(ast.Assign([node.target], node.value), node))
-            if node.value
-            else ast.Pass()
-        )
+        if not node.value:
+            return ast.Pass()
+        return self.visit(_at(ast.Assign([node.target], node.value), node))
 
     def visit_For(self, node: ast.For) -> Any:
         """In a generator, which keeps its statements."""
@@ -245,21 +244,14 @@ class _Expressions(ast.NodeTransformer):
 class _Statements:
     def __init__(self, function: ast.FunctionDef, expressions: _Expressions) -> None:
         self.expressions, self.numbers = expressions, itertools.count()
-        declared = [
-            n
-            for s in function.body
-            for n in _own_nodes(s)
-            if isinstance(n, ast.Global | ast.Nonlocal)
-        ]
+        nodes = itertools.chain(*map(_own_nodes, function.body))
+        declared = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
         self.globals = {name for n in declared if isinstance(n, ast.Global) for name in n.names}
         self.own = _stored(*function.body) - {name for n in declared for name in n.names}
 
     def function(self, body: list[ast.stmt], stored: set[str], place: Any, *arguments: str) -> Any:
-        shared = sorted(stored - self.globals)
-        declarations = [
-            *([ast.Global(sorted(self.globals))] if self.globals else []),
-            *([ast.Nonlocal(shared)] if shared else []),
-        ]
+        shared = {ast.Global: self.globals, ast.Nonlocal: stored - self.globals}
+        declarations = [kind(sorted(names)) for kind, names in shared.items() if names]
         name = f"{PREFIX}{next(self.numbers)}"
         return _at(ast.FunctionDef(name, _arguments(*arguments), [*declarations, *body], []), place)
 
@@ -293,48 +285,39 @@ class _Statements:
             return self.block(statements, before, depth)
 
         def run(statements: list[ast.stmt], method: str = "block") -> list[ast.stmt]:
-            return [_at(ast.Expr(_frame(method, block(statements))), node)] if statements else []
+            return [_at(_frame(method, block(statements)), node)] if statements else []
 
         match node:
             case ast.Return():
-                return ast.Expr(
-                    _frame("return_", visit(node.value) if node.value else ast.Constant(None))
-                )
+                return _frame("return_", visit(node.value) if node.value else ast.Constant(None))
             case ast.Break() | ast.Continue():
-                return ast.Expr(_frame(f"{type(node).__name__.lower()}_"))
+                return _frame(f"{type(node).__name__.lower()}_")
             case ast.Global() | ast.Nonlocal():
                 return ast.Pass()
             case ast.Assert():
                 error = ast.Call(_load("AssertionError"), [node.msg] if node.msg else [], [])
-                failure = _at(
-                    ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], []), node
-                )
-                return self._statement(ast.fix_missing_locations(failure), before, depth)
+                failure = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], [])
+                return self._statement(ast.fix_missing_locations(_at(failure, node)), before, depth)
             case ast.If() if only_raises(node.body) or only_raises(node.orelse):
                 is_first = only_raises(node.body)
                 condition = test(node.test) if is_first else _runtime("not_", test(node.test))
                 raising, other = (node.body, node.orelse) if is_first else (node.orelse, node.body)
-                before.append(_at(ast.Expr(_frame("raise_if", condition, block(raising))), node))
+                before.append(_at(_frame("raise_if", condition, block(raising)), node))
                 return (run(other) or [ast.Pass()])[0]
             case ast.If():
-                return ast.Expr(
-                    _frame("if_", test(node.test), block(node.body), block(node.orelse))
-                )
+                return _frame("if_", test(node.test), block(node.body), block(node.orelse))
             case ast.While():
                 is_true = isinstance(node.test, ast.Constant) and node.test.value
                 is_endless = is_true and not _has(ast.Break, *node.body)
                 otherwise = ast.Constant(None) if is_endless else block(node.orelse)
                 stored = _stored(node.test)
                 before.append(going := self.function([ast.Return(test(node.test))], stored, node))
-                return ast.Expr(_frame("while_", _load(going.name), block(node.body), otherwise))
+                return _frame("while_", _load(going.name), block(node.body), otherwise)
             case ast.For():
-                stored, binding = (
-                    _stored(node.target),
-                    _at(ast.Assign([node.target], _at(_load(_ITEM), node)), node),
-                )
-                before.append(bind := self.function([visit(binding)], stored, node, _ITEM))
+                binding = visit(_at(ast.Assign([node.target], _at(_load(_ITEM), node)), node))
+                before.append(bind := self.function([binding], _stored(node.target), node, _ITEM))
                 blocks = block(node.body), block(node.orelse)
-                return ast.Expr(_frame("for_", visit(node.iter), _load(bind.name), *blocks))
+                return _frame("for_", visit(node.iter), _load(bind.name), *blocks)
             case ast.With():
                 return ast.With([visit(each) for each in node.items], run(node.body))
             case ast.Match():
@@ -344,11 +327,8 @@ class _Statements:
             case ast.Try():
                 for handler in node.handlers:
                     handler.body = run(handler.body)
-                ours = ast.ExceptHandler(
-                    ast.Tuple([_runtime(name).func for name in _CONTROL], ast.Load()),
-                    None,
-                    [ast.Raise()],
-                )
+                control = ast.Tuple([_runtime(name).func for name in _CONTROL], ast.Load())
+                ours = ast.ExceptHandler(control, None, [ast.Raise()])
                 ends = run(node.orelse), run(node.finalbody, "finally_")
                 return ast.Try(run(node.body), [ours, *node.handlers], *ends)
             case ast.AugAssign(target=ast.Name(id=name)):
@@ -377,6 +357,6 @@ def rewritten(function: Any) -> Any:
         ast.Assign([ast.Name(_FRAME, ast.Store())], _runtime("Frame", variables)),
     ]
     end = _at(ast.Return(None), function.body[-1])
-    body.append(ast.Return(_frame("run", statements.block([*function.body, end], body))))
+    body.append(ast.Return(_frame("run", statements.block([*function.body, end], body)).value))
     function.body = [each if hasattr(each, "lineno") else _at(each, function) for each in body]
     return function

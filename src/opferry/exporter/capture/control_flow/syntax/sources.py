@@ -5,9 +5,9 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.diagnostics.origin import Site, is_model
 from opferry.exporter.diagnostics.source_code import only_raises, statements_at
@@ -27,21 +27,23 @@ def call_converted(function: Callable[..., Any], /, *args: object, **kwargs: obj
     return function(*args, **kwargs)
 
 
-def model_frames() -> Iterator[FrameType]:
+def _model_lines() -> Iterator[Site]:
     """Innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not origin.call_model.__code__:
-        if is_model(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
-
-
-def site_of(frame: FrameType) -> Site:
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    return (site for site in origin.lines_from(sys._getframe()) if is_model(site.path))
 
 
 def here() -> Site:
-    return next(map(site_of, model_frames()), Site("", 0))
+    return next(_model_lines(), Site("", 0))
+
+
+def may_be_caught() -> bool:
+    """Whether the model would go on after an exception that a size or a value causes here."""
+    return any(map(_is_guarded, _model_lines()))
+
+
+def refuse_line(what: str, fix: str) -> NoReturn:
+    """Refuse the model for what its present line does."""
+    raise Refusal(f"Line {here()} {what}.", fix, here())
 
 
 @functools.lru_cache(maxsize=256)
@@ -74,11 +76,6 @@ def _is_guarded(site: Site) -> bool:
             if any("suppress(" in ast.unparse(each) and _may_match(each.args) for each in calls):
                 return True
     return False
-
-
-def may_be_caught() -> bool:
-    """Whether the model would go on after an exception that a size or a value causes here."""
-    return any(map(_is_guarded, map(site_of, model_frames())))
 
 
 def has_in_body(texts: Iterable[str]) -> bool:

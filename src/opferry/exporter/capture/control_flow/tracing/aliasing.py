@@ -19,6 +19,11 @@ def written_by(target: Any, args: Any, kwargs: Any) -> Iterator[Node]:
                 yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Node))
 
 
+def writes(node: Node) -> list[Node]:
+    """The arguments that the node writes to."""
+    return list(written_by(node.target, node.args, node.kwargs))
+
+
 def is_same_view(a: Any, b: Any) -> bool:
     def layout(x: Any) -> list[Any]:
         return [x.dtype, *map(expression, (*x.shape, *x.stride(), x.storage_offset()))]
@@ -30,7 +35,7 @@ def owner_of(node: Node) -> Node:
     """The node that made the memory of which this one is a view."""
     while node.op == "call_function" and node.all_input_nodes:
         call = node.all_input_nodes[0] if node.target is operator.getitem else node
-        source = next(written_by(call.target, call.args, call.kwargs), None)
+        source = next(iter(writes(call)), None)
         if source is None and call.all_input_nodes:
             source = call.all_input_nodes[0]
             is_view = source.op == "get_attr" and getattr(call.target, "is_view", False)

@@ -3,19 +3,17 @@
 import contextvars
 from collections.abc import Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from opferry.compat import shapes
-from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax.converting import is_converted
 from opferry.exporter.capture.control_flow.tracing.finishing import RESTORING
 from opferry.exporter.capture.control_flow.tracing.merging import Pair
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
-from opferry.exporter.capture.control_flow.tracing.survey import goes_past
 from opferry.exporter.capture.control_flow.values import Number
 from opferry.exporter.diagnostics.origin import Site
 from opferry.exporter.program import markers
@@ -55,21 +53,14 @@ class Exit:
             self.tensors[side] = self.originals[-1].clone(memory_format=torch.contiguous_format)
 
     def find_size(self, recording: Recording, regions: Sequence[Region]) -> None:
-        given = [
-            (x, region) for x, region in zip(self.tensors, regions, strict=True) if x is not None
-        ]
         self.size = []
-        for sizes in zip(*(x.shape for x, _ in given), strict=True):
-            if len(given) == 1:  # On the other path, a formula might be negative.
+        for sizes in zip(*(x.shape for x in self.tensors if x is not None), strict=True):
+            if len(sizes) == 1:  # On the other path, a formula might be negative.
                 fits = [size for size in sizes if shapes.expression(size).is_Atom]
             else:
-                fits = [
-                    size
-                    for size, other, (_, region) in zip(
-                        sizes, sizes[::-1], given[::-1], strict=True
-                    )
-                    if recording.is_visible(size) and recording.are_equal(size, other, region)
-                ]
+                cases = zip(sizes, sizes[::-1], regions[::-1], strict=True)
+                visible = (case for case in cases if recording.is_visible(case[0]))
+                fits = [case[0] for case in visible if recording.are_equal(*case)]
             self.size.append(next(filter(recording.is_visible, fits), markers.UNKNOWN))
 
     def fill(self, side: int) -> None:
@@ -101,17 +92,5 @@ def overwrite(recording: Recording, owner: Node, content: Tensor) -> None:
 
 
 def _restoring(recording: Recording, tensor: Tensor) -> Tensor:
-    node = recording.node_of(tensor)
-    assert node is not None
-    node.meta[RESTORING] = True
+    cast(Node, recording.node_of(tensor)).meta[RESTORING] = True
     return tensor
-
-
-def refuse(recording: Recording, refusal: Refusal) -> None:
-    """It returns in a survey alone."""
-    assert refusal.site is not None
-    try:
-        recording.give_up(refusal.site, str(refusal), refusal.advice)
-    except Refusal as error:
-        if not goes_past(recording, error):
-            raise

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from opferry.exporter.capture.control_flow.tracing import blocks, derivatives
 from opferry.exporter.capture.control_flow.tracing.mergers import BranchMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
+from opferry.exporter.capture.control_flow.tracing.survey import goes_past
 from opferry.exporter.capture.control_flow.values import Condition, negation
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import TORCH, Site
 from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Kind
-from opferry.exporter.program.regions import Region
 
 Side = Callable[[], Any]
 #: While it is a set, a run in PyTorch adds each line that branches, with the side that it took.
@@ -135,14 +135,18 @@ def branch(
     try:
         write, result = merger.state(variables), merger.variable(None, *results)
     except Conflict as conflict:
-        refusal = Refusal(merger.reason_of(conflict), advice.STATE_IN_BRANCH, site)
+        reason = merger.reason_of(conflict)
         # If only an earlier branch on sizes hides the answer, it is enough to give that one up.
         for earlier in recording.merged_at(condition) & recording.plan.size_branches:
-            recording.plan.setbacks[earlier] = str(refusal)
+            recording.plan.setbacks[earlier] = reason
             recording.plan.try_with(earlier, "assume")
-        blocks.refuse(recording, refusal)
-        return results[0]
-    _join(recording, site, condition, regions, contents, [*map(blocks.Exit, merger.pairs)])
+        try:
+            recording.give_up(site, reason, advice.STATE_IN_BRANCH)
+        except Refusal as refusal:
+            if not goes_past(recording, refusal):
+                raise
+            return results[0]
+    _join(merger, contents)
     if recording.plan.has_gradients:
         derivatives.confine(conditions, bounds, (pair.value for pair in merger.pairs), snapshot)
     if is_written:
@@ -156,9 +160,8 @@ def _failure_explained(recording: Recording, site: Site, is_split: bool) -> Iter
     try:
         yield
     except (Exception, Refusal) as error:
-        if sources.is_deliberate(error):
-            raise _Raises(sources.raised_at(error)) from error
-        if is_split and isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
+        reads_none = isinstance(error, TypeError | AttributeError) and "NoneType" in str(error)
+        if sources.is_deliberate(error) or (is_split and reads_none):
             raise _Raises(sources.raised_at(error)) from error
         if site in recording.plan.size_branches and not shapes.needed_symbols(error):
             reason = f"A side of the branch at {site} cannot be captured: {one_line(error)}"
@@ -166,15 +169,9 @@ def _failure_explained(recording: Recording, site: Site, is_split: bool) -> Iter
         raise
 
 
-def _join(
-    recording: Recording,
-    site: Site,
-    condition: torch.SymBool,
-    regions: Sequence[Region],
-    contents: list[dict[Any, Any]],
-    exits: list[blocks.Exit],
-) -> None:
-    saved = regions[0].saved
+def _join(merger: BranchMerger, contents: list[dict[Any, Any]]) -> None:
+    recording, regions, condition = merger.recording, merger.regions, merger.condition
+    saved, exits = regions[0].saved, [blocks.Exit(pair) for pair in merger.pairs]
     for side in (1, 0):
         with recording.inside(regions[side]):
             for owner in saved if side == 0 else ():
@@ -192,23 +189,17 @@ def _join(
     block = regions[0].index
     for owner in saved:
         a, b = (content[owner] for content in contents)
-        blocks.overwrite(recording, owner, _joined(block, condition, a, b))
+        if a.is_complex():
+            raise Refusal("A branch writes to a complex tensor in place.", advice.WRITE_IN_BRANCH)
+        blocks.overwrite(recording, owner, markers.join(block, condition, a, b, list(a.shape)))
     symbols: dict[Any, Any] = {}  # Sizes that are equal on both sides stay equal.
     for each in exits:
         a, b = each.tensors
-        keys = [
-            tuple(map(shapes.expression, sizes)) for sizes in zip(a.shape, b.shape, strict=True)
-        ]
+        keys = list(zip(*(map(shapes.expression, x.shape) for x in (a, b)), strict=True))
         is_paired = None not in each.pair.makers
         size = [
             symbols.get(key, n) if is_paired and blocks.is_unknown(n) else n
             for key, n in zip(keys, each.size, strict=True)
         ]
-        each.give(recording, site, markers.join(block, condition, a, b, size))
+        each.give(recording, merger.site, markers.join(block, condition, a, b, size))
         symbols.update(zip(keys if is_paired else (), each.pair.value.shape, strict=False))
-
-
-def _joined(block: int, condition: torch.SymBool, a: torch.Tensor, b: torch.Tensor) -> Any:
-    if a.is_complex():
-        raise Refusal("A branch writes to a complex tensor in place.", advice.WRITE_IN_BRANCH)
-    return markers.join(block, condition, a, b, list(a.shape))

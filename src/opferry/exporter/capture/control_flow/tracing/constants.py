@@ -15,7 +15,7 @@ from opferry.exporter.program import markers
 
 
 def _is_repeatable(target: object) -> bool:
-    if not isinstance(target, OpOverload):
+    if target is markers.join or not isinstance(target, OpOverload):
         return True
     name = qualified_name(target)
     is_random = torch.Tag.nondeterministic_seeded in target.tags or "empty" in name
@@ -34,15 +34,10 @@ def _computed(recording: Recording, node: Node, with_sizes: bool) -> Any:
         if with_sizes and isinstance(traced, shapes.SYMBOLIC) and recording.is_of_sizes(traced):
             values[each] = shapes.example_value(traced)
             continue
-        is_input = each.op == "placeholder" and (
-            each not in weights or weights[each] in recording.plan.changing
-        )
+        is_fixed = each in weights and weights[each] not in recording.plan.changing
+        is_input = each.op == "placeholder" and not is_fixed
         is_written = recording.written and owner_of(each) in recording.written
-        if (
-            is_input
-            or is_written
-            or not (each.target is markers.join or _is_repeatable(each.target))
-        ):
+        if is_input or is_written or not _is_repeatable(each.target):
             return None
         pending += set(each.all_input_nodes) - needed
         needed.update(each.all_input_nodes)

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from opferry.compat import shapes
 from opferry.compat.operators import short_name
-from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of, written_by
+from opferry.exporter.capture.control_flow.tracing.aliasing import owner_of, writes
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.program import markers
 
@@ -53,26 +53,22 @@ class Dependence:
     def visit(self, node: Node) -> None:
         """Label one node. All before it have their labels."""
         value, arguments = node.meta.get("val"), node.all_input_nodes
-        targets = list(written_by(node.target, node.args, node.kwargs))
-        first = arguments[0] if arguments else None
-        labels = self.own[node]
-        if isinstance(value, shapes.SYMBOLIC) and self.recording.is_of_sizes(value):
+        first, targets, labels = next(iter(arguments), None), writes(node), self.own[node]
+        is_of_sizes = self.recording.is_of_sizes
+        if isinstance(value, shapes.SYMBOLIC) and is_of_sizes(value):
             labels |= self.of_sizes(node)
             return
         for argument in arguments:
             if argument is not first:
                 labels |= set() if _reads_type_only(node) else self.read(argument, node)
-            elif reads_shape_only(node) and self._has_known_sizes(argument):
+            elif reads_shape_only(node) and all(map(is_of_sizes, argument.meta["val"].shape)):
                 labels |= self.of_sizes(argument) if "new_" not in node.name else set()
             elif short_name(node.target) in OVERWRITING or (not targets and owner_of(node) != node):
                 labels |= self.own[argument]  # Where a view lies, but not what it holds.
             else:
                 labels |= self.read(argument, node)
         for target in targets:
-            self.write(target, node)
-
-    def _has_known_sizes(self, node: Node) -> bool:
-        return all(map(self.recording.is_of_sizes, node.meta["val"].shape))
+            self.written[owner_of(target)] |= labels
 
     def of_sizes(self, node: Node) -> Labels:
         """The labels of a size that the input sizes decide, or of the sizes of a tensor."""
@@ -81,7 +77,3 @@ class Dependence:
     def read(self, argument: Node, reader: Node) -> Labels:
         """The labels that the reader gets from one of its arguments."""
         return self.labels_of(argument)
-
-    def write(self, target: Node, writer: Node) -> None:
-        """Note that the node writes to the memory of the target."""
-        self.written[owner_of(target)] |= self.own[writer]

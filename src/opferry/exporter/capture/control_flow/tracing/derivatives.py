@@ -31,24 +31,19 @@ def _last_writes(snapshot: Snapshot) -> list[Step]:
 
 
 def confine(
-    conditions: Sequence[Condition],
-    bounds: Sequence[int],
-    results: Iterable[Tensor],
-    snapshot: Snapshot,
+    sides: Sequence[Condition], bounds: Sequence[int], results: Iterable[Tensor], snapshot: Snapshot
 ) -> None:
     """Let the steps of each side act only if it ran. Their numbers lie between two ``bounds``."""
     writes = _last_writes(snapshot)
-    steps, writing = (
-        gradients.steps_from([*writes, *(x.grad_fn for x in results)], bounds[0]),
-        set(),
-    )
+    steps = gradients.steps_from([*writes, *(x.grad_fn for x in results)], bounds[0])
+    writing = set()
     for step in writes:
         while step in steps and step.next_functions:
             writing.add(step)
             step = step.next_functions[0][0]
     for step, number in steps.items():
         if number < bounds[2]:
-            _confine_step(conditions[number >= bounds[1]], step, step in writing)
+            _confine_step(sides[number >= bounds[1]], step, step in writing)
 
 
 def _confine_step(condition: Any, step: Step, is_writing: bool = False) -> None:
@@ -70,9 +65,8 @@ def _confine_step(condition: Any, step: Step, is_writing: bool = False) -> None:
 
 def forbid(site: Site, first: int, results: Iterable[Tensor], snapshot: Snapshot) -> None:
     """Refuse a gradient that passes through a loop, or through a write before an exception."""
-    for step in gradients.steps_from(
-        [*_last_writes(snapshot), *(x.grad_fn for x in results)], first
-    ):
+    roots = [*_last_writes(snapshot), *(x.grad_fn for x in results)]
+    for step in gradients.steps_from(roots, first):
         step.register_prehook(lambda _: refuse(site, "a loop, or a side that raises an error"))
 
 
@@ -88,12 +82,8 @@ def refuse(site: Site, what: str) -> NoReturn:
 def _note_join(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     block, ctx.condition, *sides, _ = inputs
     ctx.site = CURRENT.get().assumptions.regions[block].site
-    sizes = {
-        tuple(map(shapes.expression, x.shape))
-        for x in (output, *sides)
-        if x is output or x.requires_grad
-    }
-    ctx.has_one_size = len(sizes) == 1
+    tensors = (output, *(x for x in sides if x.requires_grad))
+    ctx.has_one_size = len({tuple(map(shapes.expression, x.shape)) for x in tensors}) == 1
 
 
 def _share(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from opferry.exporter.capture.control_flow.plan import Refusal, Restart
 from opferry.exporter.capture.control_flow.tracing.aliasing import (
     is_same_view,
     owner_of,
-    written_by,
+    writes,
 )
 from opferry.exporter.capture.control_flow.tracing.dependence import Dependence
 from opferry.exporter.capture.control_flow.tracing.derivatives import DERIVATIVE_OF
@@ -49,11 +49,8 @@ def finish(recording: Recording) -> None:
     _refuse_shared_memory(recording, graph)
     for node in reversed(graph.nodes):  # Tracing records each question about a size.
         is_number = isinstance(node.meta.get("val"), SYMBOLIC) and node.op == "call_function"
-        if (
-            is_number
-            and not node.users
-            and (node.target is _aten.sym_size.int or not isinstance(node.target, OpOverload))
-        ):
+        is_pure = node.target is _aten.sym_size.int or not isinstance(node.target, OpOverload)
+        if is_number and is_pure and not node.users:
             graph.erase_node(node)
     if has_blocks:
         _mark(recording, graph)
@@ -61,10 +58,6 @@ def finish(recording: Recording) -> None:
     modules: Any = next((node.meta[_MODULES] for node in calls if _MODULES in node.meta), {})
     for node in calls:
         node.meta.setdefault(_MODULES, dict(itertools.islice(modules.items(), 1)))
-
-
-def _writes(node: Node) -> list[Node]:
-    return list(written_by(node.target, node.args, node.kwargs))
 
 
 def _refuse_forbidden(recording: Recording, graph: Graph, token: Node | None) -> None:
@@ -79,13 +72,9 @@ def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
     """``x.float()`` may return ``x`` itself, for which tracing uses that call from then on."""
     for node in reversed(graph.nodes):
         source = next(iter(node.all_input_nodes), None)
-        region = recording.region_of.get(node, recording.root)
-        if source and region is not recording.root and not _writes(node):
-            outside = [
-                user
-                for user in node.users
-                if not recording.region_of.get(user, recording.root).is_within(region)
-            ]
+        region = recording.region_of[node]
+        if source and region is not recording.root and not writes(node):
+            outside = [x for x in node.users if not recording.region_of[x].is_within(region)]
             if outside and is_same_view(node.meta.get("val"), source.meta.get("val")):
                 for user in outside:
                     user.replace_input_with(node, source)
@@ -93,10 +82,10 @@ def _skip_idle_calls(recording: Recording, graph: Graph) -> None:
 
 def _erase_unused(recording: Recording, graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        region = recording.region_of.get(node, recording.root)
+        region = recording.region_of[node]
         discarded = [each for each in region.outwards() if each.is_discarded]
-        if discarded and _writes(node):
-            node.replace_all_uses_with(_writes(node)[0])
+        if discarded and writes(node):
+            node.replace_all_uses_with(writes(node)[0])
         if not node.users and (discarded or node.target in _SPARE or node.op == "get_attr"):
             graph.erase_node(node)
         elif discarded:  # A size that was first needed there.
@@ -107,11 +96,11 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
     """A tensor may leave a region through Python state that we did not see, such as a cache."""
     variable = set(graph.find_nodes(op="placeholder")[len(recording.weights) :])
     for node in graph.nodes:
-        region = recording.region_of.get(node, recording.root)
+        region = recording.region_of[node]
         for source in variable.intersection(node.all_input_nodes):
             variable.add(node)
-            while _writes(source):  # Such a node stands for the tensor that it wrote to.
-                source = _writes(source)[0]
+            while writes(source):  # Such a node stands for the tensor that it wrote to.
+                source = writes(source)[0]
             is_exit = node.target in (markers.join, markers.last) or is_size(node)
             is_exit |= DERIVATIVE_OF in node.meta  # It computes the side's value again.
             is_tensor = isinstance(source.meta.get("val"), torch.Tensor)
@@ -125,7 +114,7 @@ def _refuse_leaks(recording: Recording, graph: Graph) -> None:
 
 def _last_reads(recording: Recording, places: dict[Node, int]) -> dict[Node, int]:
     """For each memory, the place up to which it is read. A loop reads it again in each pass."""
-    region_of = {node: recording.region_of.get(node, recording.root) for node in places}
+    region_of = recording.region_of
     ends = {each: place for node, place in places.items() for each in region_of[node].outwards()}
     weights = list(places)[: len(recording.weights)]
     last_read = dict.fromkeys(weights, len(places))  # By the model's next call.
@@ -153,7 +142,7 @@ def _refuse_shared_memory(recording: Recording, graph: Graph) -> None:
     places = {node: place for place, node in enumerate(graph.nodes)}
     last_read = _last_reads(recording, places)
     for node, place in places.items():
-        for written in () if node.meta.get(RESTORING) else map(owner_of, _writes(node)):
+        for written in () if node.meta.get(RESTORING) else map(owner_of, writes(node)):
             related = (originals[written], *(copies[x] for x in (written, *originals[written])))
             for other, site in (pair for each in related for pair in each.items()):
                 is_older = other is not written and places.get(other, place) < place
@@ -166,7 +155,7 @@ def _refuse_shared_memory(recording: Recording, graph: Graph) -> None:
 def _mark(recording: Recording, graph: Graph) -> None:
     current: Any = recording.root
     for node in list(graph.nodes):
-        region = recording.region_of.get(node, recording.root)
+        region = recording.region_of[node]
         if node.op in ("call_function", "output") and region is not current:
             with graph.inserting_before(node):
                 graph.call_function(markers.enter, (region.index,)).meta["val"] = None

@@ -1,8 +1,9 @@
 """Lists whose length is only known when the model runs, as tensors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -71,6 +72,10 @@ def layout_of(items: Sequence[Value], is_fixed: Callable[[Number], bool]) -> Lay
         return None
     dtype, number, inner = kinds.pop()
     return Layout(dtype, number, inner, shapes[0], differing[0] if differing else None)
+
+
+def refuse_use(verb: str) -> NoReturn:
+    sources.refuse_line(f"{verb} a list whose length depends on the input", advice.LIST_IN_LOOP)
 
 
 def _side_by_side(stacked: Tensor, axis: int) -> Tensor:
@@ -207,7 +212,7 @@ def set_item(items: list[Value], index: Number, item: Value) -> None:
     """``items[index] = item``, for a list that holds a run."""
     count = length_of(items)
     is_inside = both(index < count, index >= -count)
-    CURRENT.get().require(is_inside, f"Python raises an exception at {sources.here()}")
+    CURRENT.get().require_no_error(is_inside)
     place = index if CURRENT.get().known(index >= 0) else (index + count) % count
     items[:] = *item_in(items, slice(place)), item, *item_in(items, slice(place + 1, None))
 
@@ -259,14 +264,11 @@ def cat(tensors: Sequence[Value], dim: int = 0) -> Tensor:
     return torch.cat([piece(item) for item in tensors], dim)
 
 
-def _hstack(tensors: Sequence[Value]) -> Tensor:
-    rank = len(packed(tensors).item_shape())
-    return cat(tensors, int(rank > 1)) if rank else stack(tensors)
-
-
-def _vstack(tensors: Sequence[Value]) -> Tensor:
-    rank = len(packed(tensors).item_shape())
-    return cat(tensors) if rank > 1 else stack(tensors) if rank else stack(tensors)[:, None]
+def _stack_along(rows: bool, tensors: Sequence[Value]) -> Tensor:
+    """``vstack`` joins rows, and ``hstack`` columns."""
+    if (rank := len(packed(tensors).item_shape())) > rows:
+        return cat(tensors, int(rank > 1 and not rows))
+    return stack(tensors)[:, None] if rows and not rank else stack(tensors)
 
 
 def _pad_sequence(
@@ -295,8 +297,8 @@ def _is_ragged(items: Sequence[Value]) -> bool:
 _JOINING: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "stack": stack,
-    "hstack": _hstack,
-    "vstack": _vstack,
+    "hstack": functools.partial(_stack_along, False),
+    "vstack": functools.partial(_stack_along, True),
     "pad_sequence": _pad_sequence,
 }
 

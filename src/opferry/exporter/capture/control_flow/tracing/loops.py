@@ -42,21 +42,15 @@ def repeat(start: Condition, one_pass: Pass, site: Site, may_unroll: bool, runs:
                 recording.require(runs, f"the loop at {site} has to run at least once")
             _peel(recording, start, one_pass, site)
     except (Exception, Refusal) as error:
-        if may_unroll and not shapes.needed_symbols(error) & _merged_elsewhere(recording, site):
+        # Another capture may avoid a symbol that a branch made.
+        needed = shapes.needed_symbols(error) & recording.merged.keys()
+        others = {recording.merged[symbol][0] for symbol in needed} - {site}
+        if may_unroll and all(plan.has(each, "keep apart") for each in others):
             reason = str(error) if isinstance(error, Refusal) else one_line(error)
             plan.unrolled[site] = f"The loop at {site} is unrolled. {reason}"
             plan.try_with(site, "unroll")
         if not (isinstance(error, Refusal) and goes_past(recording, error)):
             raise
-
-
-def _merged_elsewhere(recording: Recording, site: Site) -> set[Any]:
-    """Symbols that a branch made, and that another capture could avoid."""
-    return {
-        symbol
-        for symbol, (where, _) in recording.merged.items()
-        if where != site and not recording.plan.has(where, "keep apart")
-    }
 
 
 def _peel(recording: Recording, start: Condition, one_pass: Pass, site: Site) -> None:
@@ -71,9 +65,8 @@ def _peel(recording: Recording, start: Condition, one_pass: Pass, site: Site) ->
         return passes()
     formula = shapes.expression(start)
     not_empty = [symbol >= sympy.Integer(1) for symbol in formula.free_symbols]
-    is_usual = recording.is_of_sizes(start) and shapes.certain_value(
-        recording.env, formula, not_empty
-    )
+    is_of_sizes = recording.is_of_sizes(start)
+    is_usual = is_of_sizes and shapes.certain_value(recording.env, formula, not_empty)
     if is_usual or recording.plan.has(site, "assume"):
         if is_usual or recording.region is not recording.root:
             recording.require(start, f"the loop at {site} has to run at least once")

@@ -32,28 +32,23 @@ class BranchMerger(Merger):
 
     def variable(self, key: Key | None, a: Value, b: Value) -> Build:
         is_dead = [key in each for each in self.dead]
-        if all(is_dead):
+        if not any(is_dead):
+            return super().variable(key, a, b)
+        alive = [UNBOUND if dead else x for dead, x in zip(is_dead, (a, b), strict=True)]
+        if alive[0] is alive[1]:
             return lambda: Lost(self.site)
-        if any(is_dead):
-            alive = (UNBOUND, b) if is_dead[0] else (a, UNBOUND)
-            if alive[0] is alive[1]:
-                return lambda: Lost(self.site)
-            is_exact = self._is_treated("keep aliases")
-            return (not is_exact and self._attempt(a, b)) or super().variable(key, *alive)
-        return super().variable(key, a, b)
+        is_exact = self._is_treated("keep aliases")
+        return (not is_exact and self._attempt(a, b)) or super().variable(key, *alive)
 
     def _is_treated(self, treatment: Treatment) -> bool:
         return self.recording.plan.has(self.site, treatment)
 
     def _one_formula(self, a: Number, b: Number) -> Build | None:
         recording = self.recording
+        if any(not recording.is_visible(x) or shapes.has_division(x) for x in (a, b)):
+            return None
         for side, (own, other) in enumerate(((a, b), (b, a))):
             region, formula = self.regions[side], shapes.expression(other)
-            if not all(
-                recording.is_visible(x) and not shapes.expression(x).has(*shapes.DIVISIONS)
-                for x in (a, b)
-            ):
-                return None
             if recording.are_equal(own, other, region):
                 return lambda other=other: other  # type: ignore[misc]
             if shapes.expression(own) == 0 and formula in recording.may_be_zero(region):
@@ -64,19 +59,17 @@ class BranchMerger(Merger):
         """``0 if x.numel() == 0 else x.shape[k]`` stays a size, unless another axis is empty."""
         is_empty = negation(self.condition) if empty_side else self.condition
         is_zero = condition_in(torch.scalar_tensor(length, dtype=torch.int64) == 0)
-        message = (
-            f"{self.site} {EXPORTED_FOR} a tensor is empty only along the axis that it measures"
-        )
+        where = "a tensor is empty only along the axis that it measures"
+        message = f"{self.site} {EXPORTED_FOR} {where}"
         self.recording.require(either(negation(is_empty), is_zero), message)
         return length
 
     def _logic(self, a: Value, b: Value) -> Build | None:
         for x in (a, b):
-            # A division by zero is what the condition may be there to prevent.
-            divisors = [] if x is UNBOUND else shapes.expression(x).atoms(*shapes.DIVISIONS)
-            if x is UNBOUND or any(each.args[1].free_symbols for each in divisors):
+            if x is UNBOUND or not self.recording.is_visible(x):
                 return None
-            if not self.recording.is_visible(x):
+            # A division by zero is what the condition may be there to prevent.
+            if any(d.args[1].free_symbols for d in shapes.expression(x).atoms(*shapes.DIVISIONS)):
                 return None
 
         def formula() -> Any:

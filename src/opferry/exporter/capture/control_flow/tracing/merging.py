@@ -18,6 +18,8 @@ from torch import Tensor
 
 from opferry.compat import shapes
 from opferry.compat.operators import assume, pytree
+from opferry.compat.shapes import SYMBOLIC
+from opferry.compat.tracing import as_real
 from opferry.exporter.capture.control_flow.plan import Treatment
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import lists
@@ -40,6 +42,7 @@ from opferry.exporter.state.holders import UNBOUND, Content
 from opferry.exporter.state.snapshot import Changes, Key, Snapshot
 
 Build = Callable[[], Any]
+Merge = Callable[[Value, Value], Build]
 PLAIN = str | bytes | complex | torch.dtype | torch.device | enum.Enum | MethodType | range
 _MOST_OPTIONS, _DEEPEST = 8, 40
 _KEEPING: tuple[Treatment, ...] = ("keep apart", "keep aliases")
@@ -64,24 +67,21 @@ def kind_of(value: Value) -> str:
         return f"a {type(value).__name__} of length {len(value)}"
     if value is UNBOUND:
         return "not set"
-    return (
-        repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
-    )
+    is_plain = isinstance(value, str | int | float | None)
+    return repr(value) if is_plain else f"a {type(value).__name__}"
 
 
+@dataclass(eq=False)
 class Merger:
     """``changes`` holds, for each path, what it did to the objects in the snapshot."""
 
-    def __init__(
-        self,
-        recording: Recording,
-        site: Site,
-        snapshot: Snapshot,
-        regions: Sequence[Region],
-        changes: Sequence[Changes],
-    ) -> None:
-        self.recording, self.site, self.snapshot = recording, site, snapshot
-        self.regions, self.changes = regions, changes
+    recording: Recording
+    site: Site
+    snapshot: Snapshot
+    regions: Sequence[Region]
+    changes: Sequence[Changes]
+
+    def __post_init__(self) -> None:
         self.pairs: list[Pair] = []
         #: All that was decided, by which a loop tells that another pass would change nothing.
         self.outline: list[Any] = []
@@ -141,12 +141,6 @@ class Merger:
         what = f"The {block} at {self.site} changes Python state that a graph cannot carry."
         return f"{what} {subject} is {how}."
 
-    def lost(self, key: Key | None, conflict: Conflict) -> Build:
-        """A variable that cannot be merged does no harm unless it is read."""
-        conflict.args += (self.snapshot.variables[key],) if key in self.snapshot.variables else ()
-        lost = Lost(self.site, self.reason_of(conflict), advice.STATE_IN_BRANCH)
-        return lambda: lost
-
     def variable(self, key: Key | None, a: Value, b: Value) -> Build:
         """As ``value``, but what conflicts becomes a ``Choice``."""
         if a is b:
@@ -171,7 +165,10 @@ class Merger:
         if len(options) == 1:
             return options[0][2]
         if len(options) > _MOST_OPTIONS:
-            return self.lost(key, Conflict(kind_of(left[0][1]), kind_of(right[0][1])))
+            # A variable that cannot be merged does no harm unless it is read.
+            name = [self.snapshot.variables[key]] if key in self.snapshot.variables else []
+            reason = self.reason_of(Conflict(kind_of(left[0][1]), kind_of(right[0][1]), *name))
+            return lambda: Lost(self.site, reason, advice.STATE_IN_BRANCH)
         merged = [(self.value(x, y), build) for x, y, build in options]
         return lambda: Choice([(condition(), build()) for condition, build in merged], self.site)
 
@@ -193,9 +190,7 @@ class Merger:
         if a is b:
             self.outline.append("same")
             return lambda: a
-        key = tuple(
-            shapes.expression(x) if isinstance(x, shapes.SYMBOLIC) else id(x) for x in (a, b)
-        )
+        key = tuple(shapes.expression(x) if isinstance(x, SYMBOLIC) else id(x) for x in (a, b))
         if key not in self._done:
             self._depth += 1
             try:
@@ -215,7 +210,8 @@ class Merger:
         conflict = Conflict(kind_of(a), kind_of(b))
         is_old = [id(x) in self.snapshot.seen for x in given]
         if all(isinstance(x, Tensor) for x in given):
-            if is_alone and self._is_from_outside(first):
+            home = self.recording.region_of[self.recording.node_of(first)]  # type: ignore[index]
+            if is_alone and self.recording.region.is_within(home):
                 self.outline.append("outside")
                 return lambda: first
             if not is_alone and not self._fit(a, b):
@@ -230,10 +226,8 @@ class Merger:
             return lambda: build()[0]
         if isinstance(first, tuple | slice):
             return self._immutable(a, b, first)
-        is_record = not callable(first) and not isinstance(
-            first, PLAIN | Lost | Choice | ModuleType
-        )
-        if is_record and not all(is_old) and holders.holders_of(first):
+        is_opaque = callable(first) or isinstance(first, PLAIN | Lost | Choice | ModuleType)
+        if not is_opaque and not all(is_old) and holders.holders_of(first):
             if self._keeps_aliases and not is_alone:
                 raise conflict
             return self._noted(self._mutable(a, b, first), given)
@@ -241,11 +235,6 @@ class Merger:
             self.outline.append(first if isinstance(first, PLAIN | None) else type(first))
             return lambda: first
         raise conflict
-
-    def _is_from_outside(self, tensor: Tensor) -> bool:
-        node = self.recording.node_of(tensor)
-        region = self.recording.region_of[node] if node else self.recording.root
-        return self.recording.region.is_within(region)
 
     def _noted(self, build: Build, given: list[Value]) -> Build:
         """Note which objects the merged one stands for."""
@@ -273,21 +262,15 @@ class Merger:
         return lambda: pair.value
 
     def _tensors(self, *tensors: Value) -> Build:
-        if not any(x is not UNBOUND and x.is_complex() for x in tensors):
-            return self._pair(*(None if x is UNBOUND else lambda x=x: x for x in tensors))  # type: ignore[misc]
-
-        def parts(x: Tensor) -> Tensor:
-            return torch.view_as_real(x.resolve_conj())
-
-        build = self._pair(
-            *(None if x is UNBOUND else functools.partial(parts, x) for x in tensors)
-        )
-        return lambda: torch.view_as_complex(build())
+        is_complex = any(x is not UNBOUND and x.is_complex() for x in tensors)
+        make = as_real if is_complex else lambda x: x
+        build = self._pair(*(None if x is UNBOUND else functools.partial(make, x) for x in tensors))
+        return (lambda: torch.view_as_complex(build())) if is_complex else build
 
     def _numbers(self, *numbers: Number) -> Build:
         given = [(x, r) for x, r in zip(numbers, self.regions, strict=True) if x is not UNBOUND]
         formulas = {str(shapes.expression(x)) for x, _ in given}
-        is_plain = not any(shapes.expression(x).has(*shapes.DIVISIONS) for x, _ in given)
+        is_plain = not any(shapes.has_division(x) for x, _ in given)
         first, kind = given[0][0], number_type(given[0][0])
         assert kind is not None
         if len(formulas) == 1 and self.recording.is_visible(first) and (is_plain or given[1:]):
@@ -300,9 +283,8 @@ class Merger:
         if kind is bool and (build := self._logic(*numbers)):
             return build
         is_count = kind is int and all(self.recording.known(x >= 0, r) for x, r in given)
-        is_small = not self.regions[1].is_loop and not any(
-            self.recording.is_from_data(x) for x, _ in given
-        )
+        is_from_data = any(self.recording.is_from_data(x) for x, _ in given)
+        is_small = not self.regions[1].is_loop and not is_from_data
         self.outline += [kind, is_count]
         make = functools.partial(functools.partial, torch.scalar_tensor, dtype=DTYPES[kind])
         tensor = self._pair(*(None if x is UNBOUND else make(x) for x in numbers))
@@ -340,9 +322,7 @@ class Merger:
     def _mutable(self, a: Value, b: Value, first: Value) -> Build:
         builds = []
         for place in range(len(holders.holders_of(first))):
-            in_a, in_b = (
-                self._held(x, place, c) for x, c in zip((a, b), self.changes, strict=True)
-            )
+            in_a, in_b = map(self._held, (a, b), (place, place), self.changes)
             builds.append(self._content(in_a, in_b, self.value))
 
         def build() -> Any:
@@ -360,13 +340,7 @@ class Merger:
             return changes.get(key, self.snapshot.before[key])
         return value if value is UNBOUND else holders.read(holders.holders_of(value)[place])
 
-    def _content(
-        self,
-        a: Content,
-        b: Content,
-        merge: Callable[[Value, Value], Build],
-        may_be_unset: bool = False,
-    ) -> Build:
+    def _content(self, a: Content, b: Content, merge: Merge, may_be_unset: bool = False) -> Build:
         first = b if a is UNBOUND else a
         if isinstance(first, list):
             return self._items(*([UNBOUND] * len(first) if x is UNBOUND else x for x in (a, b)))
@@ -402,7 +376,6 @@ class Merger:
         data = self._pair(*(functools.partial(lists.packed_data, x, layout) for x in (a, b)))
         if layout.axis is None:
             return lambda: [Run(data(), layout.number)]
-        lengths = self._pair(
-            *(functools.partial(lists.packed_lengths, x, layout.axis) for x in (a, b))
-        )
+        sides = (functools.partial(lists.packed_lengths, x, layout.axis) for x in (a, b))
+        lengths = self._pair(*sides)
         return lambda: [Run(data(), layout.number, layout.axis, lengths(), layout.inner)]

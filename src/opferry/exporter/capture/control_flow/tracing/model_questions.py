@@ -5,10 +5,10 @@ could not be converted. Each answer is enforced, or else the capture is refused.
 """
 
 import collections
+import functools
 from collections.abc import Callable
 
 import sympy
-import torch
 
 from opferry.compat import proxies, shapes
 from opferry.compat.shapes import Formula, ShapeEnv
@@ -21,7 +21,7 @@ from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import TORCH, Site
 from opferry.exporter.diagnostics.source_code import only_checks
 from opferry.exporter.program.assumptions import Kind
-from opferry.exporter.program.size_questions import OperatorAnswers, is_condition
+from opferry.exporter.program.size_questions import Ask, OperatorAnswers, Symbolic, is_condition
 from opferry.exporter.program.solving import value_at
 
 # With these calls, it is the model that asks for a value or a length.
@@ -59,13 +59,7 @@ class ModelAnswers(OperatorAnswers):
                     recording.plan.try_with(site, "keep apart")
         return super().expect(env, condition, ask)
 
-    def value(
-        self,
-        env: ShapeEnv,
-        question: Formula,
-        ask: Callable[[], Formula],
-        symbolic: Callable[[], torch.SymBool],
-    ) -> Formula:
+    def value(self, env: ShapeEnv, question: Formula, ask: Ask, symbolic: Symbolic) -> Formula:
         recording, site = self.recording, sources.here()
         is_models = bool(site.path) and recording.operator.rpartition(".")[2] in _CONVERSIONS
         is_of_sizes = question.free_symbols <= shapes.example_sizes(env).keys()
@@ -81,7 +75,7 @@ class ModelAnswers(OperatorAnswers):
             return self.decide(env, question, ask, "need" if is_pytorchs else "check")
         if is_of_sizes:
             return self.decide(env, question, ask, "decision")
-        if (pinned := self._pinned(env, question, symbolic, site)) is not None:
+        if (pinned := self._pinned(env, question, symbolic)) is not None:
             return pinned
         try:
             if is_models and is_condition(question):
@@ -95,14 +89,12 @@ class ModelAnswers(OperatorAnswers):
             if is_models and goes_past(recording, error):
                 return self._guess(question, site, error)
             if is_models:
-                recording.audits.append(lambda error=error: _raise(error))  # type: ignore[misc]
+                recording.audits.append(functools.partial(_raise, error))
             raise
 
-    def _pinned(
-        self, env: ShapeEnv, question: Formula, symbolic: Callable[[], torch.SymBool], site: Site
-    ) -> Formula | None:
+    def _pinned(self, env: ShapeEnv, question: Formula, symbolic: Symbolic) -> Formula | None:
         """A number that only the sizes decide can be the example's, if the file enforces that."""
-        recording, assumptions = self.recording, self.assumptions
+        recording, assumptions, site = self.recording, self.assumptions, sources.here()
         values = recording.tracer and values_on_example(recording, question)
         if not values:
             return None

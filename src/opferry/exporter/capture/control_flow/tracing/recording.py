@@ -1,5 +1,6 @@
 """One capture in progress: the region that it is in, and what it has met on the way."""
 
+import collections
 import contextlib
 import contextvars
 import itertools
@@ -31,14 +32,6 @@ _RESHAPING = torch.Tag.inplace_view
 _HARMLESS = ("aten::detach_", "aten::requires_grad_")
 
 
-class Alias(NamedTuple):
-    """Two tensors of the graph that are one in PyTorch, at least on some path."""
-
-    copy: Node
-    original: Node
-    site: Site
-
-
 class Twin(NamedTuple):
     """An object that is the same as another on some path, with what it held when they parted."""
 
@@ -63,11 +56,12 @@ class Recording:
         self.snapshots: list[Snapshot] = []
         #: Undone when the capture ends.
         self.cleanup = contextlib.ExitStack()
-        self.region_of: dict[Node, Region] = {}
+        self.region_of: dict[Node, Region] = collections.defaultdict(lambda: self.root)
         self.written: set[Node] = set()
         #: The weights whose values were used to decide something.
         self.folded: dict[Node, int] = {}
-        self.aliases: list[Alias] = []
+        #: A copy and its original, which are one in PyTorch at least on some path, and the line.
+        self.aliases: list[tuple[Node, Node, Site]] = []
         #: By the id of an object that merging made or copied: the objects that it may be.
         self.twins: dict[int, list[Twin]] = {}
         #: The lists that a list of lists has copied, where Python has them once.
@@ -188,12 +182,9 @@ class Recording:
     def are_equal(self, a: Number, b: Number, region: Region) -> bool:
         """Whether two sizes are the same wherever the region runs."""
         gap, symbols = shapes.expression(a) - shapes.expression(b), self.may_be_zero(region)
-        are_equal_if_empty = (
-            symbols
-            and not gap.has(*shapes.DIVISIONS)
-            and all(gap.xreplace({s: 0}) == 0 for s in symbols)
-        )
-        return bool(are_equal_if_empty or self.known(a == b, region))
+        if_empty = (gap.xreplace({symbol: 0}) == 0 for symbol in symbols)
+        is_plain = symbols and not gap.has(*shapes.DIVISIONS)
+        return bool((is_plain and all(if_empty)) or self.known(a == b, region))
 
     def token(self) -> Tensor:
         """A zero that comes after every check so far."""
@@ -208,6 +199,10 @@ class Recording:
             if informs_tracing:
                 assume(condition)
             self.region.learn(shapes.expression(condition))
+
+    def require_no_error(self, condition: Condition) -> None:
+        """Make the file fail where Python does."""
+        self.require(condition, f"Python raises an exception at {sources.here()}")
 
     def enforce_answers(self) -> None:
         """Add the nodes that could not be added in the middle of an operator."""
@@ -230,7 +225,7 @@ class Recording:
         """In PyTorch, a write to the one would show in the others."""
         nodes = (self.node_of(each) for each in (copy, *originals))
         first, *others = (owner_of(node) for node in nodes if node)
-        self.aliases += [Alias(first, other, site) for other in others if other is not first]
+        self.aliases += [(first, other, site) for other in others if other is not first]
 
     def note_twins(self, copy: object, others: list[object], site: Site) -> None:
         """The merged object is a new one, where Python has one of the others."""
@@ -246,20 +241,13 @@ class Recording:
         reason = f"After the branch or loop at {site}, two variables {how}."
         self.give_up(site, reason, advice.WRITE_IN_BRANCH)
 
-    def watch(
-        self,
-        tracer: object,
-        create: Callable[[], Node],
-        kind: str,
-        target: OpOverload,
-        *arguments: object,
-    ) -> Node:
+    def watch(self, tracer: object, create: Callable[[], Node], kind: str, *call: Any) -> Node:
         """Make a node of the graph by ``create()``, and note its region and what it writes to."""
         self.tracer = self.tracer or tracer
         if tracer is not self.tracer:
             return create()
-        for written in written_by(target, *arguments):
-            self._before_write(owner_of(written), target)
+        for written in written_by(*call):
+            self._before_write(owner_of(written), call[0])
         node = create()
         self.region_of[node] = self.root if kind == "get_attr" else self.region
         return node
@@ -271,9 +259,8 @@ class Recording:
         home = set(self.region_of[owner].outwards())
         for region in itertools.takewhile(lambda each: each not in home, self.region.outwards()):
             if _RESHAPING in target.tags:
-                site = sources.here()
-                reason = f"Line {site} changes the shape of a tensor in place, in a branch or loop."
-                raise Refusal(reason, advice.WRITE_IN_BRANCH, site)
+                what = "changes the shape of a tensor in place, in a branch or loop"
+                sources.refuse_line(what, advice.WRITE_IN_BRANCH)
             if owner not in region.saved:
                 saved = self.tracer.graph.call_function(torch.ops.aten.clone.default, (owner,))
                 with proxies.unrecorded():
@@ -285,6 +272,9 @@ class Recording:
         """Whether some line writes in place to a tensor that outlives the call."""
         inputs = self.tracer.graph.find_nodes(op="placeholder")[len(self.weights) :]
         return any(node.op != "call_function" and node not in inputs for node in self.written)
+
+    def last_node(self) -> Node:
+        return next(iter(reversed(self.tracer.graph.nodes)))
 
     def node_of(self, tensor: Tensor) -> Node | None:
         return proxies.node_of(self.tracer, tensor)

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from opferry.compat.tracing import VALUE_NEEDED, untraced
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.capture.control_flow.values import Value
+from opferry.exporter.registry import Function
 
 
 def goes_past(recording: Recording, error: BaseException) -> bool:
@@ -26,16 +27,12 @@ def goes_past(recording: Recording, error: BaseException) -> bool:
     return True
 
 
-def stand_in(
-    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
-) -> Any:
+def stand_in(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Results of the right types and shapes, from a call on made-up data."""
 
     def real(value: Value) -> Any:
-        if isinstance(value, shapes.SYMBOLIC):
-            return shapes.example_value(value)
         if not isinstance(value, Tensor):
-            return value
+            return shapes.example_value(value)
         make = torch.rand if value.is_floating_point() else torch.zeros
         return make([real(size) for size in value.shape], dtype=value.dtype)
 
@@ -46,18 +43,12 @@ def stand_in(
     return pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), results)
 
 
-def note_failure(
-    recording: Recording,
-    error: Exception,
-    function: Callable[..., Any],
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-) -> None:
+def note_failure(recording: Recording, error: Exception, *call: Any) -> None:
     """If the model swallows the error, its handler is the model only where real data fail too."""
 
     def audit() -> None:
         try:
-            stand_in(function, args, kwargs)
+            stand_in(*call)
         except Exception as real:
             if isinstance(error, type(real)) and not isinstance(error, VALUE_NEEDED):
                 return

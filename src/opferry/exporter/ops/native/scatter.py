@@ -1,20 +1,17 @@
-"""Scatters, ``var`` and ``std``.
+"""Scatters.
 
 ``opferry.ort.native`` then folds a scatter's ``Expand`` of the index and its row gather in.
 """
 
-import functools
 from typing import Any
 
-import numpy as np
 import torch
 
-from opferry.exporter.ops.native.node import native, natively
 from opferry.exporter.ops.scatter import extreme  # noqa: F401  (It defines opferry::scatter_extreme.)
 from opferry.exporter.ops.scatter.scatter import neutral
 from opferry.exporter.passes.scatters import from_zero
-from opferry.exporter.registry import Axes, aten
-from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, op, widened
+from opferry.exporter.registry import aten, natively
+from opferry.graph.builder import DOUBLE, FLOAT, INT32, INT64, Traced, constant, native, op
 
 _TYPES = (FLOAT, DOUBLE, INT32, INT64)
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amin": "min", "amax": "max"}
@@ -54,22 +51,3 @@ def scatter_reduce(
     inputs, reduction = [data, index.to(INT64), src, None, None, None, start], _REDUCTIONS[reduce]
     (result,) = native("Scatter", inputs, [data.dtype], axis=dim, reduction=reduction, crop=1)
     return from_zero(result)
-
-
-def _moments(
-    root: bool, with_mean: bool, x: Traced, dim: Axes, *, correction: object, keepdim: bool
-) -> Any:
-    correction = 1 if correction is None else correction
-    # The attribute is a float32 constant.
-    if not isinstance(correction, int | float) or float(np.float32(correction)) != correction:
-        return NotImplemented
-    wide, axes = widened(x), {"axes": list(dim)} if dim and x.rank else {}
-    attributes = {"keepdims": int(keepdim), "correction": float(correction), "root": int(root)}
-    spread, mean = native("Variance", [wide], [wide.dtype] * 2, **attributes, **axes)
-    return (spread.to(x.dtype), mean.to(x.dtype)) if with_mean else spread.to(x.dtype)
-
-
-natively(aten.var.correction)(functools.partial(_moments, False, False))
-natively(aten.std.correction)(functools.partial(_moments, True, False))
-natively(aten.var_mean.correction)(functools.partial(_moments, False, True))
-natively(aten.std_mean.correction)(functools.partial(_moments, True, True))

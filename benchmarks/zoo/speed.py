@@ -1,0 +1,107 @@
+"""How fast our files run beside the stock exporter's, for each model that stock exports right.
+
+Start it with benchmarks/zoo/python. With no --only, it rewrites docs/benchmark_zoo.csv.
+"""
+
+import argparse
+import contextlib
+import gc
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from run import ROOT, catalogue, prepare_to_fork, read_verdicts, sweep, warm_up
+from torch.utils._python_dispatch import TorchDispatchMode
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+
+from judging import EXPORTERS, difference, flat_tensors, judge, session_of
+from timing import speeds, write_table
+
+WORK = 30_000_000
+
+
+class Work(TorchDispatchMode):
+    """Counts the values that PyTorch writes, which unlike a time is the same in every run."""
+
+    values = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            self.values += sum(each.numel() for each in flat_tensors(result))
+        if self.values > 4 * WORK:
+            raise MemoryError
+        return result
+
+
+def enlarged(case):
+    """Doubles the dynamic axes in turn, as far as the model allows, until there is enough work."""
+    inputs, axes, module = case.example, case.dynamic_axes(), case.module()
+    growing = list(dict.fromkeys(name for each in axes for name in reversed(each.values())))
+    while growing:
+        name, larger = growing.pop(0), []
+        for tensor, named in zip(inputs, axes, strict=True):
+            for axis in (axis for axis in named if named[axis] == name):
+                tensor = tensor.repeat_interleave(2, axis)
+            larger.append(tensor)
+        with contextlib.suppress(Exception), Work() as work, torch.no_grad():
+            module(*larger)
+            inputs, growing = larger, [*growing, name]
+        if work.values > WORK:
+            break
+    return inputs
+
+
+def measure(name, folder):
+    entry = catalogue.ENTRIES[name]
+    case = entry.build()
+    inputs = enlarged(case)
+    names = [f"input{number}" for number in range(len(inputs))]
+    with torch.no_grad():
+        expected = flat_tensors(case.module()(*inputs))
+    feeds = {key: x.contiguous().numpy() for key, x in zip(names, inputs, strict=True)}
+    calls, size = [], " × ".join(map(str, inputs[0].shape))
+    for mode in ("stock", "opferry"):
+        path = folder / f"{name}.{mode}.onnx"
+        if not path.exists():
+            EXPORTERS[mode](entry.build(), str(path), names)
+        session = session_of(str(path))
+        used = {each.name: feeds[each.name] for each in session.get_inputs()}
+        calls.append(lambda session=session, used=used: session.run(None, used))
+        try:
+            fault = difference(list(map(torch.as_tensor, calls[-1]())), expected)
+        except Exception as error:
+            fault = str(error)
+        if fault:
+            return name, size, "", f"The file from {mode} fails at this size.", fault
+    seconds, speed = speeds(*calls, seconds=1)
+    return name, size, f"{1e3 * seconds:.3g}", f"{speed:.2f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", metavar="NAME", help="models to time, without writing the table")
+    add("--files", type=Path, help="a folder that keeps the files, and whose files are used again")
+    add("--jobs", type=int, default=1, help="processes at a time")
+    options = parser.parse_args(namespace=argparse.Namespace(timeout=600, verbose=False))
+    verdicts = read_verdicts(ROOT / "docs")
+    names = options.only or [n for n in catalogue.load() if verdicts[n, "stock"].result == "right"]
+    catalogue.load()
+    prepare_to_fork()
+    judge(catalogue.Entry("", "", False, warm_up), "opferry")
+    gc.freeze()
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [(name, options.files or Path(folder)) for name in names]
+        for _, row in sweep(measure, jobs, options):
+            print(*row, sep="\t", flush=True)
+            rows.append(row[:4])
+    if not options.only:
+        write_table("zoo", [("Model", "First input", "Stock, ms", "Speed"), *sorted(rows)])
+
+
+if __name__ == "__main__":
+    main()
