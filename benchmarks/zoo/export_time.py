@@ -25,7 +25,7 @@ def raft():
     def pair(*shape):
         return torch.rand(shape), torch.rand(shape)
 
-    calls = pair(2, 3, 128, 160), pair(3, 3, 144, 128)
+    calls = pair(1, 3, 128, 160), pair(1, 3, 128, 160)  # Stock takes only fixed sizes.
     return catalogue.Case(raft_small(), *calls, lambda net, *x: net(*x, num_flow_updates=2)[-1])
 
 

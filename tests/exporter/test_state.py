@@ -319,3 +319,15 @@ def test_state_beside_a_branch_and_a_gradient():
     model, inputs = Holding(step, {"total": torch.zeros(3)}), chunks(5, 5, 5, 5)
     program = opferry.export(model, inputs[0], stateful=True)
     assert assert_streams(model, program, inputs) == ["total"]
+
+
+def test_a_kept_activation_beside_a_check_of_sizes_is_no_state():
+    def step(m, x):
+        if not (len(x) % 2 == 0 and len(x) % 3 == 0):
+            raise ValueError("The rows do not divide.")
+        m.pyramid = [x * 2, x[::2]]
+        return m.pyramid[0].sum(0) + m.pyramid[1].sum(0)
+
+    model, sizes = Holding(step, pyramid=[]).eval(), ({0: torch.export.Dim.DYNAMIC},)
+    program = opferry.export(model, tuple(chunks(6)), dynamic_shapes=sizes)
+    assert assert_streams(model, program, chunks(12, 18)) == []

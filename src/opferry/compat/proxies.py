@@ -19,7 +19,7 @@ unrecorded = proxy_tensor.disable_proxy_modes_tracing
 @contextlib.contextmanager
 def watching_nodes(watch: Callable[..., torch.fx.Node]) -> Iterator[None]:
     """Let ``watch(tracer, create, kind, target, args, kwargs)`` make each node, by ``create()``."""
-    original = PythonKeyTracer.create_node
+    original, bind = PythonKeyTracer.create_node, proxy_tensor._set_unbacked_bindings
 
     def create_node(
         tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **named: Any
@@ -29,7 +29,17 @@ def watching_nodes(watch: Callable[..., torch.fx.Node]) -> Iterator[None]:
 
         return watch(tracer, create, kind, target, args, kwargs)
 
-    with patched(PythonKeyTracer, "create_node", create_node):
+    def bind_symbols(result: Any, proxy: Any) -> None:
+        """After a write to a view, autograd makes the view again, with sizes that nothing uses."""
+        is_single = isinstance(proxy, torch.fx.Proxy)
+        if is_single and torch.Tag.inplace in getattr(proxy.node.target, "tags", ()):
+            fake_mode().shape_env.pending_fresh_unbacked_symbols.clear()
+        bind(result, proxy)
+
+    with (
+        patched(PythonKeyTracer, "create_node", create_node),
+        patched(proxy_tensor, "_set_unbacked_bindings", bind_symbols),
+    ):
         yield
 
 

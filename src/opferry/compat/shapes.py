@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeAlias
 
 import sympy
@@ -16,6 +17,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import wrap_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils._sympy import functions
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -120,7 +122,13 @@ def answered_by(answers: Answers) -> Iterator[None]:
 def symbols_kept_in_place() -> Iterator[None]:
     """Let no pass move a size out of its branch, or give it a new symbol."""
     interpreter: Any = type_promotion._TypePromotionInterpreter
-    rename = ShapeEnv._rename_unbacked_to
+    rename, rebind = ShapeEnv._rename_unbacked_to, symbolic_shapes.rebind_unbacked
+
+    def rebind_unless_formula(env: ShapeEnv, node: torch.fx.Node, result: Any) -> None:
+        """A second tracing may find a formula for a slice's size, where the first had a symbol."""
+        is_slice = node.target is torch.ops.aten.slice.Tensor
+        with contextlib.suppress(*[AssertionError] * is_slice):
+            rebind(env, node, result)
 
     def rename_or_equate(env: ShapeEnv, new: Any, old: Any) -> None:
         """A second tracing may find one symbol for two readings of a tensor's value."""
@@ -143,8 +151,19 @@ def symbols_kept_in_place() -> Iterator[None]:
         patched(exported_program, "insert_deferred_runtime_asserts", lambda *args, **kwargs: None),
         patched(interpreter, "run_node", promote),
         patched(ShapeEnv, "_rename_unbacked_to", rename_or_equate),
+        patched(symbolic_shapes, "rebind_unbacked", rebind_unless_formula),
     ):
         yield
+
+
+def _cancelled(quotient: Formula) -> Formula:
+    expanded = sympy.expand_mul(quotient, deep=False)
+    return expanded if expanded.is_integer else sympy.simplify(quotient)
+
+
+def quick_floor_division() -> contextlib.AbstractContextManager[None]:
+    """PyTorch calls ``sympy.simplify``, which is slow, only to cancel a common factor."""
+    return patched(functions, "sympy", SimpleNamespace(**vars(sympy) | {"simplify": _cancelled}))
 
 
 def is_long(formula: Formula, most_parts: int = _MOST_PARTS) -> bool:

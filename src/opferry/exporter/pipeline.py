@@ -1,8 +1,10 @@
 """capture -> convert -> passes -> checking, with a finding for whatever is in the way."""
 
+import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -10,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.comparing.report import Caution, Finding, Report, one_line, root_cause
+from opferry.compat.shapes import quick_floor_division
 from opferry.compat.tracing import as_onnx_export
 from opferry.exporter.capture import dynamic_sizes
 from opferry.exporter.capture.control_flow.capturing import sides_taken
@@ -69,7 +72,12 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
     """Export, and check too unless there is no ``tolerance``. The caller holds the ``LOCK``."""
     outcomes: list[Outcome] = []
     load_rules()
-    with caches_as_tensors(request) as request, progress(request.options["verbose"]) as begin:
+    with (
+        _rare_garbage_collection(),
+        quick_floor_division(),
+        caches_as_tensors(request) as request,
+        progress(request.options["verbose"]) as begin,
+    ):
         token = CALLED.set(set())
         try:
             if isinstance(request.model, torch.nn.Module):
@@ -91,6 +99,17 @@ def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
         report.notes = list(dict.fromkeys(report.notes))
         begin(f"Done. Findings: {len(report.findings)}.")
     return outcome
+
+
+@contextlib.contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that last. Searching them takes a fifth of the time."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young * 30, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _export(

@@ -82,3 +82,10 @@ def test_an_ordinary_network_runs_once(capsys):
     model.register_forward_hook(lambda *_: print(torch.compiler.is_exporting()))
     opferry.export(model, (X[None],))
     assert capsys.readouterr().out.count("False") == 1
+
+
+def test_the_normalisation_of_a_flat_image_raises_no_alarm():
+    """Its result is the rounding of the mean, divided by the root of epsilon."""
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 32, 1), nn.InstanceNorm2d(32), Function(torch.atan)
+    opferry.export(nn.Sequential(*layers).eval(), (torch.rand(1, 3, 32, 40),))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
@@ -180,7 +181,8 @@ class _Cutter:
             return int(size)
         values = {symbol: held(symbol) for symbol in size.free_symbols}
         is_computable = None not in values.values()
-        if not (is_computable and _needs_formula(asking)) and (found := held(size)):
+        is_short = all(isinstance(each, shapes.DIVISIONS) for each in size.atoms(sympy.Function))
+        if not (is_computable and is_short and _needs_formula(asking)) and (found := held(size)):
             return found
         if not is_computable:
             raise RuntimeError(f"The size {size} is used outside of its branch or loop.")

@@ -45,6 +45,8 @@ class Call(NamedTuple):
     results: list[Value]
     #: What it left under each name that it changed, if that is traced.
     left: dict[str, Node | None]
+    #: What follows from its assertions. A later call omits those on sizes, which it knows to hold.
+    checks: list[Node | None]
 
 
 @dataclass
@@ -172,7 +174,7 @@ class Influence(Dependence):
 
     def verdict(self, changed: list[str]) -> Verdict:
         """``changed`` names all that some call has given another value."""
-        results = [each for each in self.last.results if isinstance(each, Node)]
+        results = [x for x in (*self.last.results, *self.last.checks) if isinstance(x, Node)]
         labels = set().union(*map(self.labels_of, results))
         names = _names(labels)
         while more := set().union(*(_names(self._left(name)) for name in names)) - names:

@@ -137,14 +137,15 @@ class _Calls:
         start = recording.last_node()
         unknowns = self.install_unknowns()
         before = self.snapshot().leaves()
-        results = [*self.run(), *recording.hidden.values()]
+        results = self.run()
         after = self.snapshot().leaves()
         pairs = {n: (before.get(n, UNBOUND), after.get(n, UNBOUND)) for n in {**before, **after}}
         changed = [name for name, pair in pairs.items() if not _is_unchanged(*pair)]
         self.changed |= dict.fromkeys(changed)
         left = {name: self.node_of(after.get(name)) for name in changed}
         outputs = [self.node_of(each) or each for each in results]
-        self.calls.append(Call(start, unknowns, self.memories(before), outputs, left))
+        checks = list(map(self.node_of, recording.hidden.values()))
+        self.calls.append(Call(start, unknowns, self.memories(before), outputs, left, checks))
         self.earlier = before
         if len(self.calls) == 1:
             influence = Influence(recording, self.calls)

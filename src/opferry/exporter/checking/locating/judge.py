@@ -124,6 +124,9 @@ def _noise(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tenso
     """How far the result moves when every value before it is off in its last digits."""
     generator = torch.Generator().manual_seed(0)
 
+    # A normalisation subtracts a mean, which has the rounding of a whole sum in it.
+    digits = 16 if "_norm" in origin_of(node).operator else 1
+
     def shake(signs: Iterator[int], _: Node, value: Any) -> Any:
         if _is_discrete(value) or value.layout != torch.strided:
             return value
@@ -132,7 +135,7 @@ def _noise(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tenso
             if not (sign := next(signs))
             else torch.tensor(2 * sign)
         )
-        return value + value * (steps * torch.finfo(value.dtype).eps).to(value.dtype)
+        return value + value * (steps * digits * torch.finfo(value.dtype).eps).to(value.dtype)
 
     # At random; and for a threshold, which chance could miss, all up and all down.
     patterns = [[0]] * 4 + [[1], [-1], [1, -1], [-1, 1]] * _is_discrete(expected)
