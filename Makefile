@@ -94,6 +94,8 @@ benchmarks: .venv/test .venv/native extensions ## Measure speed and rewrite the 
 	$(python) benchmarks/loops_and_resizing.py
 	$(python) benchmarks/export_memory.py
 	$(python) benchmarks/branching_cost.py
+	benchmarks/zoo/python benchmarks/zoo/speed.py
+	benchmarks/zoo/python benchmarks/zoo/export_time.py
 
 clean: ## Remove what was built, but keep .venv
 	rm -rf _build docs/auto_* docs/generated

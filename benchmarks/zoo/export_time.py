@@ -4,6 +4,7 @@ Start it with benchmarks/zoo/python. With no argument, it rewrites docs/benchmar
 """
 
 import logging
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -58,11 +59,22 @@ def seconds(entry, mode):
         return time.perf_counter() - start
 
 
+def seconds_apart(entry, mode):
+    """In a process of its own, so that no export profits from what another has cached."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    process = context.Process(target=lambda: results.put(seconds(entry, mode)))
+    process.start()
+    process.join()
+    assert process.exitcode == 0, f"The export with {mode} failed."
+    return results.get()
+
+
 def measure(name, entry):
     title, has_peer = MODELS[name]
     if not has_peer:
-        return title, f"{seconds(entry, 'opferry'):.1f}", "", "", ""
-    ours, stock = seconds(entry, "opferry"), seconds(entry, "stock")
+        return title, f"{seconds_apart(entry, 'opferry'):.1f}", "", "", ""
+    ours, stock = seconds_apart(entry, "opferry"), seconds_apart(entry, "stock")
     return title, f"{ours:.1f}", f"{stock:.1f}", f"{stock / ours:.2f}", "0.67"
 
 

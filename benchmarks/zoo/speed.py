@@ -96,7 +96,8 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(name, options.files or Path(folder)) for name in names]
-        for _, row in sweep(measure, jobs, options):
+        for job, row in sweep(measure, jobs, options):
+            assert row[0] == job[0], f"{job[0]} could not be timed: {row}"
             print(*row, sep="\t", flush=True)
             rows.append(row[:4])
     if not options.only:
