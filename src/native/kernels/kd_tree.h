@@ -1,4 +1,15 @@
-// A k-d tree of one cloud. docs/format.rst specifies its shape, since that orders the neighbours.
+// A k-d tree of one cloud, shaped like torch-cluster's. These steps order the neighbours, so they
+// are part of the file format:
+// 1. A node with more than 10 points is split. The root's box encloses the cloud, and a coordinate
+//    that is not finite counts as 0.
+// 2. Among the sides of the box within 0.001% of the longest, the axis is the first along which the
+//    points spread most. The cut is the middle of that side, moved into the points' range.
+// 3. The points below the cut move to the front, and then those equal to it follow. Each time, the
+//    first point out of place is exchanged with the last, and so on inwards.
+// 4. The left child takes the points below the cut, and as many equal ones as bring it nearest to
+//    half, rounded down. Each child takes its side of the box.
+// 5. A search enters the left child first if the query is below the middle of the gap between the
+//    children, and otherwise the right. It reads a leaf in order.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Searches a k-d tree, the nearer child first. docs/format.rst specifies the order.
+// Searches a k-d tree, the nearer child first. ../kd_tree.h specifies the order.
 #pragma once
 
 #include <utility>
