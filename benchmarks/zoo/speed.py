@@ -5,6 +5,7 @@ Start it with benchmarks/zoo/python. With no --only, it rewrites docs/benchmark_
 
 import argparse
 import contextlib
+import functools
 import gc
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import torch
 from run import ROOT, catalogue, prepare_to_fork, read_verdicts, sweep, warm_up
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
@@ -46,7 +48,9 @@ def enlarged(case):
             for axis in (axis for axis in named if named[axis] == name):
                 tensor = tensor.repeat_interleave(2, axis)
             larger.append(tensor)
-        with contextlib.suppress(Exception), Work() as work, torch.no_grad():
+        # PyTorch's fused attention would hide its scores, which ONNX Runtime writes out.
+        plain_attention = sdpa_kernel(SDPBackend.MATH)
+        with contextlib.suppress(Exception), Work() as work, torch.no_grad(), plain_attention:
             module(*larger)
             inputs, growing = larger, [*growing, name]
         if work.values > WORK:
@@ -57,27 +61,34 @@ def enlarged(case):
 def measure(name, folder):
     entry = catalogue.ENTRIES[name]
     case = entry.build()
-    inputs = enlarged(case)
-    names = [f"input{number}" for number in range(len(inputs))]
-    with torch.no_grad():
-        expected = flat_tensors(case.module()(*inputs))
-    feeds = {key: x.contiguous().numpy() for key, x in zip(names, inputs, strict=True)}
-    calls, size = [], " × ".join(map(str, inputs[0].shape))
+    names = [f"input{number}" for number in range(len(case.example))]
+    sessions = []
     for mode in ("stock", "opferry"):
         path = folder / f"{name}.{mode}.onnx"
         if not path.exists():
             EXPORTERS[mode](entry.build(), str(path), names)
-        session = session_of(str(path))
-        used = {each.name: feeds[each.name] for each in session.get_inputs()}
-        calls.append(lambda session=session, used=used: session.run(None, used))
-        try:
-            fault = difference(list(map(torch.as_tensor, calls[-1]())), expected)
-        except Exception as error:
-            fault = str(error)
-        if fault:
-            return name, size, "", f"The file from {mode} fails at this size.", fault
-    seconds, speed = speeds(*calls, seconds=1)
-    return name, size, f"{1e3 * seconds:.3g}", f"{speed:.2f}"
+        sessions.append(session_of(str(path)))
+    # The stock file is known to be right only at the zoo's own sizes.
+    for inputs in (enlarged(case), case.second):
+        with torch.no_grad():
+            expected = flat_tensors(case.module()(*inputs))
+        feeds = {key: x.contiguous().numpy() for key, x in zip(names, inputs, strict=True)}
+        stock, ours = (
+            functools.partial(each.run, None, {x.name: feeds[x.name] for x in each.get_inputs()})
+            for each in sessions
+        )
+        if not fault(stock, expected):
+            break
+    assert not fault(stock, expected) and not fault(ours, expected)
+    seconds, speed = speeds(stock, ours, seconds=1)
+    return name, " × ".join(map(str, inputs[0].shape)), f"{1e3 * seconds:.3g}", f"{speed:.2f}"
+
+
+def fault(run, expected):
+    try:
+        return difference(list(map(torch.as_tensor, run())), expected)
+    except Exception as error:
+        return str(error)
 
 
 def main():
@@ -99,7 +110,7 @@ def main():
         for job, row in sweep(measure, jobs, options):
             assert row[0] == job[0], f"{job[0]} could not be timed: {row}"
             print(*row, sep="\t", flush=True)
-            rows.append(row[:4])
+            rows.append(row)
     if not options.only:
         write_table("zoo", [("Model", "First input", "Stock, ms", "Speed"), *sorted(rows)])
 
