@@ -88,6 +88,7 @@ CASES = {
     "Mean pooling under a mask": Case(mean_pooling, tokens, LONG),
     "mean": Case(lambda x: x.mean(1), COLUMNS, LONG),
     "mean, static and long": Case(lambda x: x.mean(1), COLUMNS, (1009,)),
+    "Two means": Case(lambda x: (x.mean(1) + x.abs().mean(1)).softmax(1), COLUMNS, LONG),
     "sum of everything": Case(lambda x: x.abs().sum()[None], ROWS, LONG_ROWS),
     "cumsum": Case(lambda x: (x.abs() / 8).cumsum(1), COLUMNS, LONG),
     "var and std": Case(lambda x: (x.var(1), x.std(2)), COLUMNS, LONG),

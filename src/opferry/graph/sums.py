@@ -42,7 +42,9 @@ class Reduction:
     op_type: str
     axes: Sequence[int]  # Ascending, and not negative.
     keepdims: int
-    branches: bool = False  # Whether it may use an If, where a length is dynamic.
+    branches: bool = False
+    #: Whether it may take a slice of a computed length, which tract cannot do inside a branch.
+    slices: bool = False  # Whether it may use an If, where a length is dynamic.
 
     def plain(self, x: Traced) -> Traced:
         return getattr(op, self.op_type)(x, list(self.axes), keepdims=self.keepdims)
@@ -106,7 +108,9 @@ class Reduction:
 
         length = count(x, self.axes)
         if not (self.branches or isinstance(length, int)):
-            return careful() if self.axes[1:] else self._without_branch(x, length)
+            return (
+                self._without_branch(x, length) if self.slices and not self.axes[1:] else careful()
+            )
         is_rare = length > self.limit(x)
         if self.op_type == "ReduceMean":
             is_rare = is_rare | (length < 1)

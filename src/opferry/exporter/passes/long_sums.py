@@ -61,7 +61,7 @@ def add_in_blocks(node: ir.Node, model: ir.Model, branches: bool) -> None:
     if axes is None or _is_unusual(node):
         replace(node, lambda: _in_float64(node, model))
     else:
-        respell(node, _in_blocks, axes=axes, branches=branches)
+        respell(node, _in_blocks, axes=axes, how=(branches, node.graph is model.graph))
 
 
 def _is_only_tested(value: ir.Value) -> bool:
@@ -143,15 +143,16 @@ def _in_float64(node: ir.Node, model: ir.Model) -> Any:
     return retyped(node, model, dict.fromkeys(narrow, DOUBLE))
 
 
-def _in_blocks(node: ir.Node, x: Traced, *others: Any, axes: list[int], branches: bool) -> Any:
+def _in_blocks(node: ir.Node, x: Traced, *others: Any, axes: list[int], how: Any) -> Any:
+    branches, slices = how
     if node.op_type in _LOSSES:
         return _loss(node, x, *others)
     if node.op_type == "CumSum":
         return running_sum(_single(x), axes[0]).to(x.dtype)
     if node.op_type in _REDUCTIONS:
         keepdims = node.attributes.get_int("keepdims", 1)
-        return Reduction(node.op_type, axes, keepdims, branches).accurate(_single(x)).to(x.dtype)
-    mean, wide = Reduction("ReduceMean", axes, 1, branches), _single(x)
+        return Reduction(node.op_type, axes, keepdims, *how).accurate(_single(x)).to(x.dtype)
+    mean, wide = Reduction("ReduceMean", axes, 1, branches, slices), _single(x)
 
     def normalised(mean_of: Callable[[Traced], Traced]) -> Traced:
         return _normalised(node, mean_of, len(axes), wide, *parameters()).to(x.dtype)

@@ -12,6 +12,7 @@ from opferry.graph.builder import INT64, Traced, constant, loop, op
 
 _LEAF_SIZE = 10
 
+
 class _Nodes:
     """For each place, the first place of its node and the place after the last."""
 
@@ -44,6 +45,7 @@ class _Nodes:
         targets, sources = op.Concat(front, back, axis=0), op.Concat(back, front, axis=0)
         return op.ScatterElements(self.places, targets, sources), through - before
 
+
 class Tree(NamedTuple):
     """The last four have one column for each level."""
 
@@ -61,12 +63,14 @@ class Tree(NamedTuple):
         right_first = (value - left_high) + (value - right_low) >= 0.0
         return places + op.ReduceSum(right_first.to(INT64) * shift, [1], keepdims=0)
 
+
 def _roots(pointers: Traced, size: Traced) -> _Nodes:
     marks = op.ScatterElements(
         op.Expand(constant(0), [size + 1]), pointers, pointers * 0 + 1, reduction="add"
     )
     cloud, bounds = op.CumSum(marks, 0).slice(0, 0, size), constant([0, pointers, size])
     return _Nodes(op.Gather(bounds, cloud), op.Gather(bounds, cloud + 1))
+
 
 def grow(points: Traced, pointers: Traced) -> Tree:
     """The trees of clouds whose coordinates are all finite."""

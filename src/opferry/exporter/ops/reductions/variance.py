@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import any_of
-from opferry.exporter.ops.nn.windows import scalar
 from opferry.exporter.registry import Axes, aten, capture_patch, natively, translation
 from opferry.graph.builder import (
     DOUBLE,
@@ -86,7 +85,9 @@ def _unit(x: Traced, axes: list[int]) -> Traced:
 
 def _unbiasing(x: Traced, axes: list[int], correction: float | Traced, like: Traced) -> Traced:
     """``n / max(n - correction, 0)``, in a form that stays 1 where float16 cannot hold ``n``."""
-    terms = scalar(count(x, axes) if x.rank else 1)
+    # Neither ReduceProd nor Reshape, after which quant_pre_process cannot infer a shape.
+    length = count(x, axes) if x.rank else 1
+    terms = constant(length) if isinstance(length, int) else op.Squeeze(length, [0])
     lost = as_traced(correction, like.dtype)
     return lost / op.Max(terms.to(like.dtype) - lost, 0) + 1
 
