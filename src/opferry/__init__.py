@@ -14,22 +14,6 @@ if TYPE_CHECKING:
     from opferry.ort.session import InferenceSession
     from opferry.verifying import verify
 
-__all__ = [
-    "Evaluator",
-    "ExportError",
-    "Finding",
-    "InferenceSession",
-    "Report",
-    "custom_op",
-    "diagnose",
-    "export",
-    "get_include",
-    "library_path",
-    "scatter_max",
-    "scatter_min",
-    "use_native_kernels",
-    "verify",
-]
 
 # Each name is imported on first use, so that deployment never pays for torch.
 _MODULES = {
@@ -45,20 +29,23 @@ _MODULES = {
 }
 
 
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            try:
-                return getattr(importlib.import_module(f"opferry.{module}"), name)
-            except ModuleNotFoundError as error:
-                if error.name not in ("torch", "onnxscript"):
-                    raise
-                raise ModuleNotFoundError(
-                    f"opferry.{name} needs {error.name}. Install opferry with its 'torch' extra: "
-                    'pip install ".[torch]" in a clone.',
-                    name=error.name,
-                ) from error
-    raise AttributeError(f"module 'opferry' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opferry' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"opferry.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "onnxscript"):
+            raise
+        raise ModuleNotFoundError(
+            f"opferry.{name} needs {error.name}. Install opferry with its 'torch' extra: "
+            'pip install ".[torch]" in a clone.',
+            name=error.name,
+        ) from error
 
 
 def __dir__() -> list[str]:

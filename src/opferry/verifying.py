@@ -15,11 +15,7 @@ _FILES = (str, os.PathLike, bytes, onnx.ModelProto, onnxruntime.InferenceSession
 
 
 def verify(
-    model: Any,
-    exported: Any,
-    *more_args: Any,
-    rtol: float | None = None,
-    atol: float | None = None,
+    model: Any, exported: Any, *more_args: Any, rtol: float | None = None, atol: float | None = None
 ) -> Report:
     """Compare an export in ONNX Runtime with the PyTorch model, or with another ONNX file.
 
@@ -39,10 +35,10 @@ def verify(
     :raises ValueError: If there are no inputs to try, a file is not an ONNX model, or the
         reference file cannot run on the inputs.
     """
+    if not all(value is None or value >= 0 for value in (rtol, atol)):
+        raise ValueError(f"rtol and atol must be zero or more, not {rtol} and {atol}.")
     if sys.modules.get("torch") and not (isinstance(model, _FILES) or is_program(model)):
         from opferry.exporter import api
 
-        return api.verify(model, exported, *more_args, rtol=rtol, atol=atol)
-    if not all(value is None or value >= 0 for value in (rtol, atol)):
-        raise ValueError(f"rtol and atol must be zero or more, not {rtol} and {atol}.")
+        return api.verify(model, exported, more_args, api.Tolerance(rtol, atol))
     return compare_files(model, exported, more_args, rtol, atol)

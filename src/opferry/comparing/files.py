@@ -7,15 +7,16 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from opferry.comparing.layers import Held, compare_layers, leading_to, quiet_options
+from opferry.comparing.layers import Held, compare_layers, leading_to
 from opferry.comparing.report import Finding, Report, Stage, Step, one_line
 from opferry.graph.loading import ModelLike, load_ir
+from opferry.ort.options import quiet_options
 from opferry.ort.session import InferenceSession
 from opferry.ort.types import infer_types, type_name
 
 Arrays = dict[str, np.ndarray]
 
-_RTOL = {"float64": 1e-7, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+RTOL = {"float64": 1e-7, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 _FLOATS = {type_name(dtype): dtype.numpy() for dtype in ir.DataType if dtype.is_floating_point()}
 _ROUNDING = 1e-6
 _HIDDEN_OVERFLOW = "The outputs agree only because the processor computes float16 as float32."
@@ -142,7 +143,7 @@ def _describe(
     """How one output differs over all the calls, and how many of its values do in each."""
     counts, largest, cosine = [], 0.0, 1.0
     for got, expected in pairs:
-        defaults = [_RTOL.get(x.dtype.name, 0.0) for x in (got, expected)]
+        defaults = [RTOL.get(x.dtype.name, 0.0) for x in (got, expected)]
         if got.shape != expected.shape or (got.dtype != expected.dtype and not all(defaults)):
             kinds = [f"{x.dtype}{list(x.shape)}" for x in (got, expected)]
             return "it is {}, and {} in the reference".format(*kinds), [1] * len(pairs)

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from opferry.comparing.report import Step
 from opferry.graph.editing import fixed_array, inputs_of, nodes_within
+from opferry.ort.options import quiet_options
 from opferry.ort.session import InferenceSession
 
 Held = dict[ir.Value, np.ndarray]
@@ -24,13 +24,6 @@ _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul",
 _QUANTISED = re.compile("_(quantized|QuantizeLinear_Output)$")
 _SAMPLES = 1024
 _MASK = -1e9  # From here down a number only stands for minus infinity, and float16 has another.
-
-
-def quiet_options() -> onnxruntime.SessionOptions:
-    """For a session that logs nothing, and keeps no memory between runs."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
-    return options
 
 
 def _reads(nodes: list[ir.Node]) -> set[ir.Value]:

@@ -118,3 +118,8 @@ def one_line(error: BaseException) -> str:
     """The first line of what an exception says."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return textwrap.shorten(lines[0], 3 * _WIDTH, placeholder=" ...")
+
+
+def summary(error: BaseException) -> str:
+    """Its type and its first line."""
+    return f"{type(error).__name__}: {one_line(error)}"

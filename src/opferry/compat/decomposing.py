@@ -14,7 +14,7 @@ from torch._library import simple_registry
 from torch.onnx._internal.exporter import _decomp, _fx_passes
 
 from opferry.compat import messages
-from opferry.compat.operators import OpOverload
+from opferry.compat.operators import OpOverload, call_nodes
 from opferry.compat.patching import patched
 
 translated_by = _decomp.get_onnx_implemented_overloads
@@ -66,16 +66,11 @@ def run_decompositions(
         if not messages.says(error, messages.NO_VIEW):
             raise
     aten: Any = torch.ops.aten
-    copying = {
-        aten.view.default: aten.reshape.default,
-        aten.view_as.default: aten.reshape_as.default,
-    }
+    copying = {aten.view.default: aten.reshape, aten.view_as.default: aten.reshape_as}
     with contextlib.ExitStack() as stack:
-        for module in program.graph_module.modules():
-            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-                if node.target in copying:
-                    stack.callback(setattr, node, "target", node.target)
-                    node.target = copying[node.target]
+        for node in (each for each in call_nodes(program) if each.target in copying):
+            stack.callback(setattr, node, "target", node.target)
+            node.target = copying[node.target].default
         return program.run_decompositions(table)
 
 

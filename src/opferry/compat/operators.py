@@ -1,7 +1,7 @@
 """PyTorch's operators, their schemas and their registrations."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,9 +31,9 @@ def schema(operator: OpOverload) -> Any:
 
 def qualified_name(operator: OpOverload | OpOverloadPacket) -> str:
     """Such as ``aten::add``."""
-    return (
-        schema(operator).name if isinstance(operator, OpOverload) else operator._qualified_op_name
-    )
+    if isinstance(operator, OpOverload):
+        return schema(operator).name
+    return operator._qualified_op_name
 
 
 def short_name(target: Any) -> str:
@@ -73,10 +73,18 @@ def draws_at_random(node: torch.fx.Node) -> bool:
     """Whether the call draws random numbers. Dropout has the tag even where it is off."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    formals = schema(node.target).arguments  # type: ignore[arg-type]
-    given = {each.name: each.default_value for each in formals} | dict(node.kwargs)
-    given |= zip((each.name for each in formals), node.args, strict=False)
-    switches = [
-        given[name] for name in ("train", "training", "dropout_p", "dropout") if name in given
-    ]
+    given = arguments_of(node)
+    switches = [given.get(name, True) for name in ("train", "training", "dropout_p", "dropout")]
     return all(switches) and node.target.namespace != "opferry"  # type: ignore[union-attr]
+
+
+def call_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from (node for node in module.graph.nodes if node.op == "call_function")
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """Every argument of a node's operator by its name, defaults filled in."""
+    defaults = {each.name: each.default_value for each in schema(node.target).arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)

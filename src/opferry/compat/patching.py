@@ -1,6 +1,7 @@
 """Replace an attribute for a while, for the exporting thread. The exporter's lock guards this."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,16 @@ def _for_this_thread(ours: Any, theirs: Any) -> Any:
         return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
     return routed if isinstance(ours, type) else functools.update_wrapper(routed, ours)
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    """Give the context variable this value in the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager

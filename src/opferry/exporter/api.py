@@ -12,8 +12,8 @@ from opferry.exporter.checking.steps import has_state, verify_steps
 from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import Tolerance
 from opferry.exporter.checking.verification import Checker
-from opferry.exporter.pipeline import LOCK, capture_again, note_unreached, run_pipeline
-from opferry.exporter.request.old_exporter import by_name, in_mode
+from opferry.exporter.pipeline import LOCK, capture_again, run_pipeline
+from opferry.exporter.request.old_exporter import by_name
 from opferry.exporter.request.options import Inputs, Model, as_inputs, as_model, read_request
 from opferry.exporter.request.structures import register_dataclasses
 from opferry.exporter.saving import save
@@ -69,8 +69,7 @@ def export(
     request = read_request(model, args, examples=examples, **ours, **theirs)
     tolerance = Tolerance(rtol, atol)
     require_writable(f)
-    with LOCK, in_mode(request.model, request.options["training"]):
-        outcome = run_pipeline(request, tolerance if check else None)
+    outcome = run_pipeline(request, tolerance if check else None)
     report = outcome.report
     if outcome.program is None or not report.ok:
         raise ExportError(report) from report.findings[0].exception
@@ -99,27 +98,16 @@ def diagnose(model: Model, args: Any = (), **export_options: Any) -> Report:
     :raises TypeError: If ``model`` is not a model, or an option is unknown.
     :raises ValueError: If an option has an invalid value.
     """
-    options = dict(export_options)
-    options.pop("f", None)
-    tolerance = Tolerance(options.pop("rtol", None), options.pop("atol", None))
-    check = options.pop("check", True)
-    request = read_request(model, args, **options)
-    with LOCK, in_mode(request.model, request.options["training"]):
-        outcome = run_pipeline(request, tolerance if check else None)
-        note_unreached(outcome)
-    return outcome.report
+    export_options.pop("f", None)
+    check = export_options.pop("check", True)
+    tolerance = Tolerance(export_options.pop("rtol", None), export_options.pop("atol", None))
+    request = read_request(model, args, **export_options)
+    return run_pipeline(request, tolerance if check else None, notes_unreached=True).report
 
 
-def verify(
-    model: Model,
-    exported: Any,
-    *more_args: Any,
-    rtol: float | None = None,
-    atol: float | None = None,
-) -> Report:
+def verify(model: Model, exported: Any, more_args: tuple[Any, ...], tolerance: Tolerance) -> Report:
     """:func:`opferry.verify` with a PyTorch model as the reference."""
-    model = as_model(model)
-    tolerance, subject = Tolerance(rtol, atol), Subject(exported)
+    model, subject = as_model(model), Subject(exported)
     register_dataclasses(more_args)
     tensors = sum(map(torch.is_tensor, pytree.tree_leaves(more_args)))
     is_one_call = len(more_args) > 1 and tensors == len(subject.input_names)
@@ -128,16 +116,13 @@ def verify(
         calls.insert(0, Inputs(*subject.program.example_inputs))
     if not calls:
         raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
-    checker = Checker(model, subject, tolerance, capture_again)
-    if has_state(subject) and isinstance(model, torch.nn.Module):
-        with LOCK:
+    checker, report = Checker(model, subject, tolerance, capture_again), Report()
+    with LOCK:
+        if has_state(subject) and isinstance(model, torch.nn.Module):
             return verify_steps(checker, calls)
-    report = Report()
-    for inputs in calls:
-        with LOCK:
-            result = checker.check(inputs)
-        report.notes += [note for note in result.notes if note not in report.notes]
-        report.findings, report.steps = result.findings, result.steps or report.steps
-        if not report.ok:
-            break
+        for result in map(checker.check, calls):
+            report.notes += [note for note in result.notes if note not in report.notes]
+            report.findings, report.steps = result.findings, result.steps or report.steps
+            if not report.ok:
+                break
     return report

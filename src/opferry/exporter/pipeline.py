@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from opferry.comparing.report import Caution, Finding, Report, one_line, root_cause
+from opferry.comparing.report import Caution, Finding, Report, one_line, root_cause, summary
+from opferry.compat.patching import holding
 from opferry.compat.shapes import quick_floor_division
 from opferry.compat.tracing import as_onnx_export
 from opferry.exporter.capture import dynamic_sizes
@@ -33,7 +35,7 @@ from opferry.exporter.convert.gaps import RuleError
 from opferry.exporter.convert.translate import translate
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import Origin, is_from_a_rule, origin_of
-from opferry.exporter.diagnostics.progress import progress
+from opferry.exporter.diagnostics.progress import Begin, progress
 from opferry.exporter.integrations.transformers_caches import caches_as_tensors, names_with_caches
 from opferry.exporter.passes.naming import add_defaults, give_names, name_state
 from opferry.exporter.passes.opsets import OpsetError
@@ -42,7 +44,8 @@ from opferry.exporter.passes.size_conditions import enforce_assumptions
 from opferry.exporter.program.assumptions import assumptions_of
 from opferry.exporter.program.onnx_program import FALLBACK_KEY, Program
 from opferry.exporter.registry import load_rules
-from opferry.exporter.request.options import Inputs, Request
+from opferry.exporter.request.old_exporter import in_mode
+from opferry.exporter.request.options import Request
 from opferry.exporter.saving import unpassable_types, weights_kept_apart
 from opferry.exporter.state.calling import initialise_lazy_layers
 from opferry.exporter.state.preserving import CALLED
@@ -63,36 +66,34 @@ class Outcome:
     report: Report = field(default_factory=Report)
     program: Program | None = None  # With findings, it serves only to find more of them.
     fell_back: list[Origin] = field(default_factory=list)
-    #: The model that was checked, and the inputs that it was checked on.
-    checked: Request | None = None
-    tried: Callable[[], list[Inputs]] = list
 
 
-def run_pipeline(request: Request, tolerance: Tolerance | None) -> Outcome:
-    """Export, and check too unless there is no ``tolerance``. The caller holds the ``LOCK``."""
+def run_pipeline(
+    request: Request, tolerance: Tolerance | None, notes_unreached: bool = False
+) -> Outcome:
+    """Export, and check too unless there is no ``tolerance``."""
     outcomes: list[Outcome] = []
-    load_rules()
     with (
+        LOCK,
+        in_mode(request.model, request.options["training"]),
         _rare_garbage_collection(),
         quick_floor_division(),
+        holding(CALLED, set()),
         caches_as_tensors(request) as request,
         progress(request.options["verbose"]) as begin,
     ):
-        token = CALLED.set(set())
-        try:
-            if isinstance(request.model, torch.nn.Module):
-                initialise_lazy_layers(request.model, request.inputs)
-            for plan in (way() for way in _WAYS):
-                if outcomes:
-                    why = outcomes[0].report.findings[0].message
-                    plan.setbacks[None] = f"The export with branches on sizes failed: {why}"
-                    begin("A branch on sizes failed. Starting again, with the example's sides.")
-                outcomes.append(_export(request, tolerance, plan, begin))
-                stages = {finding.stage for finding in outcomes[-1].report.findings}
-                if not stages or "mismatch" in stages or plan.has_state or not plan.size_branches:
-                    break
-        finally:
-            CALLED.reset(token)
+        load_rules()
+        if isinstance(request.model, torch.nn.Module):
+            initialise_lazy_layers(request.model, request.inputs)
+        for plan in (way() for way in _WAYS):
+            if outcomes:
+                why = outcomes[0].report.findings[0].message
+                plan.setbacks[None] = f"The export with branches on sizes failed: {why}"
+                begin("A branch on sizes failed. Starting again, with the example's sides.")
+            outcomes.append(_export(request, tolerance, plan, begin, notes_unreached))
+            stages = {finding.stage for finding in outcomes[-1].report.findings}
+            if not stages or "mismatch" in stages or plan.has_state or not plan.size_branches:
+                break
         outcome = outcomes[-1] if outcomes[-1].report.ok else outcomes[0]
         report = outcome.report
         report.findings = list(dict.fromkeys(report.findings))
@@ -113,7 +114,7 @@ def _rare_garbage_collection() -> Iterator[None]:
 
 
 def _export(
-    request: Request, tolerance: Tolerance | None, plan: Plan, begin: Callable[[str], None]
+    request: Request, tolerance: Tolerance | None, plan: Plan, begin: Begin, notes_unreached: bool
 ) -> Outcome:
     outcome = Outcome()
     report = outcome.report
@@ -147,7 +148,8 @@ def _export(
         report.findings += checked.findings
         report.notes += checked.notes
         report.steps = checked.steps
-        outcome.checked, outcome.tried = request, sizes.inputs
+        if notes_unreached and report.ok:
+            report.notes += _unreached(request, program, sizes)
     if program is not None and memory:
         add_defaults(program.model, memory)
     if not report.ok:
@@ -160,20 +162,15 @@ def capture_again(request: Request) -> ExportedProgram:
     return request.model if isinstance(request.model, ExportedProgram) else capture(request)
 
 
-def note_unreached(outcome: Outcome) -> None:
+def _unreached(request: Request, program: Program, sizes: OtherSizes) -> list[str]:
     """Name the sides of branches that were captured like the rest, but never compared."""
-    request, program = outcome.checked, outcome.program
-    if request is None or program is None or not outcome.report.ok:
-        return
     branches = assumptions_of(program.exported_program).branches
-    calls = (*outcome.tried(), *request.examples) if branches else ()
+    calls = (*sizes.inputs(), *request.examples) if branches else ()
     taken = sides_taken(lambda: [run_eager(request.model, inputs) for inputs in calls])
-    sides = (
-        (site, side) for site in branches for side in (True, False) if (site, side) not in taken
-    )
-    if missed := [f"the {str(side).lower()} side of the branch at {site}" for site, side in sides]:
-        note = f"No input reached {', '.join(missed)}. To check that too, pass inputs that reach it"
-        outcome.report.notes.append(f"{note} in examples=.")
+    sides = (side for side in itertools.product(branches, (True, False)) if side not in taken)
+    missed = [f"the {str(side).lower()} side of the branch at {site}" for site, side in sides]
+    fix = "To check that too, pass inputs that reach it in examples=."
+    return [f"No input reached {', '.join(missed)}. {fix}"] if missed else []
 
 
 def _capture(request: Request, plan: Plan, report: Report) -> ExportedProgram | None:
@@ -249,8 +246,7 @@ def _unexpected(error: Exception) -> Finding:
     elif isinstance(cause, KeyError) and cause.args and isinstance(cause.args[0], torch.dtype):
         message, fix = f"ONNX has no type for {cause.args[0]}.", "Compute in another type."
     elif is_from_a_rule(cause):
-        message = f"opferry's own graph pass raised {type(cause).__name__}: {one_line(cause)}"
-        fix = advice.OUR_BUG
+        message, fix = f"opferry's own graph pass raised {summary(cause)}", advice.OUR_BUG
     else:
-        message, fix = f"{type(cause).__name__}: {one_line(cause)}", advice.BAD_NODE
+        message, fix = summary(cause), advice.BAD_NODE
     return Finding("translate", "", "", message, fix, error)

@@ -19,6 +19,7 @@ Decompositions and translations get every argument of the operator's schema, def
 import contextlib
 import functools
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -87,9 +88,8 @@ def _register(
     table: Rules, *operators: Operator, native: bool = False, takes_complex: bool = False
 ) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        for operator in operators:
-            for overload in overloads(operator):
-                _add(table, (overload, native), Rule(function, native, takes_complex))
+        for overload in itertools.chain(*map(overloads, operators)):
+            _add(table, (overload, native), Rule(function, native, takes_complex))
         return function
 
     return decorate

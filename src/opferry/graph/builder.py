@@ -96,6 +96,11 @@ def widened(x: Traced) -> Traced:
     return x if x.dtype == DOUBLE else x.to(FLOAT)
 
 
+def floor_divided(a: Any, b: Any) -> Traced:
+    """``a // b`` on integers. ``Div`` rounds towards zero."""
+    return (a - op.Mod(a, b)) / b
+
+
 def _traced(dtype: ir.DataType | None) -> Traced:
     return Traced(type=ir.TensorType(dtype) if dtype else None)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,6 +120,11 @@ def give_free_name(value: ir.Value, taken: set[str | None]) -> None:
     taken.add(value.name)
 
 
+def uses_later_outputs(node: ir.Node) -> bool:
+    """Whether anything reads another output of the node than its first."""
+    return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+
+
 def typical_size(value: ir.Value) -> float:
     """A rough count of the value's elements, by which to compare costs."""
     sizes = [math.inf] if value.shape is None else value.shape
@@ -127,30 +132,42 @@ def typical_size(value: ir.Value) -> float:
 
 
 def replace(
-    node: ir.Node,
-    build: Callable[[], Any],
-    only_if: Callable[[list[ir.Node]], bool] = lambda nodes: True,
+    node: ir.Node, build: Callable[[], Any], only_if: Callable[[ir.Node], bool] | None = None
 ) -> list[ir.Node]:
     """Put the nodes that ``build`` records in the place of ``node``, and return them."""
     with recording() as nodes:
         results = listed(build())
+    name_after(node, nodes)
+    if only_if and not all(map(only_if, nodes)):
+        detach(nodes)
+        return []
+    substitute(node, nodes, results)
+    for new in nodes:
+        source = new.inputs[0] if new.op_type == "Identity" else None
+        if source is not None and new.graph is not None and new.outputs[0] not in results:
+            new.outputs[0].replace_all_uses_with(source)
+            new.graph.remove(new, safe=True)
+    return [new for new in nodes if new.graph is not None]
+
+
+def name_after(node: ir.Node, nodes: Iterable[ir.Node], place: int = 0) -> None:
+    """Give new nodes the metadata of the node, and their results names like one of its own."""
     for index, new in enumerate(nodes):
         new.metadata_props.update(node.metadata_props)
         for position, value in enumerate(new.outputs):
-            value.name = f"{node.outputs[0].name}_{index}_{position}"
-    if not only_if(nodes):
-        for new in nodes:
-            new.resize_inputs(0)
-        return []
-    graph = node.graph
-    assert graph is not None
-    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, results)
-    for new in nodes:
-        source = new.inputs[0] if new.op_type == "Identity" else None
-        if source is not None and new.outputs[0] not in results:
-            new.outputs[0].replace_all_uses_with(source)
-            graph.remove(new, safe=True)
-    return [new for new in nodes if new.graph is not None]
+            value.name = f"{node.outputs[place].name}_{index}_{position}"
+
+
+def substitute(node: ir.Node, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> None:
+    """Put the nodes in its place. The results take over the names and users of its outputs."""
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
+
+
+def detach(nodes: Iterable[ir.Node]) -> None:
+    """Let nodes that are dropped, and those of their subgraphs, use no value any more."""
+    for each in [inner for node in nodes for inner in (node, *nodes_within(node))]:
+        each.resize_inputs(0)
 
 
 def respell(node: ir.Node, spell: Callable[..., Any], **settings: object) -> list[ir.Node]:

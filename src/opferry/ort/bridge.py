@@ -16,18 +16,12 @@ import onnx_ir as ir
 
 from opferry.evaluator.kernels import BoundKernel, Expected, Kernel
 from opferry.ort.library import library_path
+from opferry.ort.types import PLAIN_TYPES
 
 DOMAIN, OP_TYPE = "opferry.python", "PythonKernel"
 
 #: From this many bytes on, finding the caller's array is cheaper than copying it.
 LARGE = 256 << 10
-
-_DTYPES = {
-    int(dtype): (dtype.numpy(), dtype.bitwidth // 8)
-    for dtype in ir.DataType
-    if dtype == ir.DataType.BOOL
-    or ((dtype.is_integer() or dtype.is_floating_point()) and dtype.bitwidth >= 8)
-}
 
 
 @functools.cache
@@ -35,7 +29,7 @@ def _extension() -> Any:
     """Imported on first use, since an installation without a compiler has none."""
     library_path()  # The two are built together, and its error says what to do.
     module = importlib.import_module("opferry.ort._bridge")
-    module.dtypes.update(_DTYPES)
+    module.dtypes.update({int(each): (each.numpy(), each.bitwidth // 8) for each in PLAIN_TYPES})
     return module
 
 
@@ -45,7 +39,7 @@ def bridge_path() -> str:
 
 def can_pass(value: ir.Value) -> bool:
     """Whether the value can cross the bridge, as far as its type is known."""
-    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in _DTYPES)
+    return not value.type or (isinstance(value.type, ir.TensorType) and value.dtype in PLAIN_TYPES)
 
 
 class Host:

@@ -9,8 +9,16 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as ort_internals
 
-from opferry.graph.editing import every_node
-from opferry.ort.types import formals, infer_types, inline_functions, schema_of, type_name
+from opferry.graph.editing import every_node, subgraphs
+from opferry.ort.options import quiet_options
+from opferry.ort.types import (
+    formals,
+    infer_types,
+    inline_functions,
+    named_values,
+    schema_of,
+    type_name,
+)
 
 _ORIGIN = "opferry.origin"
 _T = ir.DataType
@@ -37,10 +45,7 @@ def lacks_kernel(node: ir.Node, model: ir.Model, providers: Sequence[Any] | None
     schema = schema_of(node, model)
     if schema is None or node.op_type == "Constant" or not onnx.defs.has(node.op_type, node.domain):
         return False
-    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
-    if not all(isinstance(value.type, ir.TensorType) for value in values):
-        return False
-    if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
+    if subgraphs(node) or not all(isinstance(x.type, ir.TensorType) for x in named_values(node)):
         return False
     if _has_only_a_stub(node):
         return True
@@ -92,11 +97,9 @@ def _alone(node: ir.Node, model: ir.Model, ranked: bool) -> bytes:
     for field in ("name", "doc_string", "metadata_props"):
         proto.ClearField(field)
     graph = onnx.GraphProto(name="probe")
-    for side, names, values in (
-        ("input", proto.input, node.inputs),
-        ("output", proto.output, node.outputs),
-    ):
-        for index, value in enumerate(values):
+    for side in ("input", "output"):
+        names = getattr(proto, side)
+        for index, value in enumerate(getattr(node, f"{side}s")):
             if value is not None and value.name and value.dtype is not None:
                 names[index] = f"{side}{index}"
                 shape = [None] * len(value.shape) if ranked and value.shape is not None else None
@@ -108,11 +111,10 @@ def _alone(node: ir.Node, model: ir.Model, ranked: bool) -> bytes:
     return onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph).SerializeToString()
 
 
-def _refused(model: bytes, providers: Sequence[Any]) -> bool | None:
+def _refused(model: bytes, providers: Sequence[Any] = ("CPUExecutionProvider",)) -> bool | None:
     """``None`` if loading failed before ORT looked for a kernel."""
-    options = onnxruntime.SessionOptions()
+    options = quiet_options()
     options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
@@ -123,6 +125,4 @@ def _refused(model: bytes, providers: Sequence[Any]) -> bool | None:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _refused_on_cpu(model: bytes) -> bool | None:
-    return _refused(model, ["CPUExecutionProvider"])
+_refused_on_cpu = functools.lru_cache(maxsize=1024)(_refused)

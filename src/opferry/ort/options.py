@@ -55,10 +55,7 @@ def unsafe_optimizers(model: ir.Model, options: onnxruntime.SessionOptions) -> l
     values = (value for node in model.graph.all_nodes() for value in node.inputs)
     if not any(value is not None and value.dtype == ir.DataType.DOUBLE for value in values):
         return []
-    try:
-        given = options.get_session_config_entry("optimization.disable_specified_optimizers")
-    except RuntimeError:
-        given = ""
+    given = config_entry(options, "optimization.disable_specified_optimizers") or ""
     return [*_FLOAT32_ONLY, *filter(None, re.split("[;,]", given))]
 
 
@@ -80,3 +77,18 @@ def _model(operator: tuple[str, str] | None) -> bytes:
     imports = [onnx.helper.make_opsetid(*pair) for pair in {domain: 1, "": 18}.items()]
     graph = onnx.helper.make_graph([node], "probe", [x], [y])
     return onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph).SerializeToString()
+
+
+def quiet_options() -> onnxruntime.SessionOptions:
+    """For a session that logs nothing, and keeps no memory between runs."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    return options
+
+
+def config_entry(options: onnxruntime.SessionOptions | None, key: str) -> str | None:
+    """The entry's value, if it is set."""
+    try:
+        return options.get_session_config_entry(key) if options is not None else None
+    except RuntimeError:
+        return None

@@ -20,11 +20,15 @@ from opferry.evaluator.kernels import (
     describe,
     name_of,
 )
+from opferry.graph import editing
 from opferry.graph.builder import emit, op, recording
 from opferry.ort import bridge
 from opferry.ort.missing_kernels import lacks_kernel
 from opferry.ort.torch_fallback import node_format
-from opferry.ort.types import infer_types, inline_functions
+from opferry.ort.types import infer_types, inline_functions, named_values
+
+#: The kernel of each node, with its name.
+Served = dict[ir.Node, tuple[Kernel, str]]
 
 
 def host_kernels(
@@ -42,11 +46,8 @@ def host_kernels(
             f"This model has nodes of domain {bridge.DOMAIN!r}, so a session with Python kernels "
             "saved it, and they ended with that session. Load the original model."
         )
-    chosen: dict[ir.Node, tuple[Kernel, str]] = {
-        node: (kernels[key], name_of(kernels[key], key))
-        for node in nodes
-        if (key := (node.domain, node.op_type)) in kernels
-    }
+    keys = {node: (node.domain, node.op_type) for node in nodes}
+    chosen = {n: (kernels[k], name_of(kernels[k], k)) for n, k in keys.items() if k in kernels}
     if (version := model.opset_imports.get(node_format.DOMAIN, 1)) != 1:
         raise ValueError(
             f"This model's fallback nodes have version {version}, and this opferry reads only 1."
@@ -55,17 +56,14 @@ def host_kernels(
     chosen |= _torch_kernels(for_torch, allow_torch)
     # A native operator's output is typed like a custom one's, so that what follows has types too.
     guessed = infer_types(model, lambda node: node in chosen or node.domain == "opferry")
-    missing = [
-        node
-        for node in nodes
-        if node not in chosen and lacks_kernel(node, model, providers) and _crosses(node)
-    ]
+    missing = [n for n in nodes if n not in chosen and lacks_kernel(n, model, providers)]
+    missing = [node for node in missing if all(map(bridge.can_pass, named_values(node)))]
     chosen |= _reference_kernels(missing, model)
     hosted = [_host(node, *chosen[node], guessed, host) for node in nodes if node in chosen]
-    if maps := [node for node in model.graph.all_nodes() if _maps_a_kernel(node)]:
-        for node in maps:
+    for node in editing.standard_nodes(model, "SequenceMap"):
+        if any(inner.domain == bridge.DOMAIN for inner in editing.nodes_within(node)):
             as_loop(node)
-        passes.NameFixPass()(model)
+            passes.NameFixPass()(model)
     for value in guessed:
         if (producer := value.producer()) is not None and producer.domain == "opferry":
             value.type = None
@@ -75,13 +73,7 @@ def host_kernels(
     return hosted
 
 
-def _maps_a_kernel(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == ("", "SequenceMap") and any(
-        inner.domain == bridge.DOMAIN for inner in node.attributes["body"].as_graph().all_nodes()
-    )
-
-
-def _torch_kernels(nodes: list[ir.Node], allowed: bool) -> dict[ir.Node, tuple[Kernel, str]]:
+def _torch_kernels(nodes: list[ir.Node], allowed: bool) -> Served:
     if not nodes:
         return {}
     if not allowed:
@@ -96,24 +88,20 @@ def _torch_kernels(nodes: list[ir.Node], allowed: bool) -> dict[ir.Node, tuple[K
     return {node: (TorchKernel(ir.serde.serialize_node(node)), names[node]) for node in nodes}
 
 
-def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> dict[ir.Node, tuple[Kernel, str]]:
+def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> Served:
     if not nodes:
         return {}
     from opferry.evaluator.reference import LIBRARY, ReferenceKernel
 
-    kernels: dict[ir.Node, tuple[Kernel, str]] = {}
-    listed, hopeless = [], False
+    kernels: Served = {}
+    listed = []
     for node in nodes:
         proto = ir.serde.serialize_node(node)
-        name = name_of(None, (node.domain, node.op_type), LIBRARY)
-        kernel = ReferenceKernel(proto, model.opset_imports)
-        if not kernel.exists():
-            hopeless = True
-            continue
-        kernels[node] = kernel, name
-        types = dict.fromkeys(str(v.dtype.numpy()) for v in _values(node) if v.dtype is not None)
-        listed.append(f"{describe(proto)} on {' and '.join(types)}")
-    if hopeless:
+        if (kernel := ReferenceKernel(proto, model.opset_imports)).exists():
+            kernels[node] = kernel, name_of(None, (node.domain, node.op_type), LIBRARY)
+            types = dict.fromkeys(str(v.dtype.numpy()) for v in named_values(node) if v.dtype)
+            listed.append(f"{describe(proto)} on {' and '.join(types)}")
+    if len(kernels) < len(nodes):
         return kernels  # The model cannot load, and ORT's own error names the node that is left.
     warnings.warn(
         f"ONNX Runtime has no kernel for {'; '.join(listed)}. These nodes run on onnx.reference "
@@ -124,30 +112,19 @@ def _reference_kernels(nodes: list[ir.Node], model: ir.Model) -> dict[ir.Node, t
     return kernels
 
 
-def _values(node: ir.Node) -> list[ir.Value]:
-    return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
-
-
-def _crosses(node: ir.Node) -> bool:
-    return all(bridge.can_pass(value) for value in _values(node))
-
-
 def _host(
     node: ir.Node, kernel: Kernel, name: str, guessed: set[ir.Value], host: bridge.Host
 ) -> bridge.HostedKernel:
     proto = ir.serde.serialize_node(node)
     proto.output[:] = [value.name or "" for value in node.outputs]
-    for value in _values(node):
+    refusal = f"Kernel {name!r} at {describe(proto)} cannot run in ONNX Runtime:"
+    for value in named_values(node):
         if not bridge.can_pass(value):
-            raise KernelError(
-                f"Kernel {name!r} at {describe(proto)} cannot run in ONNX Runtime: {value.name!r} "
-                f"is {value.type}, and only tensors of real numbers or booleans can be passed."
-            )
+            rule = "only tensors of real numbers or booleans can be passed"
+            raise KernelError(f"{refusal} {value.name!r} is {value.type}, and {rule}.")
         if value.type is None and value.producer() is node:
-            raise KernelError(
-                f"Kernel {name!r} at {describe(proto)} cannot run in ONNX Runtime: the type of "
-                f"{value.name!r} is unknown. Declare it in the graph's value_info."
-            )
+            fix = "Declare it in the graph's value_info."
+            raise KernelError(f"{refusal} the type of {value.name!r} is unknown. {fix}")
     expected = [_expected(value, value in guessed) for value in node.outputs]
     hosted = bridge.HostedKernel(BoundKernel(proto, kernel, name, expected), host)
 
@@ -164,8 +141,6 @@ def _host(
 
 
 def _expected(value: ir.Value, guessed: bool) -> Expected:
-    if value.type is None:
-        return Expected()
     declared = Expected.of(ir.serde.serialize_value(value).type)
     # Models often declare an output of unknown shape as a scalar, and ORT lets them.
     loose = declared.shape == () and value.is_graph_output() and not value.uses()
@@ -178,10 +153,7 @@ def as_loop(node: ir.Node) -> None:
     ONNX Runtime does so too, but drops the types of the body's values, which a Python kernel needs.
     """
     body = node.attributes["body"].as_graph()
-    index, going = (
-        ir.Value(type=ir.TensorType(dtype), shape=ir.Shape([]))
-        for dtype in (ir.DataType.INT64, ir.DataType.BOOL)
-    )
+    index, going = (ir.val(None, dtype, []) for dtype in (ir.DataType.INT64, ir.DataType.BOOL))
     with recording() as nodes:
         for inner, outer in zip(list(body.inputs), node.inputs, strict=True):
             assert outer is not None
@@ -203,5 +175,4 @@ def as_loop(node: ir.Node) -> None:
         empty = [op.SequenceEmpty(dtype=int(dtype)) for dtype in types]
         inputs = [op.SequenceLength(node.inputs[0]), None, *empty]
         outputs = emit("Loop", inputs, {"body": body}, [None] * len(types))
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, outputs)
+    editing.substitute(node, nodes, outputs)

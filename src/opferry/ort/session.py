@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import threading
 from collections import Counter
@@ -26,6 +25,11 @@ from opferry.ort.types import schemas
 _NATIVE = "opferry"
 # ORT computes with these types, but its `run` cannot convert them from or to arrays.
 _EXOTIC = ("tensor(bfloat16", "tensor(float8")
+
+
+# Each with an operator that it serves. An installation may have neither.
+_LIBRARIES = (library_path, (_NATIVE, "Log")), (bridge.bridge_path, (bridge.DOMAIN, bridge.OP_TYPE))
+_BOUND_FEEDS = ("_numpy_obj_references", "_bound_inputs")
 
 
 class InferenceSession(SteadySession):
@@ -82,22 +86,23 @@ class InferenceSession(SteadySession):
         self._host = bridge.Host()
         self.kernel_calls: Counter[str] = self._host.calls
         self.disabled_optimizers = list(ort_options.pop("disabled_optimizers", None) or ())
-        start = functools.partial(
-            self._start, providers=providers, provider_options=provider_options, **ort_options
-        )
+        ort_options.update(providers=providers, provider_options=provider_options)
         if _is_in_ort_format(model):
             if kernels:
                 raise ValueError("Python kernels need the .onnx file: an .ort file is compiled.")
             self._hosted = []
             with contextlib.suppress(FileNotFoundError):  # The file may not need the plugin.
                 options.register(sess_options or own_options, [(library_path(), _NATIVE, "Log")])
-            start(model, sess_options or own_options)
+            self._start(model, sess_options or own_options, **ort_options)
             return
         rewritten = load_ir(model)
         self._hosted = host_kernels(rewritten, kernels, self._host, providers, allow_torch)
 
-        foreign = _foreign_nodes(rewritten)
-        libraries = _libraries_for(rewritten)
+        # Only a library of the caller's can serve these.
+        known = {*schemas(), *NATIVE_KERNELS, (bridge.DOMAIN, bridge.OP_TYPE)}
+        foreign = [n for n in rewritten.graph.all_nodes() if (n.domain, n.op_type) not in known]
+        domains = {node.domain for node in every_node(rewritten)}
+        libraries = [(path(), *served) for path, served in _LIBRARIES if served[0] in domains]
         shared = sess_options is not None and bool(foreign or sess_options.has_providers())
         if shared:
             # A copy would lose the caller's library or providers.
@@ -109,12 +114,11 @@ class InferenceSession(SteadySession):
 
         self.disabled_optimizers += options.unsafe_optimizers(rewritten, own_options)
         on_disk = weights.external_tensors(rewritten)
-        if isinstance(model, str | os.PathLike | bytes) and not self._hosted:
-            source = model
-        else:
+        source = model
+        if self._hosted or not isinstance(model, str | os.PathLike | bytes):
             source, self._weights = weights.hand_over(rewritten, None if shared else own_options)
         try:
-            start(source, own_options)
+            self._start(source, own_options, **ort_options)
         except Exception as error:
             weights.check_readable(on_disk)
             if unserved := [n for n in foreign if f":{n.op_type}(-1) is not a" in str(error)]:
@@ -147,15 +151,13 @@ class InferenceSession(SteadySession):
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> Any:
-        feeds = map(_array_behind, input_dict_ort_values.values())
+        feeds = input_dict_ort_values.values()
         run = super().run_with_ort_values
         return self._guard(run, feeds, output_names, input_dict_ort_values, run_options)
 
     def run_with_iobinding(self, iobinding: onnxruntime.IOBinding, run_options: Any = None) -> None:
-        feeds = (
-            *getattr(iobinding, "_numpy_obj_references", {}).values(),
-            *map(_array_behind, getattr(iobinding, "_bound_inputs", {}).values()),
-        )
+        tables = (getattr(iobinding, name, {}) for name in _BOUND_FEEDS)
+        feeds = (feed for table in tables for feed in table.values())
         self._guard(super().run_with_iobinding, feeds, iobinding, run_options)
 
     def run_with_ortvaluevector(self, *args: Any, **kwargs: Any) -> None:
@@ -186,10 +188,10 @@ class InferenceSession(SteadySession):
 
     def _guard(self, run: Callable[..., Any], feeds: Iterable[Any], *arguments: Any) -> Any:
         """Run, and raise what a kernel raised in place of ORT's account of it."""
-        loan = [x for x in feeds if isinstance(x, np.ndarray) and x.nbytes >= bridge.LARGE]
+        arrays = (getattr(feed, "_numpy_obj", feed) for feed in feeds)  # An OrtValue may wrap one.
+        loan = [x for x in arrays if isinstance(x, np.ndarray) and x.nbytes >= bridge.LARGE]
+        self._host.loans[id(loan)] = loan
         try:
-            if loan:
-                self._host.loans[id(loan)] = loan
             return run(*arguments)
         except Exception as error:
             if (failure := bridge.failure_behind(error)) is None:
@@ -198,19 +200,11 @@ class InferenceSession(SteadySession):
                 # The bridge itself failed, and only ORT's message says at which node.
                 raise KernelError(f"{error}: {failure}") from failure
         finally:
-            if loan:
-                self._host.loans.pop(id(loan), None)
+            del self._host.loans[id(loan)]
         try:
             raise failure
         finally:
             del failure  # The traceback holds this frame.
-
-
-def _libraries_for(model: ir.Model) -> list[tuple[str, str, str]]:
-    """The path, domain and one operator of each that it needs. An installation may have neither."""
-    domains = {node.domain for node in every_node(model)}
-    ours = (library_path, _NATIVE, "Log"), (bridge.bridge_path, bridge.DOMAIN, bridge.OP_TYPE)
-    return [(path(), domain, op_type) for path, domain, op_type in ours if domain in domains]
 
 
 def _is_in_ort_format(model: ModelLike) -> bool:
@@ -220,22 +214,12 @@ def _is_in_ort_format(model: ModelLike) -> bool:
     return isinstance(model, bytes) and model[4:8] == b"ORTM"
 
 
-def _foreign_nodes(model: ir.Model) -> list[ir.Node]:
-    """The nodes that only a library of the caller's can serve."""
-    known = {*schemas(), *NATIVE_KERNELS, (bridge.DOMAIN, bridge.OP_TYPE)}
-    return [node for node in model.graph.all_nodes() if (node.domain, node.op_type) not in known]
-
-
 def _no_kernel(node: ir.Node) -> KernelError:
     return KernelError(
         f"There is no kernel for {describe(ir.serde.serialize_node(node))}: it is not a registered "
         f"function/op. Pass kernels={{{(node.domain, node.op_type)!r}: kernel}}, or register its "
         "library on sess_options."
     )
-
-
-def _array_behind(value: Any) -> np.ndarray | None:
-    return getattr(value, "_numpy_obj", None)
 
 
 def _to_ort(name: str, value: Any) -> onnxruntime.OrtValue:

@@ -8,6 +8,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime.capi import _pybind_state as ort_internals
 
+#: The types whose elements are real numbers or booleans of whole bytes.
+PLAIN_TYPES = [t for t in ir.DataType if t.is_integer() or t.is_floating_point()]
+PLAIN_TYPES = [ir.DataType.BOOL, *(dtype for dtype in PLAIN_TYPES if dtype.bitwidth >= 8)]
+
+
+# ONNX's data propagation takes an empty slice of a shape for all of it, which ORT trusts.
+infer_shapes = passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)
+
 
 @functools.cache
 def schemas() -> dict[tuple[str, str], list[Any]]:
@@ -69,7 +77,7 @@ def infer_types(model: ir.Model, is_served: Callable[[ir.Node], bool]) -> set[ir
         model.opset_imports.setdefault(node.domain, 1)
     guessed: set[ir.Value] = set()
     while any(_untyped(node) for node in nodes):
-        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+        infer_shapes(model)
         progress = False
         for node in nodes:
             for value in _untyped(node):
@@ -117,3 +125,8 @@ def _allowed(start: ir.Value, model: ir.Model) -> list[ir.DataType]:
                 allowed = [dtype for dtype in allowed if type_name(dtype) in names]
                 group += {v for v, f in pairs if f.typeStr == formal.typeStr and v not in group}
     return allowed
+
+
+def named_values(node: ir.Node) -> list[ir.Value]:
+    """Its inputs and outputs that are not left out."""
+    return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]

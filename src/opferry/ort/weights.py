@@ -9,6 +9,9 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from opferry.ort.options import config_entry
+from opferry.ort.types import PLAIN_TYPES
+
 # Shape inference must be able to read small constants, so they stay in the model.
 _SMALL = 16 << 10
 # Of external data, only what could be a shape: the caller's options may replace the rest.
@@ -49,14 +52,10 @@ def hand_over(
 
     The model is used up. The weights travel in ``options``; ``None`` forbids that.
     """
-    if (given := _folder_in(options)) is not None:
+    if (given := config_entry(options, _FOLDER)) is not None:
         ir.external_data.set_base_dir(model.graph, given)
-    weights = [
-        (value, value.const_value)
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if value.const_value is not None
-    ]
+    stored = (value for graph in model.graphs() for value in graph.initializers.values())
+    weights = [(value, value.const_value) for value in stored if value.const_value is not None]
     folders, in_memory, embedded = set(), [], 0
     for value, tensor in weights:
         on_disk = isinstance(tensor, ir.ExternalTensor)
@@ -132,16 +131,7 @@ def ort_value(array: np.ndarray) -> onnxruntime.OrtValue:
 
 
 def _is_large_array(tensor: ir.TensorProtocol) -> bool:
-    dtype = tensor.dtype
-    numeric = dtype == ir.DataType.BOOL or dtype.is_integer() or dtype.is_floating_point()
-    return numeric and dtype.bitwidth >= 8 and tensor.nbytes > _SMALL
-
-
-def _folder_in(options: onnxruntime.SessionOptions | None) -> str | None:
-    try:
-        return options.get_session_config_entry(_FOLDER) if options is not None else None
-    except RuntimeError:
-        return None
+    return tensor.dtype in PLAIN_TYPES and tensor.nbytes > _SMALL
 
 
 def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:

@@ -2,7 +2,7 @@
 
 import re
 
-from opferry.comparing.report import Finding, one_line, root_cause
+from opferry.comparing.report import Finding, one_line, root_cause, summary
 from opferry.compat import messages
 from opferry.compat.tracing import VALUE_NEEDED, UnsupportedOperatorException
 from opferry.exporter.capture.control_flow.plan import Refusal
@@ -48,12 +48,11 @@ def _cause(error: BaseException, operator: str) -> tuple[str, str]:
         message = "This call needs a tensor's value as a plain Python number, and capture has none."
         return message, advice.VALUE_IN_PYTHON
     if origin.is_from_a_rule(error):
-        message = f"opferry's own capture patch raised {type(error).__name__}: {one_line(error)}"
-        return message, advice.OUR_BUG
+        return f"opferry's own capture patch raised {summary(error)}", advice.OUR_BUG
     if origin.is_from_the_algebra(error) or _SYMBOL.search(one_line(error)):
         message = (
             "This line runs in PyTorch, but tracing cannot work out the sizes of its result from "
             "sizes that are only known when the model runs."
         )
         return message, advice.NOT_CAPTURED
-    return f"{type(error).__name__}: {one_line(error)}", advice.NOT_CAPTURED
+    return summary(error), advice.NOT_CAPTURED

@@ -4,11 +4,10 @@ import torch
 from torch.export import ExportedProgram
 
 from opferry.compat import guards
-from opferry.compat.operators import OpOverload, schema
+from opferry.compat.operators import OpOverload, call_nodes, schema
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
 from opferry.exporter.program.assumptions import Assumptions, attach, env_of
-from opferry.exporter.program.onnx_program import call_nodes
 
 aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg)

@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opferry.comparing.report import Finding, one_line
 from opferry.compat import gradients, messages
+from opferry.compat.operators import call_nodes
 from opferry.exporter.capture.control_flow.plan import Plan, Restart
 from opferry.exporter.capture.control_flow.tracing.derivatives import DERIVATIVE_OF
 from opferry.exporter.diagnostics import advice, origin
-from opferry.exporter.program.onnx_program import call_nodes
 
 
 class NoDerivative(RuntimeError):

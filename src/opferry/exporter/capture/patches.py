@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from opferry.compat.patching import patched
+from opferry.compat.patching import holding, patched
 from opferry.compat.proxies import keep_tracked
 from opferry.exporter.capture.control_flow.capturing import traced_call
 from opferry.exporter.capture.control_flow.operators.entries import enter
@@ -26,7 +26,7 @@ def patches_applied(
 ) -> Iterator[None]:
     """Operators in ``translated`` are the reader's, and are not patched."""
     with contextlib.ExitStack() as stack:
-        stack.callback(ENTER.reset, ENTER.set(enter))
+        stack.enter_context(holding(ENTER, enter))
         for prepare in CAPTURE_CONTEXTS:
             prepare(model, stack)
         stack.enter_context(_Watcher(translated))

@@ -1,11 +1,10 @@
 """Run the model in PyTorch, leaving it, its inputs and the random state as they were."""
 
-import contextlib
 import functools
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
-from opferry.comparing.report import Finding, Stage, one_line
+from opferry.comparing.report import Finding, Stage, one_line, summary
 from opferry.compat import messages
 from opferry.compat.operators import OpOverload, OpOverloadPacket, has_fake_kernel, pytree
 from opferry.compat.tracing import FakeTensorMode
@@ -39,7 +38,7 @@ class EagerRun:
 
     def failure(self, stage: Stage) -> Finding:
         assert self.error is not None
-        message = f"The model fails in PyTorch: {type(self.error).__name__}: {one_line(self.error)}"
+        message = f"The model fails in PyTorch: {summary(self.error)}"
         source = origin.source_of_error(self.error)
         return Finding(stage, "", source, message, advice.FAILS_IN_PYTORCH, self.error)
 
@@ -54,36 +53,28 @@ class _ShapeFunctionCheck(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not isinstance(func, OpOverload | OpOverloadPacket):
-            return result
-        name = origin.name_of(func)
-        if name.startswith("aten::") or not has_fake_kernel(name):
-            return result
-        source = origin.present_source()
-        if any((found.operator, found.source) == (name, source) for found in self.findings):
-            return result
-        try:
-            with FakeTensorMode(shape_env=ShapeEnv()) as mode:
-                fake_args, fake_kwargs = pytree.tree_map_only(
-                    torch.Tensor,
-                    lambda tensor: mode.from_tensor(tensor, static_shapes=True),
-                    (args, kwargs or {}),
-                )
-                promised = _tensors(func(*fake_args, **fake_kwargs))
-        except Exception as error:
-            if not messages.says(error, messages.NO_FAKE_KERNEL):
-                message = f"Its shape function fails: {one_line(error)}"
-                self.findings.append(
-                    Finding("capture", name, source, message, advice.WRONG_SHAPE, error)
-                )
-            return result
-        actual = _tensors(result)
-        if len(promised) != len(actual) or not all(map(_fits, actual, promised)):
-            message = (
-                f"Its shape function promises {_types(promised)}, but it returns {_types(actual)}."
-            )
-            self.findings.append(Finding("capture", name, source, message, advice.WRONG_SHAPE))
+        name = origin.name_of(func) if isinstance(func, OpOverload | OpOverloadPacket) else "aten::"
+        if not name.startswith("aten::") and has_fake_kernel(name):
+            called = name, origin.present_source()
+            is_new = all((found.operator, found.source) != called for found in self.findings)
+            message, error = _fault_of(func, Inputs(args, kwargs or {}), _tensors(result))
+            if is_new and message:
+                self.findings += [Finding("capture", *called, message, advice.WRONG_SHAPE, error)]
         return result
+
+
+def _fault_of(operator: Any, call: Inputs, actual: list[Tensor]) -> tuple[str, Exception | None]:
+    """What is wrong with the operator's shape function on this call, if anything."""
+    try:
+        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+            args, kwargs = call.changed(lambda x: mode.from_tensor(x, static_shapes=True))
+            promised = _tensors(operator(*args, **kwargs))
+    except Exception as error:
+        has_none = messages.says(error, messages.NO_FAKE_KERNEL)
+        return "" if has_none else f"Its shape function fails: {one_line(error)}", error
+    fits = len(promised) == len(actual) and all(map(_fits, actual, promised))
+    message = f"Its shape function promises {_types(promised)}, but it returns {_types(actual)}."
+    return "" if fits else message, None
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -114,15 +105,6 @@ def run_eager(
     return with_gradients_if_needed(run, inputs)
 
 
-@contextlib.contextmanager
-def _seeded(may_draw: bool) -> Iterator[None]:
-    """Other threads share the generator, so it is left alone for a model that draws nothing."""
-    with torch.random.fork_rng(devices=[], enabled=may_draw):
-        if may_draw:
-            torch.default_generator.manual_seed(SEED)
-        yield
-
-
 def _run(
     model: Model, seconds: float | None, may_draw: bool, after: Sequence[Inputs], inputs: Inputs
 ) -> EagerRun:
@@ -133,7 +115,10 @@ def _run(
     is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
     weights = () if is_scripted else filter(has_values, module.parameters())
     large = {weight for weight in weights if weight.nbytes > _LARGE_WEIGHT}
-    with preserved(module, True, large) as save, _seeded(may_draw):
+    # Other threads share the generator, so it is left alone for a model that draws nothing.
+    with preserved(module, True, large) as save, torch.random.fork_rng([], enabled=may_draw):
+        if may_draw:
+            torch.default_generator.manual_seed(SEED)
         try:
             with (
                 _ShapeFunctionCheck(run.wrong_shapes),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
@@ -22,6 +23,7 @@ from opferry.exporter.request.options import Inputs, flat_inputs
 from opferry.graph.loading import is_program, load_ir
 from opferry.ort.library import library_path
 from opferry.ort.missing_kernels import nodes_without_kernel
+from opferry.ort.options import quiet_options
 from opferry.ort.session import InferenceSession
 from opferry.ort.weights import as_inputs, hand_over
 
@@ -38,12 +40,11 @@ class Subject:
         self.model = None if self.session else load_ir(exported)
         self.program = exported.exported_program if is_program(exported) else None
         if self.model is None:
-            self.input_names = [value.name for value in exported.get_inputs()]
-            self.output_names = [value.name for value in exported.get_outputs()]
+            sides = exported.get_inputs(), exported.get_outputs()
         else:
             graph = self.model.graph
-            self.input_names = [value.name for value in graph.inputs if not value.is_initializer()]
-            self.output_names = [value.name for value in graph.outputs]
+            sides = [value for value in graph.inputs if not value.is_initializer()], graph.outputs
+        self.input_names, self.output_names = ([value.name for value in side] for side in sides)
         self.output_count = len(self.output_names)
 
     def load(self) -> Any:
@@ -52,20 +53,17 @@ class Subject:
 
     def _new_session(self, is_unfused: bool = False) -> onnxruntime.InferenceSession:
         assert self.model is not None
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options = quiet_options()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Packing copies every weight, to speed up runs that never come.
         options.add_session_config_entry("session.disable_prepacking", "1")
         # By default it computes between QuantizeLinear nodes in integers, and rounds each bias.
         options.add_session_config_entry("session.disable_quant_qdq", str(int(is_unfused)))
-        options.enable_cpu_mem_arena = False
         model = self.model.clone()
         fed = as_inputs(model.graph)
         session: Any
         if needs_python(model):
-            program = torch.onnx.ONNXProgram(model, None)
-            session = InferenceSession(program, options, allow_torch=True)
+            session = InferenceSession(SimpleNamespace(model=model), options, allow_torch=True)
         else:
             if has_domain(model, "opferry"):
                 options.register_custom_ops_library(library_path())
@@ -77,8 +75,7 @@ class Subject:
 
     def feeds(self, inputs: Inputs) -> dict[str, Any]:
         if self.program is None and set(inputs.kwargs) <= set(self.input_names):
-            in_order = sorted(inputs.kwargs, key=self.input_names.index)
-            inputs = Inputs(inputs.args, {name: inputs.kwargs[name] for name in in_order})
+            inputs = inputs.ordered_by(self.input_names)
         specs = self.program.graph_signature.input_specs if self.program else ()
         values = carried(flat_inputs(inputs, self.program), specs, len(self.input_names))
         if len(values) != len(self.input_names):
@@ -114,9 +111,7 @@ class Subject:
     ) -> list[Tensor]:
         options = onnxruntime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        values = {
-            name: to_ort_value(as_tensor(value).contiguous()) for name, value in feeds.items()
-        }
+        values = {name: to_ort_value(as_tensor(x).contiguous()) for name, x in feeds.items()}
         session = session or self.load()
         values |= getattr(session, "opferry_fed", {})
         try:
@@ -141,10 +136,9 @@ class Subject:
             del outputs[self.output_count :]
 
     def explain(self, stage: Stage, error: Exception) -> list[Finding]:
-        if self.model is not None and stage == "load" and "NOT_IMPLEMENTED" in str(error):
-            findings = [no_kernel(node, error) for node in nodes_without_kernel(self.model)]
-            if findings:
-                return list(dict.fromkeys(findings))
+        lacks_one = stage == "load" and "NOT_IMPLEMENTED" in str(error)
+        if lacks_one and self.model and (missing := nodes_without_kernel(self.model)):
+            return list(dict.fromkeys(no_kernel(node, error) for node in missing))
         text = _CPP_LOCATION.sub("", _STATUS_PREFIX.sub("", str(error)))
         node = self._node_named_in(str(error))
         called = origin_of_onnx(node) if node else Origin()

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opferry.comparing.files import RTOL
 from opferry.compat.tracing import as_real
-
-_DEFAULT_RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 5e-3}
-_COARSE_RTOL = 4e-2  # bfloat16 and below
 
 
 def default_rtol(dtype: torch.dtype) -> float:
-    return _DEFAULT_RTOL.get(dtype.to_real(), _COARSE_RTOL)
+    """Any other type gets that of bfloat16."""
+    return RTOL.get(str(dtype.to_real()).removeprefix("torch."), RTOL["bfloat16"])
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -92,16 +91,11 @@ class Tolerance:
         errors = absolute_error(got, expected).masked_fill(~wrong, -1).flatten()
         worst = errors.argmax()
         ours, theirs = (as_real(tensor).flatten()[worst].item() for tensor in (got, expected))
-        size = (
-            "in NaN positions"
-            if ours != ours or theirs != theirs
-            else f"by up to {errors[worst]:.3g}"
-        )
+        has_nan = ours != ours or theirs != theirs
+        size = "in NaN positions" if has_nan else f"by up to {errors[worst]:.3g}"
         digits = ".7g" if isinstance(theirs, float) else ""
-        return (
-            f"{int(wrong.sum())} of {wrong.numel()} values differ, {size} "
-            f"(ONNX Runtime {ours:{digits}}, PyTorch {theirs:{digits}})"
-        )
+        pair = f"ONNX Runtime {ours:{digits}}, PyTorch {theirs:{digits}}"
+        return f"{int(wrong.sum())} of {wrong.numel()} values differ, {size} ({pair})"
 
 
 DEFAULT = Tolerance()

@@ -4,22 +4,20 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
 from opferry.comparing.report import Caution, Finding, Report, one_line
 from opferry.compat.logs import without_warnings
-from opferry.compat.operators import draws_at_random
-from opferry.exporter.checking.compare import Mismatch, compare
+from opferry.compat.operators import call_nodes, draws_at_random
 from opferry.exporter.checking.eager import EagerRun, run_eager
 from opferry.exporter.checking.inputs.other_sizes import OtherSizes
 from opferry.exporter.checking.inputs.probes import probes
-from opferry.exporter.checking.locating.locate import locate, unlocated
+from opferry.exporter.checking.locating.locate import Mismatch, locate, unlocated
 from opferry.exporter.checking.subject import Subject, as_tensor
 from opferry.exporter.checking.tolerance import Tolerance, default_rtol, is_alike, typical_size
 from opferry.exporter.diagnostics import advice
-from opferry.exporter.program.onnx_program import FOREIGN_KEY, call_nodes
+from opferry.exporter.program.onnx_program import FOREIGN_KEY
 from opferry.exporter.request.options import Inputs, Model, Request
 
 # A made-up input gets this many seconds, and this many times what the example took.
@@ -55,7 +53,7 @@ class Checker:
         if eager.error:
             return Report(eager.wrong_shapes or [eager.failure("run")])
         started = time.monotonic()
-        outcome = compare(self.subject, inputs, eager, self.tolerance)
+        outcome = self._compare(inputs, eager)
         self.seconds = [eager.seconds, time.monotonic() - started]
         results = map(as_tensor, self.subject.outputs_among(eager.leaves))
         self.rounding = [
@@ -69,16 +67,15 @@ class Checker:
         """``None`` if PyTorch rejects the inputs, the file rules them out, or time runs out."""
         if self.has_timed_out:
             return None
-        in_pytorch, in_runtime = (
-            _LEAST_SECONDS + _TIMES_THE_EXAMPLE * each for each in self.seconds
-        )
+        in_pytorch, in_runtime = (_LEAST_SECONDS + _TIMES_THE_EXAMPLE * x for x in self.seconds)
         with without_warnings():
             eager = run_eager(self.model, inputs, in_pytorch, self.may_draw, after)
         self.has_timed_out = isinstance(eager.error, TimeoutError)
-        if eager.error or (must_be_finite and not _is_finite(eager)):
+        results = filter(torch.is_tensor, eager.leaves)
+        if eager.error or (must_be_finite and not all(x.isfinite().all() for x in results)):
             return None
         try:
-            outcome = compare(self.subject, inputs, eager, self.tolerance, in_runtime)
+            outcome = self._compare(inputs, eager, in_runtime)
         except TimeoutError:
             self.has_timed_out = True
             return None
@@ -86,6 +83,24 @@ class Checker:
             return Report()
         report = self._explained(outcome)
         return None if any(x.advice is advice.RULED_OUT for x in report.findings) else report
+
+    def _compare(
+        self, inputs: Inputs, eager: EagerRun, seconds: float | None = None
+    ) -> Report | Mismatch:
+        """Raises a ``TimeoutError`` if ONNX Runtime takes longer than ``seconds``."""
+        if eager.wrong_shapes:
+            return Report(eager.wrong_shapes)
+        subject, feeds = self.subject, self.subject.feeds(inputs)
+        try:
+            got = subject.run(feeds, subject.load(), seconds)
+        except TimeoutError:
+            raise
+        except Exception as error:
+            return Report(subject.explain("run" if subject.session else "load", error))
+        expected = [as_tensor(leaf) for leaf in subject.outputs_among(eager.leaves)]
+        if self.tolerance.accepts_all(got, expected):
+            return Report()
+        return Mismatch(subject, inputs, self.tolerance, got, expected, eager.random_state)
 
     def _is_only_noise(self, mismatch: Mismatch) -> bool:
         """Whether each output that differs is zero to rounding in both, as if its terms cancel."""
@@ -105,10 +120,6 @@ class Checker:
         except Exception as error:
             note = f"The search for the operator failed: {one_line(error)}"
             return Report([unlocated(outcome.got, outcome.expected, self.tolerance)], [note])
-
-
-def _is_finite(eager: EagerRun) -> bool:
-    return all(x.isfinite().all() for x in filter(torch.is_tensor, eager.leaves))
 
 
 def _check_examples(checker: Checker, request: Request, report: Report) -> None:
@@ -149,11 +160,8 @@ def _check_values(checker: Checker, request: Request, report: Report) -> None:
 def _check_cache(checker: Checker, sizes: OtherSizes, report: Report) -> None:
     """What one call leaves in a cache must not change the results of the next."""
     example, *others = sizes.inputs()
-    for first, second in (
-        (example, example),
-        *((x, example) for x in others),
-        *((example, x) for x in others),
-    ):
+    pairs = [*((x, example) for x in (example, *others)), *((example, x) for x in others)]
+    for first, second in pairs:
         other = checker.check_made_up(second, after=[first])
         if other is not None and not other.ok:
             message = (
@@ -164,18 +172,14 @@ def _check_cache(checker: Checker, sizes: OtherSizes, report: Report) -> None:
             return
 
 
-def _for_another_runtime(model: ir.Model) -> list[str]:
-    """The custom nodes that ``symbolic`` functions asked for, such as a TensorRT plugin's."""
-    asked = (node for node in model.graph.all_nodes() if FOREIGN_KEY in node.metadata_props)
-    return sorted({f"{node.domain}::{node.op_type}" for node in asked})
-
-
 def check_export(
     checker: Checker, request: Request, sizes: OtherSizes, has_size_cache: bool
 ) -> Report:
     """Check on the examples, on other values, and on other sizes that PyTorch accepts."""
     assert checker.subject.model is not None
-    if foreign := _for_another_runtime(checker.subject.model):
+    # The custom nodes that symbolic functions asked for, such as a TensorRT plugin's.
+    asked = (n for n in checker.subject.model.graph.all_nodes() if FOREIGN_KEY in n.metadata_props)
+    if foreign := sorted({f"{node.domain}::{node.op_type}" for node in asked}):
         note = f"Nothing was checked, as ONNX Runtime has no kernel for {', '.join(foreign)}."
         return Report(notes=[Caution(note)])
     report = checker.check(request.inputs)

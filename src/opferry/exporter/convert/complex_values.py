@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from opferry.compat.decomposing import decompositions_down_to
-from opferry.compat.operators import OpOverload, pytree
-from opferry.exporter.program.onnx_program import call_nodes
+from opferry.compat.operators import OpOverload, call_nodes, pytree
 from opferry.exporter.registry import COMPLEX_RULES, aten
 
 _FROM_REALS = {aten.complex, aten.polar, aten.view_as_complex, aten.view_as_complex_copy}

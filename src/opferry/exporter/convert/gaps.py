@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from opferry.comparing.report import Finding, one_line, root_cause
+from opferry.comparing.report import Finding, one_line, root_cause, summary
 from opferry.compat.operators import OpOverload
 from opferry.exporter.convert.fallback import operator_of
 from opferry.exporter.diagnostics import advice, origin
@@ -15,8 +15,7 @@ class RuleError(Exception):
     """One of our own rules raised. The exception that it raised is the cause."""
 
     def __init__(self, operator: object, error: Exception, called: origin.Origin) -> None:
-        raised = f"{type(error).__name__}: {one_line(error)}"
-        super().__init__(f"opferry's own rule for {operator} raised {raised}")
+        super().__init__(f"opferry's own rule for {operator} raised {summary(error)}")
         self.__cause__, self.called = error, called
 
     def finding(self) -> Finding:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 
 from opferry.compat.operators import pytree, sym_sqrt
-from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, op, trace
+from opferry.graph.builder import DOUBLE, FLOAT, INT64, Traced, constant, floor_divided, op
 
 _AS_THEY_ARE = "add sub mul truediv neg abs lt le gt ge"
 _ARITHMETIC: dict[Any, Callable[..., Traced]] = {
@@ -34,7 +34,7 @@ _ARITHMETIC: dict[Any, Callable[..., Traced]] = {
     sym_sqrt: op.Sqrt,
 }
 _ROUNDINGS: dict[Any, Callable[..., Traced]] = {
-    math.floor: lambda a, b: (a - op.Mod(a, b)) / b,
+    math.floor: floor_divided,
     math.ceil: lambda a, b: (a + op.Mod(-a, b)) / b,
     math.trunc: lambda a, b: op.Div(a, b),
 }
@@ -57,12 +57,9 @@ def _exact(value: Any, dtype: ir.DataType = DOUBLE) -> Traced:
 
 def is_arithmetic(node: torch.fx.Node) -> bool:
     examples = [_example(each) for each in (node, *node.args)]
-    return (
-        node.target in _ARITHMETIC
-        and type(examples[0]) in _TYPES
-        and not (node.target is round and node.args[1:] not in ((), (None,)))
-        and any(isinstance(each, float | torch.SymFloat) for each in examples)
-    )
+    has_digits = node.target is round and node.args[1:] not in ((), (None,))
+    is_number = node.target in _ARITHMETIC and type(examples[0]) in _TYPES and not has_digits
+    return is_number and any(isinstance(each, float | torch.SymFloat) for each in examples)
 
 
 def arithmetic(node: torch.fx.Node, args: Sequence[Any]) -> Traced:
@@ -126,11 +123,6 @@ def _may_be_negative(argument: object) -> bool:
 
 
 def is_signed_division(node: torch.fx.Node) -> bool:
+    """Python's ``//`` on sizes. ``torch.onnx`` rounds towards zero, and spoils ``-(-n // 3)``."""
     is_division = node.target is operator.floordiv and isinstance(_example(node), torch.SymInt)
     return is_division and any(map(_may_be_negative, node.args))
-
-
-def signed_division(args: Sequence[Any]) -> Traced:
-    """Python's ``//`` on sizes. ``torch.onnx`` rounds towards zero, and spoils ``-(-n // 3)``."""
-    dividend, divisor = trace(args)
-    return (dividend - op.Mod(dividend, divisor)) / divisor

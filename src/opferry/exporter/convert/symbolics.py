@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import torch
 from onnx import version_converter
+from torch import SymInt
 
 from opferry.compat.operators import OpOverload, pytree, qualified_name
 from opferry.compat.torchscript import Built, registered_symbolic, run_symbolic
@@ -47,21 +48,17 @@ def splice(model: onnx.ModelProto, inputs: Sequence[ir.Value]) -> list[Traced]:
         for value in node.outputs:
             value.name = None  # A second call would repeat the names in a subgraph.
 
-    def connect(theirs: Sequence[ir.Value], ours: Sequence[ir.Value]) -> None:
-        for old, new in zip(theirs, ours, strict=True):
-            old.replace_all_uses_with(new, replace_graph_outputs=False)
-
     results: list[Any] = list(graph.outputs)
     graph.outputs.clear()
     made: dict[ir.Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    connect(graph.inputs, inputs)
     for node in graph:
         dtypes = [value.dtype for value in node.outputs]
         outputs = emit(node.op_type, node.inputs, dict(node.attributes), dtypes, node.domain)
         if node.domain and not node.domain.startswith(_KNOWN_DOMAINS):
             outputs[0].producer().metadata_props[FOREIGN_KEY] = "1"  # type: ignore[union-attr]
-        connect(node.outputs, outputs)
         made |= zip(node.outputs, outputs, strict=True)
+    for old, new in made.items():
+        old.replace_all_uses_with(new)
     for node in graph:
         node.resize_inputs(0)
     return [made[result] for result in results]
@@ -89,6 +86,4 @@ def as_rule(symbolic: Callable[..., Any], node: Any) -> Callable[..., Any]:
 
 def sizes_as_tensors(args: Sequence[Any]) -> Any:
     """A dynamic size is a value of the graph."""
-    return pytree.tree_map_only(
-        torch.SymInt, lambda _: torch.empty((), dtype=torch.int64), list(args)
-    )
+    return pytree.tree_map_only(SymInt, lambda _: torch.empty((), dtype=torch.int64), list(args))

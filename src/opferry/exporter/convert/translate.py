@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opferry.compat.operators import OpOverload, pytree, qualified_name
+from opferry.compat.operators import OpOverload, call_nodes, pytree, qualified_name
 from opferry.compat.translation import call_onnxscript, hand_in, stock_registry, to_onnx
 from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
@@ -20,7 +20,7 @@ from opferry.exporter.convert.fallback import fallback_node, operator_of, set_op
 from opferry.exporter.convert.gaps import Gap, RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
-from opferry.exporter.program.onnx_program import TOKEN, call_nodes
+from opferry.exporter.program.onnx_program import TOKEN
 from opferry.exporter.program.structure import run_branch, run_loop
 from opferry.exporter.registry import (
     CUSTOM_OPS,
@@ -113,7 +113,7 @@ class _Site:
         if python_numbers.is_arithmetic(self.node):
             return python_numbers.arithmetic(self.node, args)
         if python_numbers.is_signed_division(self.node):
-            return python_numbers.signed_division(args)
+            return builder.floor_divided(*builder.trace(args))
         if self.target in (operator.and_, operator.or_):  # The stock ones take no plain bool.
             args = [x if isinstance(x, ir.Value) else builder.constant(x) for x in args]
         args = tuple(python_numbers.exact_arguments(self.node, args))

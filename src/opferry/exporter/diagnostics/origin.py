@@ -28,13 +28,8 @@ _FRAMEWORK = (OURS, TORCH, _SYMPY, "torch/", "<frozen", "<eval_with_key")
 _NUMPY = os.path.dirname(numpy.__file__)
 _SCIPY = os.path.join(os.path.dirname(_NUMPY), "scipy", "")
 # The parts of PyTorch that are written like a model, and the files among them that are not.
-_LAYERS = tuple(
-    TORCH + name.replace("/", os.sep)
-    for name in ("nn/modules/", "nn/utils/", "nn/functional", "distributions/", "ao/", "functional")
-)
-_NO_LAYERS = tuple(
-    TORCH + os.path.join("nn", *n) for n in (("modules", "module.py"), ("utils", "stateless.py"))
-)
+_LAYERS = ("nn/modules/", "nn/utils/", "nn/functional", "distributions/", "ao/", "functional")
+_NO_LAYERS = ("nn/modules/module.py", "nn/utils/stateless.py")
 _GENERATED = ("<string>", 1)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -60,16 +55,16 @@ class Site(NamedTuple):
 @functools.cache
 def is_standard(path: str) -> bool:
     """Whether the file belongs to Python's standard library."""
-    return path.startswith("<frozen") or (
-        path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
-    )
+    is_among_it = path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
+    return is_among_it or path.startswith("<frozen")
 
 
 @functools.cache
 def is_model(path: str) -> bool:
     """Whether code in the file is part of a model, be it the reader's or a package's."""
-    if path.startswith(_LAYERS):
-        return path not in _NO_LAYERS
+    if path.startswith(TORCH):
+        name = path.removeprefix(TORCH).replace(os.sep, "/")
+        return name.startswith(_LAYERS) and name not in _NO_LAYERS
     return not is_standard(path) and not path.startswith((*_FRAMEWORK, _NUMPY + os.sep, _SCIPY))
 
 
@@ -111,12 +106,12 @@ def present_source() -> str:
     return source_among(lines_from(sys._getframe()))
 
 
-def frames_of_error(error: BaseException) -> list[tuple[str, int | None]]:
+def frames_of_error(error: BaseException) -> list[Site]:
     """Innermost first. An error that was caught early has the rest of its stack noted."""
     outer = reversed(getattr(error, "opferry_stack", ()))
     inside = itertools.takewhile(lambda frame: frame.name != call_model.__name__, outer)
     frames = (*reversed(traceback.extract_tb(error.__traceback__)), *inside)
-    return [(frame.filename, frame.lineno) for frame in frames]
+    return [Site(frame.filename, frame.lineno or 0) for frame in frames]
 
 
 def source_of_error(error: BaseException) -> str:

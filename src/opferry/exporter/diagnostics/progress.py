@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+#: Is told of each stage as it begins.
+Begin = Callable[[str], None]
 _PATIENCE = 5.0  # Seconds.
 
 
 @contextlib.contextmanager
-def progress(verbose: bool | None) -> Iterator[Callable[[str], None]]:
+def progress(verbose: bool | None) -> Iterator[Begin]:
     """Yields what to call as each stage begins. By default, a short export shows nothing."""
     started, stage = time.monotonic(), ""
 

@@ -17,7 +17,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
-from opferry.comparing.report import one_line
+from opferry.comparing.report import summary
 from opferry.compat.operators import pytree
 from opferry.compat.patching import patched
 from opferry.compat.shapes import example_value
@@ -134,7 +134,7 @@ def _replacement(function: Any) -> Any:
         except Exception as error:
             warnings.warn(
                 f"The symbolic method of {function.__name__} fails, so its forward is exported "
-                f"instead. {type(error).__name__}: {one_line(error)}",
+                f"instead. {summary(error)}",
                 stacklevel=3,
             )
             return original(*given)

@@ -1,9 +1,11 @@
 """Loops: give each a trip count, and let one that collects rows run in linear time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 
+from opferry.graph import editing
 from opferry.graph.builder import INT64, OPSET, Traced, op, recording, trace
 from opferry.graph.editing import attribute, insert, made_by, node_pass, rank, standard_nodes
 
@@ -85,9 +87,7 @@ def _joined(first: Traced, pieces: Traced, axis: int) -> Traced:
     return op.Concat(first, op.Reshape(pieces, shape, allowzero=1), axis=axis)
 
 
-def _with_scan_outputs(
-    loop: ir.Node, place: int, pieces: list[ir.Value], assemble: Assembly
-) -> ir.Node:
+def _with_scan_outputs(loop: ir.Node, place: int, pieces: list[Any], assemble: Assembly) -> ir.Node:
     """Put a loop in its place that does not carry the value at ``place``, and return that loop."""
     body: ir.Graph = attribute(loop, "body")
     with recording() as copying:
@@ -103,14 +103,8 @@ def _with_scan_outputs(
         stack.type, stack.shape = piece.type, ir.Shape([None, *(piece.shape or ())])
     with recording() as nodes:
         results.insert(place, assemble(*trace([first, *new.outputs[kept:]])))
-    for number, each in enumerate((new, *nodes, *copying)):
-        each.metadata_props.update(loop.metadata_props)
-        for position, value in enumerate(each.outputs):
-            value.name = f"{loop.outputs[place].name}_{number}_{position}"
-    new.name, graph = loop.name, loop.graph
-    assert graph is not None
+    editing.name_after(loop, (new, *nodes, *copying), place)
+    new.name = loop.name
     new.meta.update(loop.meta)
-    ir.convenience.replace_nodes_and_values(
-        graph, loop, [loop], [new, *nodes], loop.outputs, results
-    )
+    editing.substitute(loop, [new, *nodes], results)
     return new

@@ -16,6 +16,7 @@ from opferry.graph.builder import (
     after,
     constant,
     failing_unless,
+    floor_divided,
     op,
     recording,
     trace,
@@ -68,10 +69,6 @@ def compare_sizes_by_order(node: ir.Node) -> None:
         replace(node, lambda: ~_differ(*trace(node.inputs)))
 
 
-def _floor_division(a: Traced, b: Traced) -> Traced:
-    return (a - op.Mod(a, b)) / b
-
-
 def _of_floats(function: Callable[..., Traced], result: Any = DOUBLE) -> Callable[..., Traced]:
     return lambda *values: function(*(value.to(DOUBLE) for value in values)).to(result)
 
@@ -96,7 +93,7 @@ _FORMULAS: dict[str, Callable[..., Traced]] = {
     "LessThan": lambda a, b: ~(a > b),
     "GreaterThan": lambda a, b: ~(a < b),
     "Abs": abs,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), _floor_division),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), floor_divided),
     **dict.fromkeys(("Mod", "PythonMod"), op.Mod),
     **dict.fromkeys(("Pow", "PowByNatural"), _of_floats(op.Pow, INT64)),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), _of_floats(operator.truediv)),

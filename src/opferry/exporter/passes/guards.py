@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from opferry.exporter.passes.long_sums import add_in_blocks, is_long_sum, may_need_branch
+from opferry.graph import editing
 from opferry.graph.builder import GUARD_KEY
 from opferry.graph.editing import fixed_array, node_pass, nodes_within, subgraphs, typical_size
 
@@ -77,9 +78,7 @@ def _inline(guard: ir.Node, side: str) -> None:
     kept, graph = guard.attributes[side].as_graph(), guard.graph
     nodes, results = list(kept), list(kept.outputs)
     assert graph is not None
-    for dropped in (each for each in subgraphs(guard) if each is not kept):
-        for node in dropped.all_nodes():
-            node.resize_inputs(0)
+    editing.detach(node for each in subgraphs(guard) if each is not kept for node in each)
     kept.outputs.clear()
     kept.remove(nodes)
     described = {key: text for key, text in guard.metadata_props.items() if key != GUARD_KEY}
@@ -91,4 +90,4 @@ def _inline(guard: ir.Node, side: str) -> None:
         del kept.initializers[name]
         value.name = f"{guard.outputs[0].name}_{value.name}"
         graph.register_initializer(value)
-    ir.convenience.replace_nodes_and_values(graph, guard, [guard], nodes, guard.outputs, results)
+    editing.substitute(guard, nodes, results)

@@ -12,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opferry.exporter.passes.missing_types import retyped, types_of
+from opferry.graph import editing
 from opferry.graph.builder import (
     DOUBLE,
     FLOAT,
@@ -90,7 +91,7 @@ def _only_sign_matters(value: ir.Value) -> bool:
 def _is_unusual(node: ir.Node) -> bool:
     """Whether it has a form that only a user's own translation makes."""
     if node.op_type in _NORMS:
-        return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        return editing.uses_later_outputs(node)
     return node.op_type in _OTHERS or any(map(node.attributes.get_int, ("exclusive", "reverse")))
 
 

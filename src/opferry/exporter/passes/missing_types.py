@@ -1,7 +1,8 @@
 """Record a node again at other types, as where ONNX Runtime has no kernel for its own."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -15,15 +16,9 @@ from opferry.ort.types import formals, infer_types, schema_of, type_name
 Types = dict[str, ir.DataType]
 _T = ir.DataType
 _WIDER = {
-    _T.BFLOAT16: [_T.FLOAT],
-    _T.FLOAT16: [_T.FLOAT],
-    _T.BOOL: [_T.INT32, _T.INT64],
-    _T.INT8: [_T.INT32, _T.INT64],
-    _T.UINT8: [_T.INT32, _T.INT64],
-    _T.INT16: [_T.INT32, _T.INT64],
-    _T.UINT16: [_T.INT32, _T.INT64],
-    _T.INT32: [_T.INT64],
-    _T.UINT32: [_T.INT64],
+    **dict.fromkeys((_T.BFLOAT16, _T.FLOAT16), (_T.FLOAT,)),
+    **dict.fromkeys((_T.BOOL, _T.INT8, _T.UINT8, _T.INT16, _T.UINT16), (_T.INT32, _T.INT64)),
+    **dict.fromkeys((_T.INT32, _T.UINT32), (_T.INT64,)),
 }
 # These only pick or move their inputs, so any float that holds an integer will do for it.
 _PICKING = {"MaxPool", "SpaceToDepth"}
@@ -32,12 +27,8 @@ _SIGNLESS = {"Where", "Trilu", "NonZero", "CumSum", "Einsum", "Neg"}
 
 
 def types_of(node: ir.Node, model: ir.Model) -> Types:
-    pairs = formals(node, schema_of(node, model))
-    return {
-        formal.typeStr: value.type.dtype
-        for value, formal in pairs
-        if isinstance(value.type, ir.TensorType) and formal.isHomogeneous
-    }
+    pairs = (pair for pair in formals(node, schema_of(node, model)) if pair[1].isHomogeneous)
+    return {formal.typeStr: x.type.dtype for x, formal in pairs if type(x.type) is ir.TensorType}
 
 
 def retyped(node: ir.Node, model: ir.Model, types: Types) -> list[Traced]:
@@ -97,17 +88,10 @@ def _repair(node: ir.Node, model: ir.Model) -> None:
                 _repair(new, model)
     elif node.op_type == "NonZero":
         replace(node, lambda: op.NonZero(trace(first).to(_T.BOOL)))
-    elif node.op_type == "DepthToSpace":
-        respell(node, _depth_to_space)
-    elif node.op_type == "InstanceNormalization" and first is not None and first.dtype == _T.DOUBLE:
-        respell(node, _instance_norm)
     else:
         for types in _candidates(node, model):
-            if replace(
-                node,
-                lambda types=types: retyped(node, model, types),  # type: ignore[misc]
-                only_if=lambda nodes: all(_runs(new, model) for new in nodes),
-            ):
+            widened = functools.partial(retyped, node, model, types)
+            if replace(node, widened, only_if=lambda new: _runs(new, model)):
                 break
 
 
@@ -119,39 +103,16 @@ def _candidates(node: ir.Node, model: ir.Model) -> Iterator[Types]:
         yield dict(zip(own, choice, strict=True))
 
 
-def _wider(dtype: ir.DataType, op_type: str) -> list[ir.DataType]:
+def _wider(dtype: ir.DataType, op_type: str) -> Sequence[ir.DataType]:
     if op_type in _PICKING and _is_whole(dtype) and dtype.bitwidth <= 32:
         return [_T.FLOAT if dtype.bitwidth <= 16 else _T.DOUBLE]
     if dtype == _T.UINT64 and op_type in _SIGNLESS:
         return [_T.INT64]
-    if dtype == _T.BOOL and op_type == "BitwiseNot":
-        return []
-    return _WIDER.get(dtype, [])
+    return [] if dtype == _T.BOOL and op_type == "BitwiseNot" else _WIDER.get(dtype, [])
 
 
 def _is_whole(dtype: ir.DataType) -> bool:
     return dtype == _T.BOOL or dtype.is_integer()
-
-
-def _depth_to_space(node: ir.Node, x: Traced) -> Traced:
-    block = node.attributes["blocksize"].as_int()
-    depth, plane = x.size(1) / (block * block), op.Shape(x, start=2)
-    if node.attributes.get_string("mode") == "CRD":
-        split, order = [depth, block, block], [0, 1, 4, 2, 5, 3]
-    else:
-        split, order = [block, block, depth], [0, 3, 4, 1, 5, 2]
-    blocks = op.Transpose(op.Reshape(x, [x.size(0), *split, plane], allowzero=1), perm=order)
-    return op.Reshape(blocks, [x.size(0), depth, plane * block], allowzero=1)
-
-
-def _instance_norm(node: ir.Node, x: Traced, scale: Traced, bias: Traced) -> Traced:
-    plane = op.ReduceProd(op.Shape(x, start=2))
-    rows = op.Reshape(x, [x.size(0), x.size(1), plane], allowzero=1)
-    centred = rows - op.ReduceMean(rows, [2])
-    variance = op.ReduceMean(centred * centred, [2])
-    epsilon = node.attributes.get_float("epsilon", 1e-5)
-    factor = op.Unsqueeze(scale, [1]) / op.Sqrt(variance + epsilon)
-    return op.Reshape(centred * factor + op.Unsqueeze(bias, [1]), op.Shape(x), allowzero=1)
 
 
 def _gemm(node: ir.Node, a: Traced, b: Traced, c: Traced | None = None) -> Traced:

@@ -16,7 +16,8 @@ from onnx_ir.passes import common
 from opferry.exporter.passes.opsets import OpsetError, oldest_format
 from opferry.graph import builder
 from opferry.graph.builder import DOUBLE, INT32, Traced, constant, emit, op, widened
-from opferry.graph.editing import fixed_array, respell
+from opferry.graph.editing import fixed_array, respell, uses_later_outputs
+from opferry.ort.types import infer_shapes
 
 _OLDEST = 7  # ONNX Runtime loads nothing older.
 _ATTRIBUTE_OF_INPUT = {"constant_value": "value", "K": "k"}
@@ -31,7 +32,7 @@ def lower_opset(model: ir.Model, opset: int, or_later: bool) -> None:
     """Rewrite each node for an older opset. With ``or_later``, settle for the oldest that fits."""
     if opset >= builder.OPSET or model.opset_imports[""] > builder.OPSET:
         return  # In the second case, convert_opset had to settle for a later one.
-    common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
+    infer_shapes(model)
     reason = None
     while or_later and opset < builder.OPSET:
         try:
@@ -164,7 +165,7 @@ def _split(node: ir.Node, x: Traced, sizes: Traced | None = None) -> list[Traced
     return [x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
 
-@_before(17, "LayerNormalization", only=lambda node: not any(v.uses() for v in node.outputs[1:]))
+@_before(17, "LayerNormalization", only=lambda node: not uses_later_outputs(node))
 def _layer_norm(node: ir.Node, x: Traced, scale: Traced, bias: Traced | None = None) -> Any:
     axis = node.attributes.get_int("axis", -1)
     axes = list(range(axis, 0 if axis < 0 else x.rank))

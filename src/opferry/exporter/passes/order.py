@@ -19,17 +19,17 @@ from opferry.exporter.passes.special_values import guard_max_pools, keep_negativ
 from opferry.exporter.request.options import Request
 from opferry.graph.editing import Pass, name_subgraphs_apart
 from opferry.ort.native.rewrite import rewrite_to_native
+from opferry.ort.types import infer_shapes
 
 
 def passes_for(request: Request) -> list[Pass]:
-    inference = common.ShapeInferencePass(strict_mode=False, data_prop=False)
     opset: dict[str, Any] = {"opset": request.opset, "or_later": not request.options["dynamo"]}
     exact, native = request.exact, request.native
     ordered = [
         common.InlinePass(),
         common.NameFixPass(),
         partial(opsets.convert_opset, **opset),
-        optimize_soundly if request.options["optimize"] else inference,
+        optimize_soundly if request.options["optimize"] else infer_shapes,
         common.OutputFixPass(),  # Each output needs a value of its own, to carry its name.
         degenerate_shapes.fold_empty_results,
         degenerate_shapes.drop_scalar_axes,

@@ -6,24 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.exporter.diagnostics.origin import origin_of_onnx
-from opferry.graph.builder import (
-    FLOAT,
-    INT32,
-    KEEPS_NAN,
-    Traced,
-    constant,
-    guarded,
-    op,
-    recording,
-    trace,
-)
+from opferry.graph import editing
+from opferry.graph.builder import FLOAT, INT32, KEEPS_NAN, Traced, constant, guarded, op, recording
 from opferry.graph.editing import made_by, node_pass, respell
 
 #: In the metadata of a scatter node whose indices, its second input, must not be negative.
 FROM_ZERO = "opferry.from_zero"
 _VIEWS = {"Expand", "Reshape", "Unsqueeze", "Squeeze", "Identity", "Tile"}
 _OUT_OF_RANGE = -(2**31)
-_REARRANGING = ("Unsqueeze", "Transpose", "Slice", "Reshape", "Identity")
+_REARRANGING = ("Unsqueeze", "Transpose", "Slice", "Reshape")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -55,15 +46,12 @@ def _guard(node: ir.Node) -> None:
     # Every use takes the new index, so that nodes that shared one still do.
     uses = [use for use in index.uses() if use.node.graph is graph]
     with recording() as nodes:
-        given = trace(index)
-        guarded = op.Where(given < 0, _OUT_OF_RANGE, given)
+        guarded = op.Where(op.Less(index, 0), _OUT_OF_RANGE, index)
     guarded.shape = index.shape
     for place, new in enumerate(nodes):
         new.metadata_props.update(node.metadata_props)
         new.outputs[0].name = f"{index.name}_from_zero_{place}"
     nodes[-1].meta[FROM_ZERO] = True
-    given.replace_all_uses_with(index)
-    nodes.pop(0).resize_inputs(0)
     if source is not None and source.graph is graph:
         graph.insert_after(source, nodes)
     else:
@@ -88,16 +76,11 @@ def serialise_scatter_nd(node: ir.Node) -> None:
 
 def _is_unique(indices: ir.Value | None) -> bool:
     """Whether the indices are those of a slice or a mask, or constants that never repeat."""
-    while indices is not None:
-        if (tensor := ir.convenience.get_const_tensor(indices)) is not None:
-            array = np.atleast_1d(tensor.numpy())
-            rows = array.reshape(-1, array.shape[-1] or 1)
-            return bool((rows >= 0).all()) and len(np.unique(rows, axis=0)) == len(rows)
-        producer = indices.producer()
-        if producer is None or producer.op_type not in _REARRANGING:
-            return producer is not None and producer.op_type in ("Range", "NonZero")
-        indices = producer.inputs[0]
-    return False
+    indices = editing.copied_from(indices, *_REARRANGING)
+    if (array := editing.fixed_array(indices)) is None:
+        return made_by(indices, "Range", "NonZero") is not None
+    rows = array.reshape(-1, np.atleast_1d(array).shape[-1] or 1)
+    return bool((rows >= 0).all()) and len(np.unique(rows, axis=0)) == len(rows)
 
 
 def _as_rows(data: Traced, indices: Traced, updates: Traced) -> tuple[Traced, Traced, Traced]:
@@ -153,8 +136,8 @@ def _is_without_nan(value: ir.Value | None) -> bool:
     """Whether it is a constant, or a tensor in which one has replaced each NaN."""
     if value is None or value.dtype == ir.DataType.BOOL:
         return False
-    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        return not np.isnan(tensor.numpy()).any()
+    if (array := editing.fixed_array(value)) is not None:
+        return not np.isnan(array).any()
     if (node := made_by(value, "Where")) and (test := made_by(node.inputs[0], "IsNaN")):
         return test.inputs[0] is node.inputs[2] and _is_without_nan(node.inputs[1])
     return (node := made_by(value, "Expand")) is not None and _is_without_nan(node.inputs[0])
@@ -208,11 +191,10 @@ def make_room_for_updates(node: ir.Node) -> None:
 
 
 def _padded(node: ir.Node, data: Traced, index: Traced, updates: Traced, axis: int) -> Traced:
-    expansion = node.inputs[1].producer() if node.inputs[1] else None
     length = data.size(axis)
     # The look-up wraps a negative index, and refuses one that would land in the padding.
     numbers = op.Range(0, length, 1)
-    if expansion and expansion.op_type == "Expand":
+    if expansion := made_by(node.inputs[1], "Expand"):
         index = op.Expand(op.Gather(numbers, expansion.inputs[0]), expansion.inputs[1])
     else:
         index = op.Gather(numbers, index)

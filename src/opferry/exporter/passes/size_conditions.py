@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from opferry.comparing.report import Caution, Finding, Report
 from opferry.compat import shapes
 from opferry.compat.guards import axis_symbol
+from opferry.compat.operators import call_nodes
 from opferry.compat.shapes import Formula, ShapeEnv
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.passes.conditions import can_enforce, enforce
 from opferry.exporter.program.assumptions import Assumption, assumptions_of, env_of
-from opferry.exporter.program.onnx_program import call_nodes
 from opferry.exporter.program.solving import grows, value_at
 
 _MOST_SIZES = 64

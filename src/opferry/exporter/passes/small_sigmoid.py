@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph.builder import CAREFUL_WAY, Traced, op, widened
-from opferry.graph.editing import fixed_array, respell, subgraphs
+from opferry.graph.editing import fixed_array, respell, subgraphs, uses_later_outputs
 
 _MAGNIFYING = {"Log", "Reciprocal", "Sqrt", "ReduceLogSum", "LpNormalization", "ReduceL2"}
 _NORMS = {"LpNormalization", "ReduceL2"}
@@ -86,7 +86,7 @@ def _other_operand(node: ir.Node, position: int) -> np.ndarray | None:
 def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:
     if node.domain != "":  # What another domain's node does is not known, bar our own Log.
         return node.op_type == "Log" or not gated
-    if node.op_type in _ORDERING or (node.op_type == "MaxPool" and _gives_indices(node)):
+    if node.op_type in _ORDERING or (node.op_type == "MaxPool" and uses_later_outputs(node)):
         return True
     if node.op_type not in ("Pow", "Div", "Mul", *_COMPARISONS):
         return node.op_type in _MAGNIFYING and not (gated and node.op_type in _NORMS)
@@ -98,10 +98,6 @@ def _magnifies(node: ir.Node, position: int, gated: bool) -> bool:
     if gated or other is None:
         return node.op_type != "Mul" and not gated
     return bool((other > _LARGE if node.op_type == "Mul" else other < 1 / _LARGE).any())
-
-
-def _gives_indices(node: ir.Node) -> bool:
-    return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
 
 
 def _onward(node: ir.Node, position: int, gated: bool) -> Iterator[tuple[ir.Value, bool]]:

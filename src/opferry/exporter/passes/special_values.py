@@ -47,7 +47,7 @@ def guard_max_pools(model: ir.Model) -> None:
         # A sum may have added a mask of -inf, unless a Relu follows it.
         layers = {*_LAYERS, "Add"} if made_by(x, "Relu") else _LAYERS
         is_network = made_by(editing.copied_from(x, *layers), "Conv", "ConvTranspose")
-        if is_network or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
+        if is_network or editing.uses_later_outputs(node):
             tested.setdefault(node.graph, []).append(x)  # Flags would not find the last NaN.
         if not is_network:
             respell(node, _mended_pool)

@@ -5,6 +5,7 @@ In a ``size``, ``UNKNOWN`` stands for a length that is only known when the model
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 UNKNOWN = -1
 #: Told of each region that a second tracing of the graph enters.
-LISTENERS: list[Callable[[int], None]] = []
+LISTENER: ContextVar[Callable[[int], object]] = ContextVar("listener", default=int)
 
 
 def _define(name: str, signature: str, fake: Callable[..., Any]) -> Any:
@@ -30,8 +31,7 @@ def _merged(like: Tensor, size: Sequence[Any]) -> Tensor:
 
 
 def _enter(region: int) -> None:
-    for listener in LISTENERS[-1:]:
-        listener(region)
+    LISTENER.get()(region)
 
 
 #: The nodes that follow belong to the region.
@@ -43,9 +43,7 @@ join = _define(
     lambda block, condition, then, otherwise, size: _merged(then, size),
 )
 #: In a loop's body: ``first`` in the first pass, and then what the pass before left.
-carry = _define(
-    "carry", "(Tensor first, SymInt[] size) -> Tensor", lambda first, size: _merged(first, size)
-)
+carry = _define("carry", "(Tensor first, SymInt[] size) -> Tensor", _merged)
 #: After a loop: what its last pass left. The conditions start it, and keep it going.
 last = _define(
     "last",

@@ -1,6 +1,6 @@
 """The exported program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -28,12 +28,6 @@ def has_domain(model: ir.Model, domain: str) -> bool:
 
 def needs_python(model: ir.Model) -> bool:
     return FALLBACK_KEY in model.metadata_props or has_domain(model, node_format.DOMAIN)
-
-
-def call_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
 def carried(

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from opferry.compat import askers, proxies, shapes
 from opferry.compat.operators import pytree
+from opferry.compat.patching import holding
 from opferry.compat.shapes import Formula, ShapeEnv
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.diagnostics.origin import Site
@@ -140,11 +141,8 @@ class OperatorAnswers:
 @contextlib.contextmanager
 def answering(answers: OperatorAnswers) -> Iterator[None]:
     """Let tracing put its questions to ``answers``."""
-    with (
-        shapes.answered_by(answers),
-        proxies.caching_only_if(answers.is_as_outside),
-        shapes.symbols_kept_in_place(),
-    ):
+    caching = proxies.caching_only_if(answers.is_as_outside)
+    with shapes.answered_by(answers), caching, shapes.symbols_kept_in_place():
         yield
 
 
@@ -159,10 +157,8 @@ def retracing(program: ExportedProgram) -> Iterator[None]:
             proxies.forget_memos()
 
     assumptions.region = assumptions.root
-    markers.LISTENERS.append(enter)
     try:
-        with answering(OperatorAnswers(assumptions)):
+        with holding(markers.LISTENER, enter), answering(OperatorAnswers(assumptions)):
             yield
     finally:
-        markers.LISTENERS.pop()
         assumptions.region = assumptions.root

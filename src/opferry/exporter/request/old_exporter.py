@@ -54,11 +54,8 @@ def in_mode(model: Any, mode: TrainingMode) -> Iterator[None]:
 
 def in_signature_order(model: torch.nn.Module, inputs: Any) -> Any:
     """``input_names`` follows the parameters of ``forward``, however the call orders them."""
-    kwargs = inputs.kwargs
-    parameters = inspect.signature(model.forward).parameters if kwargs else ()
-    return inputs._replace(
-        kwargs={key: kwargs[key] for key in parameters if key in kwargs} | kwargs
-    )
+    parameters = inspect.signature(model.forward).parameters if inputs.kwargs else ()
+    return inputs.ordered_by(parameters)
 
 
 def named_numbers_as_inputs(inputs: Any, names: Sequence[str]) -> tuple[Any, list[str]]:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,15 @@ _STOCK_DIAGNOSTICS = ("report", "profile", "verify", "dump_exported_program")
 class Inputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def ordered_by(self, names: Iterable[str]) -> "Inputs":
+        """With these keyword arguments first, in this order."""
+        first = {name: self.kwargs[name] for name in names if name in self.kwargs}
+        return Inputs(self.args, first | self.kwargs)
+
+    def changed(self, change: Callable[[torch.Tensor], Any]) -> "Inputs":
+        """With each tensor replaced."""
+        return Inputs(*pytree.tree_map_only(torch.Tensor, change, tuple(self)))
 
     def sizes(self) -> str:
         tensors = filter(torch.is_tensor, pytree.tree_leaves(tuple(self)))
@@ -112,11 +121,8 @@ def read_request(model: Model, args: Any, /, examples: Sequence[Any] = (), **giv
                 arguments = shapes_beside_arguments(model, inputs, dynamic_shapes)
                 dynamic_shapes = shapes_as_lists(arguments, dynamic_shapes)
 
-    translations = {
-        overload: function
-        for operator, function in (options["custom_translation_table"] or {}).items()
-        for overload in overloads(operator)
-    }
+    table = (options["custom_translation_table"] or {}).items()
+    translations = {each: function for operator, function in table for each in overloads(operator)}
     opset = options["opset_version"] or DEFAULT_OPSET
     return Request(model, inputs, more, dynamic_shapes, translations, opset, options, **ours)
 
@@ -167,7 +173,7 @@ def _all_distinct(inputs: Inputs, model: torch.nn.Module) -> Inputs:
         seen.add(id(tensor))
         return tensor
 
-    return Inputs(*pytree.tree_map_only(torch.Tensor, distinct, tuple(inputs)))
+    return inputs.changed(distinct)
 
 
 def _trains(module: torch.nn.Module) -> bool:
@@ -187,5 +193,4 @@ def _trains(module: torch.nn.Module) -> bool:
 def flat_inputs(inputs: Inputs, program: torch.export.ExportedProgram | None) -> list[Any]:
     """The leaves of a call, with keyword arguments in the order in which they were exported."""
     order = program.call_spec.in_spec.child(1).context if program else ()
-    named = {name: inputs.kwargs[name] for name in order if name in inputs.kwargs} | inputs.kwargs
-    return pytree.tree_leaves((inputs.args, list(named.values())))
+    return pytree.tree_leaves((inputs.args, list(inputs.ordered_by(order).kwargs.values())))

@@ -45,7 +45,7 @@ def with_gradients_if_needed(run: Callable[[Inputs], Outcome], inputs: Inputs) -
         if lacks_gradients(outcome):
             outcome = run(inputs)
         if lacks_gradients(outcome):  # Inputs that the check has made carry no requires_grad.
-            outcome = run(Inputs(*pytree.tree_map_only(Tensor, tracked, tuple(inputs))))
+            outcome = run(inputs.changed(tracked))
     return outcome
 
 

@@ -5,51 +5,35 @@ that has a native scatter, and all give identical results.
 
 import onnx_ir as ir
 
-from opferry.graph.editing import (
-    Input,
-    attribute,
-    fixed_array,
-    inputs_of,
-    insert,
-    made_by,
-    only_user,
-    rank,
-)
+from opferry.graph.editing import Input, attribute, fixed_array, inputs_of, made_by, only_user, rank
 from opferry.ort.native import matching
-from opferry.ort.native.matching import DOMAIN, TYPES, replace
+from opferry.ort.native.matching import DOMAIN, TYPES, make_native
 
 _SHORT_ROW = 16  # Such as one attention score for each head.
 
 
-def _gather(node: ir.Node) -> bool:
+def _gather(node: ir.Node) -> None:
     """ORT copies long rows well, but short ones and single elements slowly."""
     table, indices = inputs_of(node, 2)
     axis = attribute(node, "axis", 0)
     is_last_axis = axis in (-1, (rank(table) or 0) - 1)
     width = table.shape[1] if rank(table) == 2 else None
     is_short = is_last_axis or (isinstance(width, int) and width <= _SHORT_ROW)
-    if not (is_short and rank(indices) == 1 and _is_lookup(table, indices)):
-        return False
-    replace(
-        node,
-        insert(node, "Take", table, matching.as_int64(node, indices), domain=DOMAIN, axis=axis),
-    )
-    return True
+    if is_short and rank(indices) == 1 and _is_lookup(table, indices):
+        make_native(node, "Take", table, matching.as_int64(node, indices), axis=axis)
 
 
-def _gather_rows(node: ir.Node) -> bool:
+def _gather_rows(node: ir.Node) -> None:
     table, indices = inputs_of(node, 2)
-    if attribute(node, "batch_dims", 0) or not _is_lookup(table, indices):
-        return False
-    if (rows := matching.row_numbers(node, indices)) is None:
-        return False
+    is_plain = not attribute(node, "batch_dims", 0) and _is_lookup(table, indices)
+    if not is_plain or (rows := matching.row_numbers(node, indices)) is None:
+        return
     # matrix[:, columns] is exported as a gather of rows between two transposes.
     before, after = made_by(table, "Transpose"), only_user(node.outputs[0], "Transpose")
-    if before and after and _swaps_two_axes(before) and _swaps_two_axes(after):
-        replace(after, insert(after, "Take", before.inputs[0], rows, domain=DOMAIN, axis=1))
+    if before and after and all([*attribute(x, "perm", ())] == [1, 0] for x in (before, after)):
+        make_native(after, "Take", before.inputs[0], rows, axis=1)
     else:
-        replace(node, insert(node, "Take", table, rows, domain=DOMAIN, axis=0))
-    return True
+        make_native(node, "Take", table, rows, axis=0)
 
 
 def _is_lookup(table: Input, indices: Input) -> bool:
@@ -57,28 +41,19 @@ def _is_lookup(table: Input, indices: Input) -> bool:
     return table.dtype in TYPES and fixed_array(indices) is None
 
 
-def _swaps_two_axes(transpose: ir.Node) -> bool:
-    return list(attribute(transpose, "perm", ())) == [1, 0]
-
-
-def _nonzero(node: ir.Node) -> bool:
+def _nonzero(node: ir.Node) -> None:
     (mask,) = inputs_of(node, 1)
-    if mask.dtype != ir.DataType.BOOL or rank(mask) != 1:
-        return False
-    replace(node, insert(node, "NonZero1D", mask, domain=DOMAIN))
-    return True
+    if mask.dtype == ir.DataType.BOOL and rank(mask) == 1:
+        make_native(node, "NonZero1D", mask)
 
 
-def _divide(node: ir.Node) -> bool:
+def _divide(node: ir.Node) -> None:
     """``Div`` broadcasts by itself, so counts need no ``Expand`` to the shape of the sums."""
     sums, counts = inputs_of(node, 2)
     scatter, expand = sums.producer(), made_by(counts, "Expand")
-    if not (expand and scatter and (scatter.domain, scatter.op_type) == (DOMAIN, "Scatter")):
-        return False
-    if not _is_shape_of(expand.inputs[1], scatter):
-        return False
-    matching.set_inputs(node, [sums, expand.inputs[0]])
-    return True
+    is_native = scatter and (scatter.domain, scatter.op_type) == (DOMAIN, "Scatter")
+    if expand and is_native and _is_shape_of(expand.inputs[1], scatter):
+        matching.set_inputs(node, [sums, expand.inputs[0]])
 
 
 def _is_shape_of(shape: Input, scatter: ir.Node) -> bool:
@@ -87,10 +62,8 @@ def _is_shape_of(shape: Input, scatter: ir.Node) -> bool:
         return data.shape == ir.Shape(lengths.tolist())
     if (reader := made_by(shape, "Shape")) and reader.inputs[0] in (data, result):
         return attribute(reader, "end") is None
-    if fill := made_by(data, "ConstantOfShape"):
-        return fill.inputs[0] is shape
-    fill = made_by(data, "Expand")
-    return fill is not None and fill.inputs[1] is shape
+    fill = made_by(data, "ConstantOfShape", "Expand")
+    return fill is not None and fill.inputs[-1] is shape
 
 
 RULES = {"Div": _divide, "Gather": _gather, "GatherND": _gather_rows, "NonZero": _nonzero}

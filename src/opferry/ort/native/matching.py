@@ -85,3 +85,8 @@ def remove_unused(values: Iterable[Input]) -> None:
                 inner.graph.remove(inner)  # type: ignore[union-attr]
             pending += node.inputs
             value.graph.remove(node, safe=True)
+
+
+def make_native(node: ir.Node, op_type: str, *inputs: Input, **attributes: object) -> None:
+    """Replace the node with one of the plugin's."""
+    replace(node, insert(node, op_type, *inputs, domain=DOMAIN, **attributes))

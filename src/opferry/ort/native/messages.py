@@ -16,11 +16,9 @@ from opferry.ort.native.matching import as_int64, replace, row_numbers, set_inpu
 MIN_OPSET = 15  # For the start and end of Shape.
 
 
-def fuse(scatters: Sequence[ir.Node]) -> bool:
-    bypassed = [node for scatter in scatters for node in _fuse(scatter)]
-    for node in bypassed:
+def fuse(scatters: Sequence[ir.Node]) -> None:
+    for node in [node for scatter in scatters for node in _fuse(scatter)]:
         _answer_shape_readers(node)
-    return bool(bypassed)
 
 
 def _fuse(scatter: ir.Node) -> list[ir.Node]:
@@ -74,12 +72,8 @@ def _answer_shape_readers(node: ir.Node) -> None:
     """Work out a result's shape from the node's inputs, if nothing else of it is read."""
     result = node.outputs[0]
     readers = result.consumers()
-    if node.graph is None or result.is_graph_output():
-        return
-    if not all(is_standard(reader, "Shape") for reader in readers):
-        return
-    shape = _shape_of_result(node)
-    if shape is None:
+    is_read = result.is_graph_output() or not all(is_standard(each, "Shape") for each in readers)
+    if node.graph is None or is_read or (shape := _shape_of_result(node)) is None:
         return
     for reader in readers:
         bounds = attribute(reader, "start", 0), attribute(reader, "end", np.iinfo(np.int64).max)

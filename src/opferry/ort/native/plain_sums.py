@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
+from opferry.graph import editing
 from opferry.graph.builder import Traced, recording, trace
-from opferry.graph.editing import Input, attribute, copied_from, fixed_array, made_by, nodes_within
+from opferry.graph.editing import Input, attribute, copied_from, fixed_array, made_by
 from opferry.graph.sums import PLAIN_KEY, Reduction
 from opferry.ort.native.matching import replace
 
@@ -32,7 +33,7 @@ def _swap(node: ir.Node, build: Callable[[Traced], Traced], x: Input) -> ir.Valu
         traced = trace(x)
         result = build(traced)
     traced.replace_all_uses_with(x)
-    _forget(nodes.pop(0))
+    editing.detach([nodes.pop(0)])
     node.prepend(nodes)
     replace(node, result)
     return result
@@ -47,16 +48,10 @@ def _recognise(node: ir.Node) -> tuple[Reduction, ir.Value] | None:
                 is_same = _same(reduction.accurate(trace(x)), node.outputs[0], set())
             except (ValueError, TypeError, LookupError, AttributeError, AssertionError):
                 is_same = False  # The hint does not fit this value.
-        for each in nodes:
-            _forget(each)
+        editing.detach(nodes)
         if is_same:
             return reduction, x
     return None
-
-
-def _forget(node: ir.Node) -> None:
-    for each in (node, *nodes_within(node)):
-        each.resize_inputs(0)
 
 
 def _sources(value: Input) -> Iterator[ir.Value]:

@@ -6,28 +6,29 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from opferry.graph.editing import inputs_of, insert, is_standard, name_subgraphs_apart, subgraphs
+from opferry.graph.editing import (
+    every_node,
+    inputs_of,
+    is_standard,
+    name_subgraphs_apart,
+    subgraphs,
+)
 from opferry.graph.loading import ModelLike, densified, load_model
 from opferry.ort.native import edges, messages, scatter, variance
-from opferry.ort.native.matching import DOMAIN, replace
+from opferry.ort.native.matching import DOMAIN, make_native
 from opferry.ort.native.plain_sums import plain_sums
+from opferry.ort.types import infer_shapes, inline_functions
 
 
-def _log(node: ir.Node) -> bool:
+def _log(node: ir.Node) -> None:
     """A float32 ``Log`` becomes the native one. For float64, ORT's own is as fast."""
     (x,) = inputs_of(node, 1)
-    if x.dtype != ir.DataType.FLOAT:
-        return False
-    replace(node, insert(node, "Log", x, domain=DOMAIN))
-    return True
+    if x.dtype == ir.DataType.FLOAT:
+        make_native(node, "Log", x)
 
 
 # The standard node at which each rule starts. LeakyRelu has none: ORT's own is at copy speed.
-_RULES = {
-    "Log": _log,
-    "ScatterElements": scatter.rewrite_elements,
-    "ScatterND": scatter.rewrite_rows,
-}
+_RULES = {"Log": _log, "ScatterElements": scatter.rewrite_elements, "ScatterND": scatter.rewrite_nd}
 _VARIANCE_RULES = {
     "Abs": variance.rewrite_corrected,
     "ReduceMean": variance.rewrite,
@@ -57,66 +58,43 @@ def use_native_kernels(model: ModelLike) -> onnx.ModelProto:
 
 def rewrite_to_native(model: ir.Model) -> bool:
     """As :func:`use_native_kernels`, in place. Returns whether anything has changed."""
-    if _standard_opset(model) < _MIN_OPSET:
+    opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+    if opset < _MIN_OPSET or not (any(map(_has_rule, every_node(model))) or _native_nodes(model)):
         return False
-    _inline_functions(model)
-    if not any(_has_rule(node) or node.domain == DOMAIN for node in model.graph.all_nodes()):
-        return False
-    _infer_shapes(model)
-
+    # Types are known only at a function's call. ONNX Runtime inlines them as well.
+    if any(_has_rule(node) for each in model.functions.values() for node in each.all_nodes()):
+        inline_functions(model, keep=lambda function: False)
+    # The rules need ranks and types, and ORT can infer nothing past a native node.
+    declared = [(value, value.shape) for value in model.graph.outputs]
+    infer_shapes(model)
+    for value, shape in declared:
+        value.shape = shape
+    before = _native_nodes(model)
     with plain_sums(model):
-        changed = _apply(_VARIANCE_RULES, model)
-    changed |= _apply({"Slice": scatter.drop_room}, model)
-    changed |= _apply({"If": scatter.rewrite_guarded}, model)  # Before the nodes in it change.
-    changed |= _apply(_RULES, model)
-    native = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
-    if native:
+        _apply(_VARIANCE_RULES, model)
+    # An If comes before the nodes in it change.
+    for rules in ({"Slice": scatter.drop_room}, {"If": scatter.rewrite_guarded}, _RULES):
+        _apply(rules, model)
+    if native := _native_nodes(model):
         model.opset_imports.setdefault(DOMAIN, 1)
     scatters = [node for node in native if node.op_type in ("Scatter", "ScatterWithArg")]
-    if scatters and _standard_opset(model) >= messages.MIN_OPSET:
-        changed |= messages.fuse(scatters)
-        changed |= _apply(edges.RULES, model)
+    if scatters and opset >= messages.MIN_OPSET:
+        messages.fuse(scatters)
+        _apply(edges.RULES, model)
     passes.NameFixPass()(model)
     name_subgraphs_apart(model)
-    return changed
+    return _native_nodes(model) != before
 
 
-def _standard_opset(model: ir.Model) -> int:
-    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+def _native_nodes(model: ir.Model) -> dict[ir.Node, object]:
+    return {node: node.inputs for node in model.graph.all_nodes() if node.domain == DOMAIN}
 
 
-def _apply(rules: Mapping[str, Callable[[ir.Node], bool]], model: ir.Model) -> bool:
-    changed = False
+def _apply(rules: Mapping[str, Callable[[ir.Node], None]], model: ir.Model) -> None:
     # Backwards, so that a rule which spans several nodes meets the last of them first.
     for node in reversed(list(_computed_at_run_time(model))):
         if node.graph is not None and is_standard(node, *rules):
-            changed |= rules[node.op_type](node)
-    return changed
-
-
-def _has_rule(node: ir.Node) -> bool:
-    return is_standard(node, *_RULES, *_VARIANCE_RULES)
-
-
-def _inline_functions(model: ir.Model) -> None:
-    """Types are known only at a function's call. ONNX Runtime inlines them as well."""
-    functions = model.functions.values()
-    same_opsets = all(
-        model.opset_imports.get(domain, version) == version
-        for function in functions
-        for domain, version in function.opset_imports.items()
-    )
-    if same_opsets and any(_has_rule(node) for each in functions for node in each.all_nodes()):
-        passes.InlinePass()(model)
-
-
-def _infer_shapes(model: ir.Model) -> None:
-    """The rules need ranks and types, and ORT can infer nothing past a native node."""
-    declared = [(value, value.shape) for value in model.graph.outputs]
-    # ONNX's data propagation takes an empty slice of a shape for all of it, which ORT trusts.
-    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    for value, shape in declared:
-        value.shape = shape
+            rules[node.op_type](node)
 
 
 def _computed_at_run_time(model: ir.Model) -> Iterator[ir.Node]:
@@ -127,3 +105,7 @@ def _computed_at_run_time(model: ir.Model) -> Iterator[ir.Node]:
         if subgraphs(node) or is_source or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
             yield node
+
+
+def _has_rule(node: ir.Node) -> bool:
+    return is_standard(node, *_RULES, *_VARIANCE_RULES)

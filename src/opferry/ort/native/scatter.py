@@ -19,7 +19,7 @@ from opferry.graph.editing import (
 )
 from opferry.ort.native import matching
 from opferry.ort.native.lengths import count_along, product_in
-from opferry.ort.native.matching import DOMAIN, TYPES, replace
+from opferry.ort.native.matching import TYPES, make_native, replace
 
 _REDUCTIONS: dict[str, dict[str, Input]] = {
     "add": {"reduction": "sum"},
@@ -28,70 +28,60 @@ _REDUCTIONS: dict[str, dict[str, Input]] = {
 }
 
 
-def rewrite_elements(node: ir.Node) -> bool:
-    attributes = _attributes(node)
-    if attributes is None:
-        return False
-    replace(node, _insert_scatter(node, node, attributes))
-    return True
+def rewrite_elements(node: ir.Node) -> None:
+    if attributes := _attributes(node):
+        _make_scatter(node, node, attributes)
 
 
-def rewrite_guarded(guard: ir.Node) -> bool:
+def rewrite_guarded(guard: ir.Node) -> None:
     """The native extremes keep NaN, and so need no ``If`` that ``opferry.export`` marked for it."""
     if guard.metadata_props.get(GUARD_KEY) != KEEPS_NAN or len(guard.outputs) != 1:
-        return False
+        return
     node = made_by(copied_from(attribute(guard, "else_branch").outputs[0]), "ScatterElements")
     attributes = _attributes(node) if node and node.graph is guard.graph else None
-    if node is None or attributes is None or attributes.pop("propagate_nan", None) is None:
-        return False
-    replace(guard, _insert_scatter(guard, node, attributes))
-    return True
+    if node and attributes and attributes.pop("propagate_nan", None) is not None:
+        _make_scatter(guard, node, attributes)
 
 
-def _insert_scatter(before: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> ir.Value:
-    """Add a native scatter that reads what a ``ScatterElements`` reads."""
+def _make_scatter(old: ir.Node, node: ir.Node, attributes: dict[str, Input]) -> None:
+    """Replace the old node with a native scatter that reads what a ``ScatterElements`` reads."""
     data, indices, updates = inputs_of(node, 3)
     data, start = _without_reset(data, indices, attribute(node, "axis", 0))
     if whole := _uncropped(updates, indices):
         updates, attributes["crop"] = whole, 1
-    inputs = (data, matching.as_int64(before, indices), updates, None, None, None, start)
-    return insert(before, "Scatter", *inputs, domain=DOMAIN, **attributes)
+    inputs = (data, matching.as_int64(old, indices), updates, None, None, None, start)
+    make_native(old, "Scatter", *inputs, **attributes)
 
 
-def rewrite_rows(node: ir.Node) -> bool:
+def rewrite_nd(node: ir.Node) -> None:
     data, indices, updates = inputs_of(node, 3)
-    attributes = _attributes(node)
-    if attributes is None or (vector := matching.row_numbers(node, indices)) is None:
-        return False
-    replace(node, insert(node, "Scatter", data, vector, updates, domain=DOMAIN, **attributes))
-    return True
+    if (attributes := _attributes(node)) and (vector := matching.row_numbers(node, indices)):
+        make_native(node, "Scatter", data, vector, updates, **attributes)
 
 
-def drop_room(cut: ir.Node) -> bool:
+def drop_room(cut: ir.Node) -> None:
     """Undo the padding that ``opferry.export`` gives an ``index_add`` for OpenCV's sake."""
     result, starts, ends, axes, steps = inputs_of(cut, 5)
     node = made_by(result, "ScatterElements")
     padding = made_by(node.inputs[0], "Concat") if node else None
     if node is None or padding is None or steps is not None:
-        return False
+        return
     axis, data = attribute(node, "axis", 0), padding.inputs[0]
     spread = made_by(node.inputs[1], "Expand")
     look_up = made_by(spread.inputs[0] if spread else node.inputs[1], "Gather")
     numbers = made_by(look_up.inputs[0], "Range") if look_up else None
     if not (look_up and numbers and rank(data)) or attribute(padding, "axis") != axis:
-        return False
+        return
     given = [fixed_array(each) for each in (starts, axes, numbers.inputs[0], numbers.inputs[2])]
-    if [None if each is None else each.tolist() for each in given] != [[0], [axis], 0, 1]:
-        return False
-    if not product_in(ends) == product_in(numbers.inputs[1]) == count_along(data, [axis]):
-        return False
+    is_whole = product_in(ends) == product_in(numbers.inputs[1]) == count_along(data, [axis])
+    if [np.asarray(each).tolist() for each in given] != [[0], [axis], 0, 1] or not is_whole:
+        return
     indices: Input = look_up.inputs[1]
     if spread:
         indices = insert(cut, "Expand", indices, spread.inputs[1])
         indices.type, indices.shape = spread.outputs[0].type, spread.outputs[0].shape
     settings = {"axis": axis, "reduction": attribute(node, "reduction", "none")}
     replace(cut, insert(cut, "ScatterElements", data, indices, node.inputs[2], **settings))
-    return True
 
 
 def _attributes(node: ir.Node) -> dict[str, Input] | None:

@@ -8,51 +8,48 @@ import numpy as np
 import onnx_ir as ir
 
 from opferry.graph import editing
-from opferry.graph.editing import Input, attribute, inputs_of, insert, made_by, rank
+from opferry.graph.editing import Input, attribute, inputs_of, made_by, rank
 from opferry.graph.sums import PLAIN_KEY
 from opferry.ort.native.lengths import Product, count_along, product_in
-from opferry.ort.native.matching import DOMAIN, FLOATS, replace
+from opferry.ort.native.matching import FLOATS, make_native
 
 
-def rewrite(reduction: ir.Node) -> bool:
+def rewrite(reduction: ir.Node) -> None:
     difference = _squared_difference(reduction)
-    if difference is None:
-        return False
+    if difference and (axes := _centred_axes(reduction, difference)):
+        x = difference.inputs[0]
+        last, correction = _with_correction(reduction, count_along(x, axes))
+        if last is not None:
+            _insert(reduction, last, x, axes, correction)
+
+
+def _centred_axes(reduction: ir.Node, difference: ir.Node) -> list[int] | None:
+    """The axes of the reduction, if the difference subtracts the mean over just those."""
     x, mean = inputs_of(difference, 2)
     axes = _axes(reduction, x) if x.dtype in FLOATS else None
-    if axes is None or not _is_mean(mean, x, axes):
-        return False
-
-    last, correction = _with_correction(reduction, count_along(x, axes))
-    if last is None:
-        return False
-    _insert(reduction, last, x, axes, correction)
-    return True
+    return axes if axes and _is_mean(mean, x, axes) else None
 
 
-def rewrite_corrected(magnitude: ir.Node) -> bool:
+def rewrite_corrected(magnitude: ir.Node) -> None:
     """``abs(mean(d * d) - mean(d) ** 2)`` of the distances ``d``, as ``opferry.export`` writes."""
     difference = made_by(magnitude.inputs[0], "Sub")
     if difference is None:
-        return False
+        return
     reduction = made_by(difference.inputs[0], "ReduceMean")
     distances = _squared(reduction.inputs[0]) if reduction else None
     drift = made_by(_squared(difference.inputs[1]), "ReduceMean")
     centring = made_by(distances, "Sub")
     if not (reduction and drift and centring) or drift.inputs[0] is not distances:
-        return False
-    x, mean = inputs_of(centring, 2)
-    axes = _axes(reduction, x) if x.dtype in FLOATS else None
-    if axes is None or _axes(drift, x) != axes or not _is_mean(mean, x, axes):
-        return False
-    if attribute(drift, "keepdims", 1) != attribute(reduction, "keepdims", 1):
-        return False
+        return
+    x, axes = centring.inputs[0], _centred_axes(reduction, centring)
+    is_alike = attribute(drift, "keepdims", 1) == attribute(reduction, "keepdims", 1)
+    if not (axes and is_alike and _axes(drift, x) == axes):
+        return
     scaled = editing.only_user(magnitude.outputs[0], "Mul")
     correction = _unbiasing(scaled.inputs[1], count_along(x, axes)) if scaled else None
     if scaled is None or correction is None or float(np.float32(correction)) != correction:
         scaled, correction = magnitude, 0.0
     _insert(reduction, scaled, x, axes, correction)
-    return True
 
 
 def _squared(value: Input) -> Input:
@@ -66,10 +63,8 @@ def _unbiasing(factor: Input, count: Product) -> float | None:
         if count.lengths or not 1 <= number < np.inf:
             return None
         whole = round(count.number - count.number / number)
-        fits = whole < count.number and abs(count.number / (count.number - whole) - number) <= (
-            number * np.finfo(factor.dtype.numpy()).eps
-        )
-        return float(whole) if fits else None
+        error = abs(count.number / rest - number) if (rest := count.number - whole) > 0 else np.inf
+        return float(whole) if error <= number * np.finfo(factor.dtype.numpy()).eps else None
     total = made_by(factor, "Add")
     share = made_by(total.inputs[0], "Div") if total and _scalar(total.inputs[1]) == 1 else None
     correction = _correction(share.inputs[1], count) if share else None
@@ -94,7 +89,7 @@ def _insert(
     attributes |= {"root": 1} if root else {}
     attributes |= {} if np.isnan(empty) else {"empty": empty}
     last.metadata_props.pop(PLAIN_KEY, None)
-    replace(last, insert(last, "Variance", x, domain=DOMAIN, **attributes))
+    make_native(last, "Variance", x, **attributes)
 
 
 def _without_unit(x: Input, last: ir.Node, axes: list[int], power: int) -> tuple[Input, ir.Node]:

@@ -9,6 +9,7 @@ import torch
 
 from opferry.compat import proxies, shapes
 from opferry.compat.modules import calling_modules_with
+from opferry.compat.patching import holding
 from opferry.compat.tracing import untraced
 from opferry.exporter.capture.control_flow.operators import checks, entries, indexing
 from opferry.exporter.capture.control_flow.operators.python_numbers import acting_as_pythons
@@ -80,16 +81,13 @@ def recorded(recording: Recording, model: torch.nn.Module, around: Around) -> It
                 raise Refusal(reason, advice.LIST_AS_OUTPUT)
             return leaves
 
-    token = CURRENT.set(recording)
-    try:
-        with (
-            answering(ModelAnswers(recording)),
-            proxies.watching_nodes(watch),
-            calling_modules_with(call_module),
-        ):
-            yield
-    finally:
-        CURRENT.reset(token)
+    with (
+        holding(CURRENT, recording),
+        answering(ModelAnswers(recording)),
+        proxies.watching_nodes(watch),
+        calling_modules_with(call_module),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -153,10 +151,7 @@ def traced_call(
 def sides_taken(run: Callable[[], object]) -> set[tuple[Site, bool]]:
     """Each line that branches while ``run`` calls the model in PyTorch, with the side taken."""
     taken: set[tuple[Site, bool]] = set()
-    token = branches.TAKEN.set(taken)
-    try:
-        with calling_modules_with(lambda f, _, *args, **kwargs: entries.enter(f, *args, **kwargs)):
-            run()
-    finally:
-        branches.TAKEN.reset(token)
+    entering = calling_modules_with(lambda f, _, *args, **kwargs: entries.enter(f, *args, **kwargs))
+    with holding(branches.TAKEN, taken), entering:
+        run()
     return taken

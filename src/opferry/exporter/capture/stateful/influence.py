@@ -12,11 +12,7 @@ from torch.fx import Node
 from opferry.compat import proxies, shapes
 from opferry.compat.operators import draws_at_random, short_name
 from opferry.compat.tracing import untraced
-from opferry.exporter.capture.control_flow.tracing.aliasing import (
-    is_same_view,
-    owner_of,
-    writes,
-)
+from opferry.exporter.capture.control_flow.tracing.aliasing import is_same_view, owner_of, writes
 from opferry.exporter.capture.control_flow.tracing.dependence import OVERWRITING, Dependence, Labels
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
 from opferry.exporter.capture.control_flow.values import Value

@@ -8,11 +8,10 @@ from torch.export import ExportedProgram
 
 from opferry.comparing.report import Caution, Report
 from opferry.compat import shapes
-from opferry.compat.operators import pytree
+from opferry.compat.operators import call_nodes
 from opferry.compat.shapes import Formula
 from opferry.exporter.diagnostics.origin import origin_of
 from opferry.exporter.program.assumptions import assumptions_of, env_of
-from opferry.exporter.program.onnx_program import call_nodes
 from opferry.exporter.program.solving import Sizes, holds, solutions, value_at
 from opferry.exporter.request.declared_sizes import is_frozen, traced_inputs
 from opferry.exporter.request.options import Inputs, Request
@@ -101,7 +100,7 @@ class Resizer:
                     result = _stretch(result, axis, max(size, 0))
             return result
 
-        return Inputs(*pytree.tree_map_only(torch.Tensor, resized, tuple(self.inputs)))
+        return self.inputs.changed(resized)
 
 
 #: The report on some inputs, or ``None`` if they cannot be compared.

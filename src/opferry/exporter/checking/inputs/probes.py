@@ -7,9 +7,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from opferry.compat.operators import OpOverload, pytree, qualified_name, short_name
+from opferry.compat.operators import OpOverload, call_nodes, pytree, qualified_name, short_name
 from opferry.exporter.diagnostics.origin import name_of, origin_of
-from opferry.exporter.program.onnx_program import call_nodes
 from opferry.exporter.registry import CUSTOM_OPS
 from opferry.exporter.request.options import Inputs, Request
 
@@ -50,7 +49,7 @@ def probes(
         def visit(x: Tensor) -> Tensor:
             return change(x.detach()).requires_grad_(x.requires_grad) if id(x) in chosen else x
 
-        return Inputs(*pytree.tree_map_only(Tensor, visit, tuple(request.inputs)))
+        return request.inputs.changed(visit)
 
     if masks:
         yield "padding at the start of the masks", changed(masks, _padded)

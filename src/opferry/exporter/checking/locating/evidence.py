@@ -58,10 +58,8 @@ class Evidence:
         last: dict[Node, Any] = {}
         for _ in range(draws.ROUNDS):
             for node, before in list(suspects.items()):
-                rivals = [self.replay.run([node], known)[0] for _ in range(draws.RIVALS)]
-                now = draws.oddities(
-                    known[node], list(map(torch.as_tensor, rivals)), last.get(node)
-                )
+                rivals = [self.replay.tensor(node, known) for _ in range(draws.RIVALS)]
+                now = draws.oddities(known[node], rivals, last.get(node))
                 suspects[node] = now if before is None else now & before
                 if not suspects[node]:
                     del suspects[node]

@@ -1,5 +1,6 @@
 """Judge one operator alone: PyTorch gets the very inputs that ONNX Runtime had."""
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -57,7 +58,7 @@ class Judgement(NamedTuple):
 
 def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     random_state = torch.get_rng_state()
-    got, expected = known[node], torch.as_tensor(replay.run([node], known)[0])
+    got, expected = known[node], replay.tensor(node, known)
     # A random mask may decide a size, but not a type or the number of axes.
     is_like = (got.dtype, got.dim()) == (expected.dtype, expected.dim())
     if not torch.equal(random_state, torch.get_rng_state()) and is_like:
@@ -85,11 +86,9 @@ def judge(node: Node, replay: Replay, known: Values) -> Judgement:
     sources = (known.get(source) for each in segment for source in each.all_input_nodes)
     is_exact = is_exact and not any(not _is_discrete(x) and x.element_size() <= 2 for x in sources)  # type: ignore[union-attr]
     got = excuse_singular(node, expected, replay, known)
-    if DEFAULT.accepts(got, expected):
+    if DEFAULT.accepts(got, expected) or _matches_float64(node, replay, known):
         return Judgement(Verdict.RIGHT, error, None)
-    if _matches_float64(node, replay, known) or (
-        not is_exact and DEFAULT.accepts(got, expected, 8 * _noise(node, expected, replay, known))
-    ):
+    if not is_exact and DEFAULT.accepts(got, expected, 8 * _noise(node, expected, replay, known)):
         return Judgement(Verdict.RIGHT, error, None)
     return Judgement(Verdict.WRONG, error, expected)
 
@@ -106,18 +105,12 @@ def _is_discrete(value: Any) -> bool:
 def _matches_float64(node: Node, replay: Replay, known: Values) -> bool:
     """PyTorch may be the one that rounds badly."""
 
-    def widen(_: Node, value: Any) -> Any:
-        return (
-            value
-            if _is_discrete(value)
-            else value.to(torch.promote_types(value.dtype, torch.float64))
-        )
+    def widen(_: Node, x: Any) -> Any:
+        return x if _is_discrete(x) else x.to(torch.promote_types(x.dtype, torch.float64))
 
-    try:
-        precise = replay.run([node], known, widen)[0]
-    except Exception:
-        return False
-    return DEFAULT.accepts(known[node], torch.as_tensor(precise).to(known[node].dtype))
+    with contextlib.suppress(Exception):
+        return DEFAULT.accepts(known[node], replay.tensor(node, known, widen).to(known[node].dtype))
+    return False
 
 
 def _noise(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tensor | float:
@@ -130,23 +123,17 @@ def _noise(node: Node, expected: Tensor, replay: Replay, known: Values) -> Tenso
     def shake(signs: Iterator[int], _: Node, value: Any) -> Any:
         if _is_discrete(value) or value.layout != torch.strided:
             return value
-        steps = (
-            torch.randint(-2, 3, value.shape, generator=generator)
-            if not (sign := next(signs))
-            else torch.tensor(2 * sign)
-        )
+        steps = torch.tensor(2 * next(signs))
+        steps = steps if steps else torch.randint(-2, 3, value.shape, generator=generator)
         return value + value * (steps * digits * torch.finfo(value.dtype).eps).to(value.dtype)
 
     # At random; and for a threshold, which chance could miss, all up and all down.
     patterns = [[0]] * 4 + [[1], [-1], [1, -1], [-1, 1]] * _is_discrete(expected)
     noise = absolute_error(expected, expected)
     for pattern in patterns:
-        try:
-            adjust = functools.partial(shake, itertools.cycle(pattern))
-            shaken = torch.as_tensor(replay.run([node], known, adjust)[0])
-        except Exception:
-            continue
-        if is_alike(shaken, expected):
-            noise = noise.maximum(absolute_error(shaken, expected).nan_to_num(posinf=0.0))
+        with contextlib.suppress(Exception):
+            shaken = replay.tensor(node, known, functools.partial(shake, itertools.cycle(pattern)))
+            if is_alike(shaken, expected):
+                noise = noise.maximum(absolute_error(shaken, expected).nan_to_num(posinf=0.0))
     # Four runs miss the spread of some elements; their neighbours fill in.
     return noise.maximum(noise.median(-1, keepdim=True).values).maximum(noise.median())

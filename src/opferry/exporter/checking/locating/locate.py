@@ -5,18 +5,20 @@ to blame only if its error reaches an output. If none is, the difference is roun
 free sign or chance.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from opferry.comparing.layers import place_of
 from opferry.comparing.report import Caution, Finding, Report, Step
-from opferry.exporter.checking.compare import Mismatch
 from opferry.exporter.checking.eager import SEED
 from opferry.exporter.checking.locating.evidence import Evidence
 from opferry.exporter.checking.locating.judge import CHOICES, ELEMENTWISE, SATURATION_ERROR, Verdict
 from opferry.exporter.checking.locating.non_unique import fits_without_full_rank
 from opferry.exporter.checking.locating.replay import Replay
+from opferry.exporter.checking.subject import Subject
 from opferry.exporter.checking.tolerance import (
     DEFAULT,
     NOTICEABLE,
@@ -26,8 +28,20 @@ from opferry.exporter.checking.tolerance import (
 )
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.diagnostics.origin import origin_of
+from opferry.exporter.request.options import Inputs
 
 _NOT_UNIQUE = "Random or not unique, so not compared value by value: {}."
+
+
+class Mismatch(NamedTuple):
+    """Outputs that differ. Whether that is a fault is for ``locate`` to say."""
+
+    subject: Subject
+    inputs: Inputs
+    tolerance: Tolerance
+    got: list[Tensor]
+    expected: list[Tensor]
+    random_state: Tensor | None  # After the run in PyTorch.
 
 
 def locate(mismatch: Mismatch, captured: torch.export.ExportedProgram) -> Report:

@@ -10,21 +10,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opferry.compat.operators import schema, short_name
+from opferry.compat.operators import arguments_of, short_name
 from opferry.exporter.checking.locating.replay import Replay, Values
 from opferry.exporter.checking.tolerance import DEFAULT
 from opferry.exporter.diagnostics.origin import origin_of
-from opferry.exporter.registry import with_defaults
+from opferry.exporter.state.preserving import is_equal
 
-_FACTORISATIONS = {
-    "linalg_svd",
-    "_linalg_svd",
-    "svd",
-    "linalg_eigh",
-    "_linalg_eigh",
-    "linalg_qr",
-    "qr",
-}
+_FACTORISATIONS = {"linalg_svd", "_linalg_svd", "svd", "linalg_eigh", "_linalg_eigh"}
+_FACTORISATIONS |= {"linalg_qr", "qr"}
 _ANY_OF_A_TIE = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
 # These promise the first of a tie, but ONNX Runtime may not round a half type before them.
 _FIRST_OF_A_TIE = {"argmax", "argmin", "max", "min"}
@@ -43,26 +36,17 @@ def _call(node: Node) -> tuple[Any, str]:
 def is_factor(node: Node) -> bool:
     """Whether the node is a matrix from a factorisation."""
     call, name = _call(node)
-    return (
-        call is not node
-        and name in _FACTORISATIONS
-        and node.meta["val"].dim() >= call.args[0].meta["val"].dim()
-    )
-
-
-def _arguments(call: Any) -> dict[str, Any]:
-    positional, named = with_defaults(call.target, call.args, call.kwargs)
-    names = (argument.name for argument in schema(call.target).arguments)
-    return dict(zip(names, positional, strict=False)) | named
+    is_result = call is not node and name in _FACTORISATIONS
+    return is_result and node.meta["val"].dim() >= call.args[0].meta["val"].dim()
 
 
 def picks_among_ties(node: Node, replay: Replay, known: Values) -> bool:
     """Whether the node holds indices for which its input leaves a choice."""
     call, name = _call(node)
     is_indices = getattr(node.meta.get("val"), "dtype", None) == torch.int64
-    if name not in _ANY_OF_A_TIE or not is_indices or _arguments(call).get("stable"):
+    if name not in _ANY_OF_A_TIE or not is_indices or arguments_of(call).get("stable"):
         return False
-    source, dim = replay.value(call.args[0], known), _arguments(call).get("dim")
+    source, dim = replay.value(call.args[0], known), arguments_of(call).get("dim")
     if dim is None or not source.dim() or (call is not node and node.args[1] == 0):
         return False
     ordered = source.sort(dim).values.movedim(dim, 0)
@@ -74,7 +58,7 @@ def is_another_right_answer(node: Node, expected: Tensor, replay: Replay, known:
     if name not in _FACTORISATIONS | _ANY_OF_A_TIE | _FIRST_OF_A_TIE:
         return False
     source = replay.value(call.args[0], known)
-    arguments = _arguments(call)
+    arguments = arguments_of(call)
     if is_factor(node):
         factors = {user.args[1]: known[user] for user in call.users if user in known}
         return _factors_hold(name, source, factors, arguments)
@@ -132,9 +116,7 @@ def _picks_equal_values(
     if not in_range.all() or (got.sort(dim).values.diff(dim=dim) == 0).any():
         return False
     ours, theirs = source.gather(dim, got), source.gather(dim, expected)
-    if roughly:
-        return DEFAULT.accepts(ours, theirs)
-    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+    return DEFAULT.accepts(ours, theirs) if roughly else is_equal(ours, theirs)
 
 
 def _factors_hold(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from opferry.compat.decomposing import run_decompositions
@@ -16,6 +17,7 @@ from opferry.exporter.request.options import Inputs
 from opferry.exporter.state.calling import copied
 
 Values = Mapping[Node, Any]
+Adjust = Callable[[Node, Any], Any]
 # A value from ONNX has other strides than the graph was traced with.
 _ANY_STRIDES: dict[object, object] = dict.fromkeys(
     (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), torch.reshape
@@ -35,21 +37,17 @@ class Replay:
         self.given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.find_nodes(op="get_attr"):
             self.given[node] = getattr(self.program.graph_module, node.target)
-        specs = zip(
-            graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True
-        )
+        signature = self.program.graph_signature
+        specs = zip(graph.output_node().args[0], signature.output_specs, strict=True)
         self.leaves = [node for node, spec in specs if spec.kind.name == "USER_OUTPUT"]
 
     def strided_sources(self) -> set[Node]:
         """The values whose storage ``as_strided`` reads. One from ONNX has lost its strides."""
         found = set()
-        for node in self.position:
-            if "as_strided" in short_name(node.target):
-                source = node.all_input_nodes[0]
-                found.add(source)
-                while getattr(source.target, "is_view", False) or source.target is operator.getitem:
-                    source = source.all_input_nodes[0]
-                    found.add(source)
+        for node in (each for each in self.position if "as_strided" in short_name(each.target)):
+            found.add(source := node.all_input_nodes[0])
+            while getattr(source.target, "is_view", False) or source.target is operator.getitem:
+                found.add(source := source.all_input_nodes[0])
         return found
 
     def segment(self, targets: Iterable[Node], known: Values) -> list[Node]:
@@ -63,12 +61,7 @@ class Replay:
                     pending.append(source)
         return sorted(needed, key=self.position.__getitem__)
 
-    def run(
-        self,
-        targets: list[Node],
-        known: Values,
-        adjust: Callable[[Node, Any], Any] = lambda node, value: value,
-    ) -> list[Any]:
+    def run(self, targets: list[Node], known: Values, adjust: Adjust = lambda _, x: x) -> list[Any]:
         """Compute the targets, known or not. ``adjust`` may change each value before its use."""
         segment = self.segment(targets, known)
         last_user = {source: node for node in segment for source in node.all_input_nodes}
@@ -88,6 +81,10 @@ class Replay:
                     if last_user[source] is node and source not in targets:
                         del values[source]
             return [value_of(node) for node in targets]
+
+    def tensor(self, node: Node, known: Values, adjust: Adjust = lambda _, value: value) -> Tensor:
+        """Compute one node, known or not."""
+        return torch.as_tensor(self.run([node], known, adjust)[0])
 
     def value(self, node: Node, known: Values) -> Any:
         return known[node] if node in known else self.run([node], known)[0]

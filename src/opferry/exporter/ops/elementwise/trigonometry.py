@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from opferry.exporter.ops.elementwise.formulas import formula, is_negative, with_sign
-from opferry.exporter.registry import (
-    aten,
-    decomposition,
-    for_float64,
-    pytorchs_for_float64,
-)
+from opferry.exporter.registry import aten, decomposition, for_float64, pytorchs_for_float64
 from opferry.graph.builder import DOUBLE, FLOAT, Traced, op
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from opferry.compat.patching import holding
 from opferry.compat.tracing import TransformGetItemToIndex
 from opferry.exporter.diagnostics import advice
 from opferry.exporter.registry import (
@@ -68,11 +69,8 @@ def attention(
         return math(*arguments, mask, dropout, is_causal, **options)[0]
     bias, sees = _open_empty_rows(mask)
     inputs = (*arguments, bias.to(query.dtype))
-    token = _MASK_IS_SAFE.set(True)
-    try:
+    with holding(_MASK_IS_SAFE, True):
         heads = aten.scaled_dot_product_attention(*inputs, *rest, **options)
-    finally:
-        _MASK_IS_SAFE.reset(token)
     return heads * sees[(None,) * (4 - sees.dim())].to(query.dtype)
 
 

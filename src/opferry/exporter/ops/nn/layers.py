@@ -24,6 +24,9 @@ from opferry.graph.builder import DOUBLE, Traced, op
 pytorchs_for_float64(aten.elu.default, aten.leaky_relu.default, aten.mish.default)
 pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hardtanh.default)
 pytorchs_for_float64(aten.selu.default, aten.celu.default, aten.gelu.default)
+pytorchs_for_float64(aten.group_norm.default, aten.native_group_norm.default)
+pytorchs_for_float64(aten.instance_norm.default)
+prefer_pytorchs(aten.pixel_shuffle.default, when=lambda x, _: not x.is_floating_point())
 
 
 @for_float64(aten.prelu.default)

@@ -16,7 +16,7 @@ from torch import SymInt, Tensor
 from opferry.exporter.ops.scatter.extreme import broadcast_index
 from opferry.exporter.passes.scatters import from_zero
 from opferry.exporter.registry import aten, capture_patch, decomposition, translation
-from opferry.graph.builder import FLOAT, INT64, Traced, constant, dims, op
+from opferry.graph.builder import FLOAT, INT64, Traced, constant, dims, floor_divided, op
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _OLD_NAMES = {"add": "sum", "multiply": "prod"}
@@ -50,13 +50,6 @@ def _updates(index: Traced, src: Traced) -> Traced:
     return op.Slice(src, [0] * len(dims(src)), op.Shape(_at_least_1d(index)))
 
 
-def _divided(total: Traced, count: Traced) -> Traced:
-    count = count.to(total.dtype)
-    if total.dtype.is_floating_point():
-        return total / count
-    return (total - op.Mod(total, count)) / count  # An integer mean rounds down.
-
-
 def _scatter(
     x: Traced, dim: int, index: Traced, src: Any, reduce: str | None, include_self: bool = True
 ) -> Traced:
@@ -77,7 +70,8 @@ def _scatter(
         count = _filled(result, int(include_self), INT64)
         ones = _filled(index, 1, INT64)
         count = op.ScatterElements(count, index, ones, axis=dim, reduction="add")
-        result = _divided(result, op.Max(count, 1)).to(x.dtype)
+        divide = op.Div if result.dtype.is_floating_point() else floor_divided
+        result = divide(result, op.Max(count, 1).to(result.dtype)).to(x.dtype)
     return result if dims(x) else op.Squeeze(result)
 
 

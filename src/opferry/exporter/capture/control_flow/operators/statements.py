@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 
 from opferry.compat import shapes
+from opferry.compat.patching import holding
 from opferry.exporter.capture.control_flow.operators import python_numbers
 from opferry.exporter.capture.control_flow.operators.choices import evaluate, leave, one, unsplit
 from opferry.exporter.capture.control_flow.plan import Refusal
@@ -48,11 +49,8 @@ class Frame:
         self.result: dict[str, Any] = {}
 
     def run(self, block: Block) -> Any:
-        token = blocks.FRAME.set(self)
-        try:
+        with holding(blocks.FRAME, self):
             self.block(block)
-        finally:
-            blocks.FRAME.reset(token)
         return leave(self.result["value"])
 
     def block(self, block: Block) -> None:

@@ -10,11 +10,7 @@ from torch.fx import Graph, Node
 from opferry.compat.operators import OpOverload
 from opferry.compat.shapes import SYMBOLIC
 from opferry.exporter.capture.control_flow.plan import Refusal, Restart
-from opferry.exporter.capture.control_flow.tracing.aliasing import (
-    is_same_view,
-    owner_of,
-    writes,
-)
+from opferry.exporter.capture.control_flow.tracing.aliasing import is_same_view, owner_of, writes
 from opferry.exporter.capture.control_flow.tracing.dependence import Dependence
 from opferry.exporter.capture.control_flow.tracing.derivatives import DERIVATIVE_OF
 from opferry.exporter.capture.control_flow.tracing.recording import Recording
