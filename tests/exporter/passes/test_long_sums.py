@@ -60,6 +60,37 @@ def test_long_normalisations(name, dynamic):
     assert_matches(*run_long(NORMS[name], dynamic), rtol=0, atol=5e-5)
 
 
+@pytest.mark.parametrize("dynamic", [None, [[0, 2]]], ids=["static", "dynamic"])
+@pytest.mark.parametrize("sides", [(4099,), (64, 67), (16, 16, 16)], ids=str)
+def test_a_long_group_norm_weighs_its_factors_and_not_the_tensor(sides, dynamic):
+    generator = torch.Generator().manual_seed(0)
+    weight, bias = torch.randn(2, 6, generator=generator)
+    x = torch.randn(3, 6, *sides, generator=generator) + 30
+    program = export(lambda x: F.group_norm(x, 2, weight, bias), (x,), dynamic)
+    run = plain_runner(program)
+    for given in (x, x[:1, :, :5], x[:2, :, 1:]) if dynamic else (x,):
+        expected = F.group_norm(given.double(), 2, weight.double(), bias.double())
+        assert_matches(run(given), expected.float(), rtol=0, atol=5e-5)
+    last = program.model.graph.outputs[0].producer()
+    assert last.op_type == "If" if dynamic else last.inputs[1].producer() is not None
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights"),
+    [((1, 4, 5000), (4, 1)), ((2, 5, 2000), (5, 1)), ((2, 4, 2500), (2500,)), ((2, 10000), (1,))],
+    ids=["samples joined", "channels across groups", "weights by position", "flat"],
+)
+def test_what_only_looks_like_a_group_norm(shape, weights):
+    generator = torch.Generator().manual_seed(0)
+    weight, bias = torch.randn(2, *weights, generator=generator)
+    x = torch.randn(2, 2, 5000, generator=generator) * torch.arange(1.0, 5).reshape(2, 2, 1)
+
+    def function(x):
+        return F.instance_norm(x).reshape(shape) * weight + bias
+
+    assert_matches(plain_runner(export(function, (x,)))(x), function(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_means(dtype):
     def function(x):
@@ -78,9 +109,9 @@ def test_the_mean_of_nothing_is_nan(dtype):
     )
 
 
-def test_float64_instance_norm():
+def test_float64_instance_norm_and_group_norm():
     assert_exports(
-        lambda x: F.instance_norm(x, weight=x[0, :, 0, 0], bias=x[0, :, 0, 1]),
+        lambda x: (F.instance_norm(x, None, None, *x[0, :, 0].T), F.group_norm(x, 1)),
         lambda n, g: (torch.randn(n, 3, 4, 2, generator=g, dtype=torch.float64),),
     )
 

@@ -6,27 +6,17 @@ of the result for each term, and 1% for a million. PyTorch adds in a tree, and k
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from opferry.exporter.passes.long_norms import normalise_in_blocks, single
 from opferry.exporter.passes.missing_types import retyped, types_of
 from opferry.graph import editing
-from opferry.graph.builder import (
-    DOUBLE,
-    FLOAT,
-    GUARD_KEY,
-    Traced,
-    dims,
-    emit,
-    guarded,
-    op,
-    trace,
-    widened,
-)
+from opferry.graph.builder import DOUBLE, FLOAT, GUARD_KEY, Traced, dims, op, trace
 from opferry.graph.editing import fixed_array, replace, respell
-from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, count, running_sum
+from opferry.graph.sums import LANES, SHORT, SHORT_KEY, Reduction, running_sum
 
 _NARROW = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
@@ -59,10 +49,14 @@ def may_need_branch(node: ir.Node) -> bool:
 def add_in_blocks(node: ir.Node, model: ir.Model, branches: bool) -> None:
     """A node whose rank or axes are not known cannot be cut into blocks, and adds in float64."""
     axes = _axes(node, node.inputs[0].shape if node.inputs[0] else None)
+    how = branches, node.graph is model.graph
     if axes is None or _is_unusual(node):
         replace(node, lambda: _in_float64(node, model))
+    elif node.op_type in _NORMS:
+        mean = Reduction("ReduceMean", axes, 1, *how)
+        normalise_in_blocks(node, mean, _limit(node, editing.inputs_of(node, 1)[0], axes))
     else:
-        respell(node, _in_blocks, axes=axes, how=(branches, node.graph is model.graph))
+        respell(node, _in_blocks, axes=axes, how=how)
 
 
 def _is_only_tested(value: ir.Value) -> bool:
@@ -145,70 +139,12 @@ def _in_float64(node: ir.Node, model: ir.Model) -> Any:
 
 
 def _in_blocks(node: ir.Node, x: Traced, *others: Any, axes: list[int], how: Any) -> Any:
-    branches, slices = how
     if node.op_type in _LOSSES:
         return _loss(node, x, *others)
     if node.op_type == "CumSum":
-        return running_sum(_single(x), axes[0]).to(x.dtype)
-    if node.op_type in _REDUCTIONS:
-        keepdims = node.attributes.get_int("keepdims", 1)
-        return Reduction(node.op_type, axes, keepdims, *how).accurate(_single(x)).to(x.dtype)
-    mean, wide = Reduction("ReduceMean", axes, 1, branches, slices), _single(x)
-
-    def normalised(mean_of: Callable[[Traced], Traced]) -> Traced:
-        return _normalised(node, mean_of, len(axes), wide, *parameters()).to(x.dtype)
-
-    def plain() -> Traced:
-        return emit(node.op_type, [x, *parameters()], dict(node.attributes), [x.dtype])[0]
-
-    def parameters() -> list[Any]:
-        """In a branch, tract knows only the sizes that it can solve for, and so no product of two.
-
-        A group norm therefore also reads, to no effect, the shape from before its ``Reshape``.
-        """
-        source = node.inputs[0] and node.inputs[0].producer()
-        if not (branches and source and source.op_type == "Reshape"):
-            return list(others)
-        return [op.Expand(others[0], op.Shape(trace(source.inputs[0]), end=0)), *others[1:]]
-
-    if branches:
-        is_long = count(x, axes) > _limit(node, x, axes)
-        result = guarded(is_long, lambda: mean.with_blocks(wide, normalised), plain)
-    else:
-        result = normalised(mean.accurate)
-    return [result] + [op.Identity(result) for _ in node.outputs[1:]]  # Nothing reads the others.
-
-
-def _shaped(x: Traced, like: ir.Value) -> Traced:
-    x.shape = like.shape
-    return x
-
-
-def _single(x: Traced) -> Traced:
-    return _shaped(widened(x), x)
-
-
-def _normalised(
-    node: ir.Node,
-    mean: Callable[[Traced], Traced],
-    axes: int,
-    x: Traced,
-    scale: Traced,
-    bias: Traced | None = None,
-) -> Traced:
-    epsilon = node.attributes.get_float("epsilon", 1e-5)
-    if node.op_type == "RMSNormalization":
-        return x / op.Sqrt(mean(_shaped(x * x, x)) + epsilon) * scale.to(FLOAT)
-    centred = _shaped(x - mean(x), x)
-    drift = mean(centred)  # What rounding took from the mean.
-    factor = 1 / op.Sqrt(abs(mean(_shaped(centred * centred, x)) - drift * drift) + epsilon)
-    if node.op_type == "LayerNormalization":
-        result = (centred - drift) * factor * scale.to(FLOAT)
-        return result if bias is None else result + bias.to(FLOAT)
-    assert bias is not None
-    scale, bias = (op.Reshape(each.to(FLOAT), [-1] + [1] * axes) for each in (scale, bias))
-    factor = factor * scale
-    return centred * factor + (bias - drift * factor)
+        return running_sum(single(x), axes[0]).to(x.dtype)
+    keepdims = node.attributes.get_int("keepdims", 1)
+    return Reduction(node.op_type, axes, keepdims, *how).accurate(single(x)).to(x.dtype)
 
 
 def _loss(node: ir.Node, x: Traced, target: Traced, weights: Traced | None = None) -> list[Traced]:
