@@ -17,6 +17,7 @@ from opferry.exporter.convert import python_numbers, symbolics
 from opferry.exporter.convert.complex_values import has_complex
 from opferry.exporter.convert.decompose import Failures
 from opferry.exporter.convert.fallback import fallback_node, operator_of, set_operator_aside
+from opferry.exporter.convert.fused_nodes import opset_of_translation
 from opferry.exporter.convert.gaps import Gap, RuleError
 from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
@@ -150,7 +151,8 @@ class _Site:
         for rule in rules_for(TRANSLATIONS, target, self.request.native):
             if rule.takes_complex or not is_complex:
                 yield functools.partial(self._through_rule, rule.function)
-        for meta in stock_registry(self.request.opset).get_decomps(target):
+        opset = opset_of_translation(self.node, target, self.request)
+        for meta in stock_registry(opset).get_decomps(target):
             if meta.is_complex == is_complex:
                 yield functools.partial(self._through_script, meta.onnx_function)
         if symbolic := is_operator and symbolics.registered(target):

@@ -26,6 +26,8 @@ pytorchs_for_float64(aten.hardsigmoid.default, aten.hardswish.default, aten.hard
 pytorchs_for_float64(aten.selu.default, aten.celu.default, aten.gelu.default)
 pytorchs_for_float64(aten.group_norm.default, aten.native_group_norm.default)
 pytorchs_for_float64(aten.instance_norm.default)
+# RMSNormalization has neither the digits nor the default epsilon of float64, and no bfloat16.
+prefer_pytorchs(aten.rms_norm.default, when=lambda x, *_: x.dtype not in (torch.float, torch.half))
 prefer_pytorchs(aten.pixel_shuffle.default, when=lambda x, _: not x.is_floating_point())
 
 
