@@ -154,6 +154,12 @@ def test_tiny_constants_survive_the_optimiser():
     assert_exports(function, lambda n, g: (torch.randn(n, generator=g),), rtol=1e-5, atol=0)
 
 
+def test_a_factor_of_one_leaves_no_node():
+    x = torch.tensor([-0.0, 3.0, torch.nan])
+    program = export(lambda x: (1.0 * (x * 1.0) / 1.0).sin(), (x,))
+    assert [node.op_type for node in program.model.graph] == ["Sin"]
+
+
 def test_float64_constants_keep_their_digits():
     def function(x):
         return x * 0.1 + 0.3, torch.add(x, x, alpha=0.1), x.clamp(0.1), torch.full_like(x, 0.1)

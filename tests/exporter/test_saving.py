@@ -70,6 +70,29 @@ def test_without_params_a_stream_and_a_file_take_the_weights_as_inputs(tmp_path,
     torch.testing.assert_close(program(X)[0], model(X))
 
 
+class Neutral(torch.nn.Module):
+    """Each weight starts at a value for which an optimiser would drop its node."""
+
+    def __init__(self):
+        super().__init__()
+        for name, start in {"gain": 1.0, "offset": 0, "on": True, "low": -1.0}.items():
+            self.register_buffer(name, torch.tensor(start))
+
+    def forward(self, x):
+        results = x * self.gain, x / self.gain, x.long() + self.offset, (x > 0) & self.on
+        return *results, x.clamp(max=2).maximum(self.low), x.relu().clamp(min=self.low)
+
+
+def test_without_params_no_weight_is_taken_for_a_constant():
+    model, stream = Neutral().eval(), io.BytesIO()
+    opferry.export(model, X, stream, export_params=False)
+    weights = {"gain": 3.0, "offset": 5, "on": False, "low": 0.5}
+    model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    feeds = {name: x.numpy() for name, x in {"x": X, **model.state_dict()}.items()}
+    got = onnxruntime.InferenceSession(stream.getvalue()).run(None, feeds)
+    torch.testing.assert_close(tuple(map(torch.from_numpy, got)), model(X))
+
+
 def test_a_stream_keeps_initializers_as_inputs(model):
     stream = io.BytesIO()
     opferry.export(model, X, stream, keep_initializers_as_inputs=True)

@@ -74,11 +74,18 @@ _FUSIONS = [*(_RmsNorm.rule("rms", mul_order=order) for order in (True, False)),
 def optimize_soundly(model: ir.Model) -> None:
     """The stock exporter's optimiser, without the rules that change results."""
     sound = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _UNSOUND)
+    # Its rules take the default of an input for a constant, so they must not see it.
+    defaults = {value: value.const_value for value in model.graph.inputs if value.is_initializer()}
+    for value in defaults:
+        model.graph.initializers.pop(value.name or "").const_value = None
     # It warns about each node that it does not fold, and each constant that an If returns.
     with patched(rewriter, "_DEFAULT_REWRITE_RULES", (*_EXACT, *sound)), without_logs():
         optimizer.optimize_ir(model)
     if model.opset_imports[""] == 23:
         RewriteRuleSet(_FUSIONS).apply_to_model(model)
+    for value, tensor in defaults.items():
+        value.const_value = tensor
+        model.graph.register_initializer(value)
 
 
 def convert_version(model: ir.Model, opset: int) -> None:

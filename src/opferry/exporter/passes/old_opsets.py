@@ -83,14 +83,13 @@ def _fit(node: ir.Node, opset: int) -> str:
     _leave_out_defaults(node, old, new)
     for formal, value in list(zip(new.inputs, node.inputs, strict=False))[old.max_input :]:
         name = _ATTRIBUTE_OF_INPUT.get(formal.name, formal.name)
-        tensor = None if value is None else ir.convenience.get_const_tensor(value)
-        if tensor is not None and name in old.attributes:
+        array = fixed_array(value)
+        if array is not None and name in old.attributes:
             kind = ir.AttributeType(old.attributes[name].type.value)  # type: ignore[attr-defined]
-            array = tensor.numpy().ravel()
-            content: Any = array.tolist() if kind == ir.AttributeType.INTS else array.item()
+            content: Any = array.ravel().tolist() if kind == ir.AttributeType.INTS else array.item()
             if array.size:
                 node.attributes[name] = ir.Attr(name, kind, content)
-        elif value is not None and not (name == "steps" and tensor and (tensor.numpy() == 1).all()):
+        elif value is not None and not (name == "steps" and np.all(array == 1)):
             return f" with a variable {formal.name!r}."
     node.resize_inputs(min(len(node.inputs), old.max_input))
     for name, attribute in node.attributes.items():

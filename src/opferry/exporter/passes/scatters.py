@@ -41,7 +41,7 @@ def _guard(node: ir.Node) -> None:
     while (source := index.producer()) and source.op_type in _VIEWS and source.graph is graph:
         index = source.inputs[0] or index
     is_guarded = source is not None and FROM_ZERO in source.meta
-    if is_guarded or index.dtype is None or ir.convenience.get_const_tensor(index):
+    if is_guarded or index.dtype is None or editing.fixed_array(index) is not None:
         return
     # Every use takes the new index, so that nodes that shared one still do.
     uses = [use for use in index.uses() if use.node.graph is graph]
