@@ -17,6 +17,7 @@ class Vision(nn.Module):
         self.features = nn.Sequential(
             *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2)),
             *(nn.ReflectionPad2d(1), nn.Hardswish(), nn.GroupNorm(2, 4), nn.Mish()),
+            nn.BatchNorm2d(4),  # No convolution takes this one in.
         )
         self.head = nn.Linear(4, 5, bias=False)
 
@@ -54,6 +55,16 @@ def test_ordinary_networks_reach_an_old_opset(kind, example, other, axes, opset)
     assert program.model.opset_imports[""] == opset and program.model.ir_version <= 8
     x = randn(*other)
     assert_matches(plain_runner(program)(x), model(x), rtol=1e-4, atol=1e-5)
+
+
+def test_stacks_a_lone_batch_norm_and_a_join_of_nothing_reach_opset_11():
+    def function(x, w):
+        stacks = torch.hstack([x, x]), torch.vstack([x, w]), torch.dstack([w, w])
+        return *stacks, F.batch_norm(x, w, w.exp()), torch.cat([w[:0], w[:0].double()])
+
+    inputs = randn(2, 3), randn(3)
+    program = export(function, inputs, opset_version=11)
+    assert_matches(plain_runner(program)(*inputs), function(*inputs))
 
 
 def test_a_plain_network_reaches_opset_9():

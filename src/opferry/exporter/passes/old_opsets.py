@@ -61,9 +61,9 @@ def _lower(model: ir.Model, opset: int) -> None:
     if opset < _OLDEST:
         raise OpsetError(opset, f"as ONNX Runtime needs {_OLDEST} or later.")
     lower_nodes(model.graph.all_nodes(), opset)
+    model.opset_imports[""] = opset  # First, since the next pass writes this opset's attributes.
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
-    model.opset_imports[""] = opset
     # A runtime of that age refuses a newer file format. Version 4 lets weights be no inputs.
     model.ir_version = max(4, oldest_format(opset))
 

@@ -1,4 +1,4 @@
-"""Splitting, rolling and repeating by a count that may be a dynamic size; padding and cropping."""
+"""Joining; splitting, rolling and repeating by a count that may be dynamic; padding, cropping."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,20 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import pad
 
-from opferry.exporter.registry import aten, capture_patch, decomposition
+from opferry.exporter.registry import aten, capture_patch, decomposition, prefer_pytorchs
+
+# For hstack and vstack the stock exporter writes sequences, which few runtimes and opsets have.
+prefer_pytorchs(aten.atleast_1d.Sequence, aten.atleast_2d.Sequence, aten.atleast_3d.Sequence)
+
+
+@decomposition(aten.cat.default)
+def cat(tensors: Sequence[Tensor], dim: int) -> Any:
+    """The stock translation leaves out each empty vector, and fails if nothing remains."""
+    is_nothing = all(x.dim() == 1 and statically_known_true(x.shape[0] == 0) for x in tensors)
+    return sum(tensors[1:], tensors[0].clone()) if is_nothing else NotImplemented
 
 
 def _pieces(x: Tensor, dim: int, starts: Sequence[Any]) -> list[Tensor]:

@@ -270,8 +270,11 @@ class Recording:
 
     def writes_to_model(self) -> bool:
         """Whether some line writes in place to a tensor that outlives the call."""
-        inputs = self.tracer.graph.find_nodes(op="placeholder")[len(self.weights) :]
-        return any(node.op != "call_function" and node not in inputs for node in self.written)
+        return any(
+            node not in node.graph.find_nodes(op="placeholder")[len(self.weights) :]
+            for node in self.written
+            if node.op != "call_function"
+        )
 
     def last_node(self) -> Node:
         return next(iter(reversed(self.tracer.graph.nodes)))
