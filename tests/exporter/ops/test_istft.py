@@ -1,6 +1,6 @@
 import pytest
 import torch
-from exporting import assert_exports, assert_matches, plain_runner
+from exporting import assert_exports, assert_matches, export, plain_runner
 from opinfo import assert_opinfo
 
 import opferry
@@ -47,6 +47,15 @@ def test_a_round_trip_gives_the_signal_back(n_fft):
         return (torch.randn(2, 600 + 37 * n, generator=generator),)
 
     assert_exports(model, make_inputs, rtol=0, atol=1e-5)
+
+
+def test_opset_17():
+    def model(parts):
+        return torch.istft(torch.view_as_complex(parts), 14, 3)
+
+    parts = torch.randn(2, 8, 9, 2, generator=torch.Generator().manual_seed(0))
+    run = plain_runner(export(model, [parts], [[2]], opset_version=17))
+    assert_matches(run(parts[:, :, 2:]), model(parts[:, :, 2:]))
 
 
 def test_a_program_that_the_reader_captured():

@@ -40,13 +40,18 @@ def _times(a: Traced, b: Traced) -> Traced:
     return a * b.slice(-1, 0, 1) + op.Gather(a, [1, 0], axis=-1) * [-1, 1] * b.slice(-1, 1, 2)
 
 
+def _lengthened(x: Traced, axis: int, rank: int, zeros: int | Traced) -> Traced:
+    """With a pad for every axis, as opset 17 needs it."""
+    return op.Pad(x, [0] * (rank + axis) + [zeros] + [0] * (rank - axis - 1))
+
+
 def _overlap_add(frames: Traced, n_fft: int, hop: int, parts: int) -> Traced:
     """From (batch, frames, n_fft, parts) to (batch, samples, parts), zeros at the end."""
     pieces, count, width = -(-n_fft // hop), frames.size(1), hop * parts
-    frames = op.Pad(frames, [0, pieces * hop - n_fft], None, [2])
+    frames = _lengthened(frames, 2, 4, pieces * hop - n_fft)
     rows = op.Transpose(op.Reshape(frames, [0, 0, pieces, width]), perm=[0, 2, 1, 3])
     # Read back with rows one shorter, each row starts one hop later than the row above.
-    rows = op.Reshape(op.Pad(rows, [0, pieces], None, [2]), [0, -1, width]).slice(1, 0, -pieces)
+    rows = op.Reshape(_lengthened(rows, 2, 4, pieces), [0, -1, width]).slice(1, 0, -pieces)
     rows = op.Reshape(rows, [0, pieces, (count + (pieces - 1)) * hop, parts])
     return op.ReduceSum(rows, [1], keepdims=0)
 
@@ -77,7 +82,7 @@ def _inverse_frames(
     envelope = _overlap_add(squares, n_fft, hop, window_parts).slice(1, start, stop)
     if window_parts == 2:
         signal, envelope = _times(signal, envelope * [1, -1]), op.ReduceSumSquare(envelope, [-1])
-    signal = op.Pad(signal / envelope, [0, scalar(length) - signal.size(1)], None, [1])
+    signal = _lengthened(signal / envelope, 1, 3, scalar(length) - signal.size(1))
     return signal.to(spectrum.dtype)
 
 
