@@ -1,3 +1,4 @@
+import gc
 import io
 import itertools
 import os
@@ -83,14 +84,31 @@ class Neutral(torch.nn.Module):
         return *results, x.clamp(max=2).maximum(self.low), x.relu().clamp(min=self.low)
 
 
-def test_without_params_no_weight_is_taken_for_a_constant():
+AS_INPUTS = [{"export_params": False}, {"keep_initializers_as_inputs": True}]
+
+
+@pytest.mark.parametrize("options", AS_INPUTS, ids=str)
+def test_no_weight_that_may_be_fed_is_taken_for_a_constant(options):
     model, stream = Neutral().eval(), io.BytesIO()
-    opferry.export(model, X, stream, export_params=False)
+    opferry.export(model, X, stream, **options)
     weights = {"gain": 3.0, "offset": 5, "on": False, "low": 0.5}
     model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
     feeds = {name: x.numpy() for name, x in {"x": X, **model.state_dict()}.items()}
     got = onnxruntime.InferenceSession(stream.getvalue()).run(None, feeds)
     torch.testing.assert_close(tuple(map(torch.from_numpy, got)), model(X))
+
+
+@pytest.mark.parametrize("options", AS_INPUTS, ids=str)
+def test_weights_that_may_be_fed_are_neither_merged_nor_fused(options):
+    norms = (torch.nn.BatchNorm1d(3) for _ in range(2))
+    model, stream = torch.nn.Sequential(torch.nn.Conv1d(3, 3, 1), *norms).eval(), io.BytesIO()
+    opferry.export(model.requires_grad_(False), X, stream, **options)
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: x for name, x in model.state_dict().items() if x.is_floating_point()}
+    fed = {name: x.uniform_(1, 2, generator=generator).numpy() for name, x in weights.items()}
+    if "export_params" in options:
+        fed |= {f"{layer}.num_batches_tracked": torch.tensor(0).numpy() for layer in (1, 2)}
+    assert_runs(stream.getvalue(), model, **fed)
 
 
 def test_a_stream_keeps_initializers_as_inputs(model):
@@ -120,6 +138,7 @@ def held_by(path, models):
 def saved_until(step, program, path, ending):
     """Save in a child that ends at its n-th access to a file. Return whether it got through."""
     if not (child := os.fork()):
+        gc.freeze()  # Freeing a session of the parent would wait for threads that are not here.
         steps = itertools.count()
 
         def hook(event, arguments):

@@ -24,7 +24,7 @@ def weights_kept_apart(program: torch.onnx.ONNXProgram, options: dict[str, Any])
     """No pass may fold a weight into a constant if it is to be an input, or to have a name."""
     graph = program.model.graph
     weights = _weights(program, graph, options)
-    if options["export_params"]:
+    if options["export_params"] and not options["keep_initializers_as_inputs"]:
         weights = [value for value in weights if value.name in options["weight_names"]]
     graph.inputs.extend(weights)
     yield
