@@ -1,6 +1,7 @@
 """Runs many exports, each out of the way of the process that collects their verdicts."""
 
 import functools
+import gc
 import logging
 import multiprocessing
 import time
@@ -26,6 +27,7 @@ class Worker:
 
     def __init__(self, function, timeout):
         def serve(pipe):
+            gc.freeze()  # Freeing a session of the parent would hang.
             while True:
                 pipe.send(function(*pipe.recv()))
 

@@ -1,5 +1,6 @@
 """``export``, ``diagnose`` and ``verify``."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -117,7 +118,7 @@ def verify(model: Model, exported: Any, more_args: tuple[Any, ...], tolerance: T
     if not calls:
         raise ValueError("A file holds no example inputs: pass them, as in verify(model, f, (x,)).")
     checker, report = Checker(model, subject, tolerance, capture_again), Report()
-    with LOCK:
+    with LOCK, contextlib.closing(subject):
         if has_state(subject) and isinstance(model, torch.nn.Module):
             return verify_steps(checker, calls)
         for result in map(checker.check, calls):

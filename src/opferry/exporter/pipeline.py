@@ -141,10 +141,11 @@ def _export(
         begin("Checking the result in ONNX Runtime against PyTorch.")
         checker = Checker(request.model, Subject(program), tolerance, capture_again)
         sizes = OtherSizes(request, program.exported_program)
-        checked = check_export(checker, request, sizes, has_size_cache)
-        if checked.ok and memory:
-            steps = [request.inputs] * len(memory.results)
-            checked.findings += check_steps(checker, memory, steps).findings
+        with contextlib.closing(checker.subject):
+            checked = check_export(checker, request, sizes, has_size_cache)
+            if checked.ok and memory:
+                steps = [request.inputs] * len(memory.results)
+                checked.findings += check_steps(checker, memory, steps).findings
         report.findings += checked.findings
         report.notes += checked.notes
         report.steps = checked.steps

@@ -1,6 +1,7 @@
 """The exported model under test: load it in ONNX Runtime, feed it, and explain its errors."""
 
 import re
+import traceback
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -50,6 +51,10 @@ class Subject:
     def load(self) -> Any:
         self.session = self.session or self._new_session()
         return self.session
+
+    def close(self) -> None:
+        """Free the session now. A forked process that collects it as garbage would hang."""
+        self.session = None
 
     def _new_session(self, is_unfused: bool = False) -> onnxruntime.InferenceSession:
         assert self.model is not None
@@ -136,6 +141,7 @@ class Subject:
             del outputs[self.output_count :]
 
     def explain(self, stage: Stage, error: Exception) -> list[Finding]:
+        traceback.clear_frames(error.__traceback__)  # They hold the session.
         lacks_one = stage == "load" and "NOT_IMPLEMENTED" in str(error)
         if lacks_one and self.model and (missing := nodes_without_kernel(self.model)):
             return list(dict.fromkeys(no_kernel(node, error) for node in missing))

@@ -28,13 +28,14 @@ class Evidence:
         extra = list({value for value in aligned.values() if not value.is_graph_output()})
         feeds, session = subject.feeds(inputs), subject.showing(extra)
         replayed = {*replay.given, *(replay.strided_sources() - set(self.outputs))}
+        returned = self.outputs  # A closure over self would keep the session alive in a cycle.
 
         def observe() -> tuple[list[Tensor], dict[Node, Any]]:
             results = subject.run(feeds, session)
             outputs = results[: subject.output_count]
             by_value = dict(zip(extra, results[subject.output_count :], strict=True))
             found = {node: by_value[value] for node, value in aligned.items() if value in by_value}
-            found.update(zip(self.outputs, outputs, strict=True))
+            found.update(zip(returned, outputs, strict=True))
             return outputs, {n: _like(n, x) for n, x in found.items() if n not in replayed}
 
         self.observe = observe
