@@ -100,6 +100,15 @@ def test_a_model_that_only_returns_a_cache_names_it():
     assert names[:3] == ["scores", "present.0.key", "present.0.value"]
 
 
+@torch.no_grad()
+def test_a_sliding_window_that_the_model_makes_itself_is_returned():
+    model, prompt = language_model("mistral"), tokens(2, 5)
+    logits, keys, *_ = opferry.export(model, (prompt,))(prompt)
+    expected = model(prompt)
+    torch.testing.assert_close(logits, expected.logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(keys, expected.past_key_values.layers[0].keys, rtol=1e-4, atol=1e-4)
+
+
 def test_a_sliding_window_needs_the_mask():
     model = language_model("mistral")
     inputs = {"input_ids": tokens(2, 3), "past_key_values": model(tokens(2, 5)).past_key_values}

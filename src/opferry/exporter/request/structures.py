@@ -8,7 +8,7 @@ import torch
 
 from opferry.compat.operators import pytree
 from opferry.compat.shapes import SYMBOLIC
-from opferry.compat.tracing import WrappedInt
+from opferry.compat.tracing import FakeTensor, WrappedInt
 
 # What torch.export takes as an input. Any other value of a field is part of the structure.
 _PLAIN = (torch.Tensor, int, float, str, type(None), WrappedInt, *SYMBOLIC)
@@ -70,8 +70,8 @@ def _flatten(instance: Any) -> tuple[list[Any], Any]:
 
 
 def _settings(value: object) -> Any:
-    """A copy that the model may change, without the numbers that only tracing knows."""
-    return pytree.tree_map(lambda leaf: None if isinstance(leaf, SYMBOLIC) else leaf, value)
+    """A copy that the model may change, without the values that only tracing knows."""
+    return pytree.tree_map_only((FakeTensor, *SYMBOLIC), lambda _: None, value)
 
 
 def children_of(instance: object) -> list[Any]:
