@@ -254,3 +254,14 @@ def test_a_list_of_varying_length_is_no_output_until_it_is_joined():
     assert "returns a list whose length depends" in finding.message
     assert "torch.stack" in finding.advice
     assert_right(lambda x: torch.stack(doubled(x)), shifts=[5.0])
+
+
+def test_the_offset_of_a_view_follows_the_length_in_a_loop_and_after_it():
+    """Tracing may take a length from an offset, which PyTorch's translation makes zero."""
+
+    def grows(x):
+        for _ in range(x.shape[0]):
+            x = torch.cat([x, x[-1:] + x[-1:].storage_offset()])
+        return x + (x * 2)[-1:].storage_offset()
+
+    assert_right(grows)

@@ -15,6 +15,8 @@ from opferry.exporter.diagnostics import origin
 from opferry.exporter.program import markers
 
 _aten = torch.ops.aten
+# Tracing may take a size from these: the offset of ``x[:, -1:]`` is the length less one.
+_PLACES_IN_MEMORY = (_aten.sym_stride.int, _aten.sym_storage_offset.default)
 
 
 def run_branch(condition: Any, then: GraphModule, otherwise: GraphModule, operands: Any) -> Any:
@@ -282,14 +284,14 @@ class _Cutter:
 
 def is_size(node: Node) -> bool:
     """Whether the node measures a tensor, and reads none of its values."""
-    return node.target in (_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int)
+    return node.target in (_aten.sym_size.int, _aten.sym_numel.default, *_PLACES_IN_MEMORY)
 
 
 def _needs_formula(node: Node) -> bool:
     """ONNX has no strides, and a runtime cannot fuse a convolution whose result is measured."""
     is_side = node.target is _aten.sym_size.int and node.args[1] in (2, 3, 4)
     is_of_layer = is_side and re.search("conv|pool", short_name(node.all_input_nodes[0].target))
-    return bool(is_of_layer) or node.target is _aten.sym_stride.int
+    return bool(is_of_layer) or node.target in _PLACES_IN_MEMORY
 
 
 def _is_like(*nodes: Node) -> bool:

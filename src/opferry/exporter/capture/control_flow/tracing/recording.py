@@ -171,7 +171,7 @@ class Recording:
 
     def is_from_data(self, number: Number) -> bool:
         """Whether the integer may be any, and is no size."""
-        symbols = shapes.expression(number).free_symbols - self.small
+        symbols = sorted(shapes.expression(number).free_symbols - self.small, key=str)
         nodes = filter(None, (proxies.node_of_symbol(self.tracer, symbol) for symbol in symbols))
         return any(short_name(node.target) in ("item", "_local_scalar_dense") for node in nodes)
 
