@@ -14,7 +14,7 @@ from opferry.compat.operators import assume
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.syntax import sources
 from opferry.exporter.capture.control_flow.tracing import blocks, derivatives
-from opferry.exporter.capture.control_flow.tracing.mergers import BranchMerger
+from opferry.exporter.capture.control_flow.tracing.branch_and_loop_merging import BranchMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import goes_past

@@ -14,7 +14,7 @@ from opferry.compat import shapes
 from opferry.compat.gradients import steps_so_far
 from opferry.exporter.capture.control_flow.plan import Refusal
 from opferry.exporter.capture.control_flow.tracing import blocks, branches, derivatives
-from opferry.exporter.capture.control_flow.tracing.mergers import LoopMerger
+from opferry.exporter.capture.control_flow.tracing.branch_and_loop_merging import LoopMerger
 from opferry.exporter.capture.control_flow.tracing.merging import Conflict
 from opferry.exporter.capture.control_flow.tracing.recording import CURRENT, Recording
 from opferry.exporter.capture.control_flow.tracing.survey import goes_past
