@@ -115,6 +115,7 @@ def traced_again(tracer: Any, number: Any) -> Any:
 
 
 def node_of_symbol(tracer: Any, symbol: Any) -> torch.fx.Node | None:
+    """This may add nodes, so ask for symbols in an order that no hash seed changes."""
     tracked = tracer.sympy_expr_tracker.get(symbol)
     return tracked and tracked.proxy.force().node
 

@@ -68,7 +68,8 @@ def values_on_example(
 ) -> dict[Any, Any] | None:
     """Of each symbol that a model computes from sizes by way of tensors, as a detector's scale."""
     values = {}
-    for symbol in formula.free_symbols - shapes.example_sizes(recording.env).keys():
+    computed = formula.free_symbols - shapes.example_sizes(recording.env).keys()
+    for symbol in sorted(computed, key=str):
         node = proxies.node_of_symbol(recording.tracer, symbol)
         values[symbol] = node and _computed(recording, node, with_sizes)
     return None if None in values.values() else values
